@@ -1,0 +1,60 @@
+"""A training-health logging sink for PyTorch.
+
+The public names are imported on first use, so that `import trainhealth` costs no torch import.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Alert",
+    "Counts",
+    "DivergenceError",
+    "Finding",
+    "Guard",
+    "NonFiniteLossError",
+    "SummaryWriter",
+    "TrainingHealthError",
+    "Watchdog",
+    "Webhook",
+    "dumps",
+    "load_json",
+    "loads",
+    "sanitize",
+    "save_json",
+    "scan",
+]
+
+_HOMES = {
+    "._alerts.alert": ("Alert",),
+    "._alerts.webhook": ("Webhook",),
+    "._counts": ("Counts",),
+    "._culprit": ("Finding", "Guard", "scan"),
+    "._errors": ("DivergenceError", "NonFiniteLossError", "TrainingHealthError"),
+    "._json": ("dumps", "load_json", "loads", "sanitize", "save_json"),
+    "._watch.watchdog": ("Watchdog",),
+    "._writer.writer": ("SummaryWriter",),
+}
+
+if _TYPE_CHECKING:
+    from ._alerts.alert import Alert
+    from ._alerts.webhook import Webhook
+    from ._counts import Counts
+    from ._culprit import Finding, Guard, scan
+    from ._errors import DivergenceError, NonFiniteLossError, TrainingHealthError
+    from ._json import dumps, load_json, loads, sanitize, save_json
+    from ._watch.watchdog import Watchdog
+    from ._writer.writer import SummaryWriter
+else:
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                value = globals()[name] = getattr(_import_module(home, __name__), name)
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

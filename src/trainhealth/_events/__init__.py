@@ -1,0 +1,1 @@
+"""TensorBoard's event-file format: encoding, appending and reading. Imports no torch."""

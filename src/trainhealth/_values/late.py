@@ -1,0 +1,143 @@
+"""Values that arrive late: small results on their way from a GPU to the host.
+
+A copy is queued on the stream that produced the tensor, which makes it a snapshot, into a pinned
+slot filled with a sentinel. The value has arrived when no word of the slot is the sentinel any
+more. Any thread can see that without a CUDA call, which matters because querying an event on
+another thread breaks a graph capture on the main one. For the same reason slots are pooled and
+never freed: releasing pinned memory is a CUDA call too.
+"""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .tensors import Unusable
+
+# A signalling NaN: arithmetic never produces one, and widening from float32 leaves the low bits 0.
+_SENTINEL = 0x7FF4_7EA1_74EA_17A1
+_SLOTS_PER_SLAB = 128
+_SPIN_SECONDS = 0.002
+_POLL_SECONDS = 50e-6
+
+
+class Link(Protocol):
+    """The way from one type of device to the host."""
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Host memory that the device can reach without making the host wait."""
+
+    def check_usable(self) -> None:
+        """Raise `Unusable` if work queued now would not simply run."""
+
+    def send(self, source: torch.Tensor, slot: torch.Tensor) -> Callable[[], bool]:
+        """Queue a copy. The result says whether the queue is empty, or raises the device's error."""
+
+
+class CudaLink:
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    def check_usable(self) -> None:
+        # A captured copy would write into its slot at every replay, long after the slot's reuse.
+        if torch.cuda.is_current_stream_capturing():
+            raise Unusable("it was logged inside a CUDA graph capture; log it after the replay")
+
+    def send(self, source: torch.Tensor, slot: torch.Tensor) -> Callable[[], bool]:
+        slot.copy_(source, non_blocking=True)
+        return torch.cuda.current_stream(source.device).query
+
+
+#: By device type. Tensors on any other device are read with a blocking copy.
+LINKS: dict[str, Link] = {"cuda": CudaLink()}
+
+
+class _Slot(NamedTuple):
+    tensor: torch.Tensor
+    bits: NDArray[np.int64]
+
+
+_free: defaultdict[int, list[_Slot]] = defaultdict(list)
+
+
+def _forget_pool() -> None:
+    """Pinned pages need not be mapped in a forked child, which must neither read nor free them."""
+    global _free
+    _retired.append(_free)
+    _free = defaultdict(list)
+
+
+_retired: list[object] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_pool)
+
+
+def _take_slot(link: Link, words: int) -> _Slot:
+    free = _free[words]
+    while True:
+        try:
+            return free.pop()
+        except IndexError:
+            # A slab made in inference mode could not be written to outside it.
+            with torch.inference_mode(False):
+                slab = link.allocate((_SLOTS_PER_SLAB, words), torch.float64)
+                bits = slab.numpy().view(np.int64)
+                bits.fill(_SENTINEL)
+                free.extend(map(_Slot, slab.unbind(), bits))
+
+
+class Late:
+    """A few float64 numbers that a device will deliver."""
+
+    __slots__ = ("_idle", "_pool", "_settled", "_slot")
+
+    def __init__(self, link: Link, source: torch.Tensor) -> None:
+        """Start copying `source`, a detached tensor of any real dtype."""
+        self._settled = False
+        self._pool: object = None
+        self._slot = _take_slot(link, source.numel())
+        self._pool = _free
+        self._idle = link.send(source.reshape(-1).to(torch.float64), self._slot.tensor)
+
+    def ready(self) -> bool:
+        """Whether the numbers have arrived. Safe on any thread."""
+        if not self._settled and self._pool is _free:
+            bits = self._slot.bits
+            self._settled = bool(bits[0] != _SENTINEL and (len(bits) == 1 or _SENTINEL not in bits))
+        return self._settled
+
+    def wait(self) -> None:
+        """Block until `ready`, though not for work queued later. Only for the caller's thread.
+
+        Raises the device's error if the device has failed, in which case nothing will arrive.
+        """
+        spin_until = time.monotonic() + _SPIN_SECONDS
+        while not self.ready():
+            if self._pool is not _free:
+                raise RuntimeError("a GPU value logged before a fork cannot be read after it")
+            if self._idle():
+                self._settled = True  # even a value that happens to equal the sentinel
+            elif time.monotonic() > spin_until:
+                time.sleep(_POLL_SECONDS)
+
+    def numbers(self) -> NDArray[np.float64]:
+        """A copy of the numbers, once `ready`."""
+        return self._slot.bits.view(np.float64).copy()
+
+    def __float__(self) -> float:
+        """The first number, once `ready`."""
+        return float(self._slot.bits.view(np.float64)[0])
+
+    def __del__(self) -> None:
+        if self._pool is None:
+            return
+        if self._pool is _free and self.ready():
+            self._slot.bits.fill(_SENTINEL)
+            _free[len(self._slot.bits)].append(self._slot)
+        else:
+            _retired.append(self._slot)  # the copy may still land, so the slot cannot be reused

@@ -1,0 +1,70 @@
+"""Reading one number, a step or a wall time from whatever was passed for it."""
+
+import math
+import numbers
+from typing import Any
+
+import torch
+
+from .late import LINKS, Late
+from .tensors import Unusable, dense, describe, local_tensor, real_array, real_number
+
+STEP_LIMIT = 2**63
+
+
+def read_scalar(value: object) -> float | Late:
+    """Snapshot a real number, or a one-element array, tensor or list. Never waits for a GPU.
+
+    The float is finite whenever the number is: see `TooLarge`. Raises `Unusable` for what is known
+    to be no scalar, and whatever an exotic type raises when it is read.
+    """
+    if type(value) is float:
+        return value
+    if isinstance(value, torch.Tensor):
+        return _read_tensor(value)
+    if isinstance(value, numbers.Number):
+        return real_number(value)
+    if isinstance(value, list | tuple):
+        _require_one(len(value))
+        return read_scalar(value[0])
+    array = real_array(value)
+    _require_one(array.size)
+    return real_number(array.flat[0])
+
+
+def _read_tensor(value: torch.Tensor) -> float | Late:
+    tensor = local_tensor(value)
+    _require_one(tensor.numel())
+    tensor = dense(tensor)
+    link = LINKS.get(tensor.device.type)
+    if link is None:
+        return float(tensor.item())
+    link.check_usable()
+    return Late(link, tensor)
+
+
+def _require_one(size: int) -> None:
+    if size != 1:
+        raise Unusable(f"a scalar needs one element, not {size}")
+
+
+def read_step(step: Any) -> int:
+    """A step as torch's writer reads it: None is 0, and anything else goes through `int`."""
+    try:
+        number = 0 if step is None else int(step)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        raise Unusable(f"its step ({describe(step)}) is not an integer") from None
+    if not -STEP_LIMIT <= number < STEP_LIMIT:
+        raise Unusable("its step does not fit in 64 bits")
+    return number
+
+
+def read_walltime(walltime: Any) -> float:
+    """Seconds since the epoch. A NaN here would make TensorBoard lose the rest of the file."""
+    try:
+        seconds = float(walltime)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        seconds = math.nan
+    if not math.isfinite(seconds):
+        raise Unusable(f"its walltime ({describe(walltime)}) is not a finite number")
+    return seconds

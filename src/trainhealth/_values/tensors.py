@@ -1,0 +1,118 @@
+"""From any tensor, array or list to a plain one, or to the reason why that cannot be done."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .._text import printable, shortened
+
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+
+
+class Unusable(ValueError):
+    """A value cannot be logged. The message completes "... because"."""
+
+
+def describe(value: object) -> str:
+    """The type and shape of a value, for a message."""
+    name = type(value).__name__
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        return f"nested {name}"
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return f"{name} of shape {tuple(value.shape)} and dtype {value.dtype}"
+    if isinstance(value, list | tuple | dict):
+        return f"{name} of length {len(value)}"
+    if isinstance(value, str):
+        return f"{name} {shortened(value, 40)!r}"
+    return "None" if value is None else name
+
+
+def explain(error: Exception) -> str:
+    """Why a value was refused: our own reason, or the first line of what a library said."""
+    line = printable(shortened(str(error).strip().partition("\n")[0].rstrip(".")))
+    return line if isinstance(error, Unusable) else f"of {type(error).__name__}: {line}"
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """The real elements that this process holds: detached, and strided or sparse."""
+    tensor = tensor.detach()
+    if type(tensor) is not torch.Tensor:
+        tensor = _unwrap(tensor)
+    if tensor.is_meta:
+        raise Unusable("a meta tensor holds no data")
+    if tensor.is_complex():
+        raise Unusable("it is complex")
+    if tensor.is_nested:
+        return torch.cat([part.reshape(-1) for part in tensor.unbind()])
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    return tensor.to_dense() if tensor.is_mkldnn else tensor
+
+
+def _unwrap(tensor: torch.Tensor) -> torch.Tensor:
+    # Nobody can hold a DTensor without having imported its module, which is slow to import.
+    distributed = sys.modules.get("torch.distributed.tensor")
+    if distributed is None or not isinstance(tensor, distributed.DTensor):
+        return tensor
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise Unusable("it is a partial DTensor; call full_tensor() on every rank first")
+    local: torch.Tensor = tensor.to_local()
+    return local
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """bfloat16 and the float8 types as float32, which holds them exactly; others unchanged."""
+    if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
+        return tensor.float()
+    return tensor
+
+
+def real_array(value: object) -> NDArray[Any]:
+    """A host array of booleans, integers or floats. It may share memory with `value`.
+
+    Waits for the device. The masked elements of a masked array become NaN.
+    """
+    if isinstance(value, torch.Tensor):
+        return widened(dense(local_tensor(value).cpu())).numpy(force=True)
+    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
+        return np.stack([real_array(item) for item in value])
+    if np.ma.is_masked(value):
+        return np.where(np.ma.getmaskarray(value), np.nan, real_array(np.asarray(value)))
+    array = np.asarray(value)
+    if array.dtype.kind in "biuf":
+        return array
+    if array.dtype.kind == "c":
+        raise Unusable("it is complex")
+    if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):
+        return array.astype(np.float32)  # bfloat16 and float8, as JAX gives them
+    if array.dtype.kind == "O":
+        return np.array([real_number(item) for item in array.flat]).reshape(array.shape)
+    raise Unusable("it is not a number")
+
+
+class TooLarge(float):
+    """Stands for a finite number beyond float64's range: the largest float, with the same sign."""
+
+    __slots__ = ()
+
+
+def real_number(value: Any) -> float:
+    """One Python, numpy or decimal number as a float, which is infinite only if the number is."""
+    if isinstance(value, complex | np.complexfloating):
+        raise Unusable("it is complex")
+    if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
+        raise Unusable("it is not a number")
+    try:
+        number = float(value)
+    except OverflowError:
+        number = np.inf if value > 0 else -np.inf
+    if abs(number) == np.inf and number != value:
+        return TooLarge(sys.float_info.max if number > 0 else -sys.float_info.max)
+    return number

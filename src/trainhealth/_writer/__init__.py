@@ -1,0 +1,1 @@
+"""The `SummaryWriter` facade, and the state and the thread behind it."""

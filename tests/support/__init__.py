@@ -1,0 +1,1 @@
+"""What the tests share: a slow device, event readers, child processes and servers."""
