@@ -36,7 +36,7 @@ class Link(Protocol):
         """Raise `Unusable` if work queued now would not simply run."""
 
     def send(self, source: torch.Tensor, slot: torch.Tensor) -> Callable[[], bool]:
-        """Queue a copy. The result says whether the queue is empty, or raises the device's error."""
+        """Queue a copy. Its result says if the queue is empty, or raises the device's error."""
 
 
 class CudaLink:
