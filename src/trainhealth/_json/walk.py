@@ -1,0 +1,154 @@
+"""From any object to plain data.
+
+Only a broken structure raises: a cycle, colliding keys or nesting past `MAX_DEPTH`. A value that
+cannot be converted becomes text instead, and the walk ends with one warning about all of those.
+The input is never changed.
+"""
+
+from collections.abc import Sequence
+from math import isfinite
+from typing import Any, Literal, TypeAlias
+
+import orjson
+
+from .._log import log
+from .._text import printable, quoted, shortened
+from . import tensors
+from .numbers import NONFINITE_NAMES, nonfinite_name
+from .objects import NoJsonForm, Pairs, as_text, is_tensor, key_text, simplified
+from .places import TOP, Place
+from .scan import unfinished
+
+Nonfinite: TypeAlias = Literal["string", "null"]
+
+#: Within the 254 levels that orjson writes, and within Python's stack at two frames a level.
+MAX_DEPTH = 200
+_PLACES_IN_WARNING = 10
+
+# The same strings to any other reader, but `loads` revives only the spelling without an escape.
+_ESCAPED = {name: orjson.Fragment(f'"\\u{ord(name[0]):04x}{name[1:]}"') for name in NONFINITE_NAMES}
+
+
+def sanitize(obj: object, *, nonfinite: Nonfinite = "string") -> Any:
+    """A copy of `obj` made only of dicts with str keys, lists, str, int, finite floats, bool, None.
+
+    NaN and Inf become "NaN", "Infinity" and "-Infinity", or None with `nonfinite="null"`. An object
+    with no JSON form becomes text, with a warning that gives its path. Raises `ValueError`, with
+    the path, for a cycle, for keys that collide as strings and for nesting beyond 200 levels.
+    """
+    return Walk(nonfinite, for_orjson=False).run(obj)
+
+
+class Walk:
+    """One conversion. With `for_orjson`, the result may hold fragments and parts of the input."""
+
+    def __init__(self, nonfinite: Nonfinite, *, for_orjson: bool) -> None:
+        if nonfinite not in ("string", "null"):
+            raise ValueError(f"nonfinite must be 'string' or 'null', not {nonfinite!r}")
+        self._null = nonfinite == "null"
+        self._for_orjson = for_orjson
+        self._waiting: list[tuple[Any, Place, Any]] = []
+        self._as_text: dict[tuple[str, ...], str] = {}
+        self._as_text_count = 0
+
+    def run(self, obj: object) -> Any:
+        top = [None]
+        self._put(top, TOP, obj)
+        if self._waiting:
+            values = tensors.read_all([tensor for *_, tensor in self._waiting])
+            for (out, place, tensor), value in zip(self._waiting, values, strict=True):
+                if isinstance(value, Exception):
+                    value = self._give_up(tensor, place, value)
+                self._put(out, place, value)
+        if self._as_text:
+            self._warn()
+        return top[0]
+
+    def _put(self, out: Any, place: Place, original: object) -> None:
+        """Store the plain form of `original` in `out[place.key]`; a tensor's, at the end."""
+        try:
+            value = simplified(original)
+            if is_tensor(value):
+                value = tensors.readable(value)
+        except Exception as error:
+            value = self._give_up(original, place, error)
+
+        kind = type(value)
+        if kind is float:
+            if not isfinite(value):
+                value = None if self._null else nonfinite_name(value)
+        elif kind is str:
+            if self._for_orjson:
+                value = _ESCAPED.get(value, value)
+        elif kind is list or kind is tuple:
+            value = self._list(value, original, place)
+        elif kind is Pairs:
+            value = self._dict(value, original, place)
+        elif is_tensor(value):
+            self._waiting.append((out, place, value))
+        out[place.key] = value
+
+    def _list(self, items: Sequence[Any], owner: object, place: Place) -> list[Any]:
+        depth = _enter(owner, place)
+        out = list(items)
+        indices = unfinished(out) if depth < MAX_DEPTH else range(len(out))
+        if not self._for_orjson:
+            out = [
+                list(x) if type(x) in (list, tuple) else dict(x) if type(x) is dict else x
+                for x in out
+            ]
+        for index in indices:
+            self._put(out, Place(place, owner, index, depth), items[index])
+        return out
+
+    def _dict(self, pairs: Pairs, owner: object, place: Place) -> dict[str, Any]:
+        depth = _enter(owner, place)
+        out: dict[str, Any] = {}
+        keys: dict[str, object] = {}
+        for key, value in pairs:
+            name = key if type(key) is str else self._key(key, place)
+            if name in keys:
+                raise ValueError(
+                    f"the keys {_shown(keys[name])} and {_shown(key)} at {place} collide: "
+                    f"both are {quoted(name)} in JSON"
+                )
+            keys[name] = key
+            self._put(out, Place(place, owner, name, depth), value)
+        return out
+
+    def _key(self, key: object, place: Place) -> str:
+        try:
+            return key_text(key)
+        except Exception:
+            return self._give_up(key, place, NoJsonForm("a key"))
+
+    def _give_up(self, value: object, place: Place, error: Exception) -> str:
+        self._as_text_count += 1
+        if (names := place.names()) not in self._as_text:
+            why = as_text(error).partition("\n")[0]
+            if not isinstance(error, NoJsonForm):
+                why = f"{type(error).__name__}: {why}"
+            what = f"{type(value).__name__}; {why}" if why else type(value).__name__
+            self._as_text[names] = f"{place} ({printable(shortened(what))})"
+        return as_text(value)
+
+    def _warn(self) -> None:
+        shown = list(self._as_text.values())[:_PLACES_IN_WARNING]
+        more = self._as_text_count - len(shown)
+        rest = f" and {more:,} more" if more else ""
+        log.warning("Saved as text, for lack of a JSON form: %s%s.", ", ".join(shown), rest)
+
+
+def _enter(container: object, place: Place) -> int:
+    """The depth of a container's items, if it is fit to be entered."""
+    for outer in place.ancestry():
+        if outer.owner is container:
+            raise ValueError(f"JSON cannot hold a cycle: {place} refers back to {outer.parent}")
+    if place.depth >= MAX_DEPTH:
+        raise ValueError(f"nesting is deeper than the limit of {MAX_DEPTH} levels at {place}")
+    return place.depth + 1
+
+
+def _shown(key: object) -> str:
+    text = quoted(key) if isinstance(key, str) else printable(shortened(as_text(key)))
+    return f"{text} ({type(key).__name__})"
