@@ -1,0 +1,96 @@
+"""Events as bytes.
+
+Scalars and histograms are the hot paths, so their protobuf wire format is written directly; field
+numbers are those of TensorBoard's event.proto and summary.proto. A *body* is the part of an Event
+that follows its wall time and step.
+"""
+
+import struct
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+from .records import frame
+
+#: Names the writer in each file's first event, with the version of our conventions for tags.
+SOURCE = "trainhealth:1"
+
+_stamp = struct.Struct("<BdB").pack
+_statistics = struct.Struct("<" + "Bd" * 5).pack
+float32 = struct.Struct("<f").pack
+
+
+class Histogram(NamedTuple):
+    """`limits[i]` is the right edge of the bucket that holds `counts[i]` elements."""
+
+    min: float
+    max: float
+    num: float
+    sum: float
+    sum_squares: float
+    limits: NDArray[Any]
+    counts: NDArray[Any]
+
+
+def _varint(number: int) -> bytes:
+    if 0 <= number < 1 << 21:
+        if number < 1 << 7:
+            return bytes((number,))
+        if number < 1 << 14:
+            return bytes((number & 127 | 128, number >> 7))
+        return bytes((number & 127 | 128, number >> 7 & 127 | 128, number >> 14))
+    number &= (1 << 64) - 1
+    low = bytes((number & 127 | 128, number >> 7 & 127 | 128, number >> 14 & 127 | 128))
+    return low + _varint(number >> 21)
+
+
+def _field(number: int, payload: bytes) -> bytes:
+    return bytes((number << 3 | 2,)) + _varint(len(payload)) + payload
+
+
+def _value_body(tag: str, content: bytes) -> bytes:
+    return _field(5, _field(1, _field(1, tag.encode()) + content))
+
+
+def record(body: bytes, step: int, walltime: float) -> bytes:
+    """A whole event, framed for the file."""
+    return frame(_stamp(0x09, walltime, 0x10) + _varint(step) + body)
+
+
+def scalar_prefix(tag: str) -> bytes:
+    """A scalar's body is this, which is the same at every step, and then `float32(value)`."""
+    return _value_body(tag, b"\x15" + float32(0))[:-4]
+
+
+def scalar_body(tag: str, value: float) -> bytes:
+    return scalar_prefix(tag) + float32(value)
+
+
+def histogram_body(tag: str, histogram: Histogram) -> bytes:
+    low, high, num, total, squares, limits, counts = histogram
+    content = (
+        _statistics(0x09, low, 0x11, high, 0x19, num, 0x21, total, 0x29, squares)
+        + _field(6, np.asarray(limits, "<f8").tobytes())
+        + _field(7, np.asarray(counts, "<f8").tobytes())
+    )
+    return _value_body(tag, _field(5, content))
+
+
+def summary_body(summary: Any) -> bytes:
+    return _field(5, summary.SerializeToString())
+
+
+def file_header(purge_step: int | None = None) -> bytes:
+    """The records that open a file. With `purge_step`, readers forget all from that step on."""
+    now = time.time()
+    events = [
+        Event(wall_time=now, file_version="brain.Event:2", source_metadata={"writer": SOURCE})
+    ]
+    if purge_step is not None:
+        # Twice, because TensorBoard's Python loader takes the first START of a run for its birth.
+        start = SessionLog(status=SessionLog.START)
+        events += 2 * [Event(wall_time=now, step=purge_step, session_log=start)]
+    return b"".join(frame(event.SerializeToString()) for event in events)
