@@ -1,0 +1,1 @@
+"""Alerts, and their way to people. Nothing here imports torch."""

@@ -1,0 +1,46 @@
+"""What a sink is given."""
+
+import socket
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal, TypeAlias
+
+from .._text import printable, quoted
+
+AlertKind: TypeAlias = Literal[
+    "nonfinite", "spike", "divergence", "recovered", "stopped", "finding"
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Alert:
+    """Something that happened to `tag` at `step`, in the run `run` on the machine `host`.
+
+    `message` is plain text. A watchdog's messages stand alone: they name the tag, and their last
+    line names the run and the host.
+    """
+
+    kind: AlertKind
+    tag: str
+    step: int
+    message: str
+    _: KW_ONLY
+    run: str = ""
+    host: str = field(default_factory=socket.gethostname)
+
+    def __str__(self) -> str:
+        return self.message
+
+
+Sink: TypeAlias = Callable[[Alert], object]
+
+
+def origin(run: str, host: str) -> str:
+    """The line that says where an alert is from."""
+    return f"Run {quoted(run)} on {printable(host)}." if run else f"On {printable(host)}."
+
+
+def signed_alert(kind: AlertKind, tag: str, step: int, text: str, run: str) -> Alert:
+    """An alert from this machine, whose message is `text` and then its origin."""
+    host = socket.gethostname()
+    return Alert(kind, tag, step, f"{text}\n{origin(run, host)}", run=run, host=host)

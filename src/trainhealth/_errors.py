@@ -1,0 +1,51 @@
+"""The errors that stop a run.
+
+Their fields are keywords with defaults, because pickle and torch's workers rebuild an exception
+from its message alone.
+"""
+
+
+class TrainingHealthError(RuntimeError):
+    """The run should not go on."""
+
+    __module__ = "trainhealth"
+
+
+class NonFiniteLossError(TrainingHealthError):
+    """`tag` was NaN or infinite `count` times in a row, from `first_step` to `step`.
+
+    `ranks` holds the global ranks that saw those values, and is empty without a process group.
+    """
+
+    __module__ = "trainhealth"
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        tag: str = "",
+        first_step: int = 0,
+        step: int = 0,
+        count: int = 0,
+        ranks: tuple[int, ...] = (),
+    ) -> None:
+        super().__init__(message)
+        self.tag = tag
+        self.first_step = first_step
+        self.step = step
+        self.count = count
+        self.ranks = ranks
+
+
+class DivergenceError(TrainingHealthError):
+    """`tag` left its level at `first_step`, and was still away from it at `step`."""
+
+    __module__ = "trainhealth"
+
+    def __init__(
+        self, message: str = "", *, tag: str = "", first_step: int = 0, step: int = 0
+    ) -> None:
+        super().__init__(message)
+        self.tag = tag
+        self.first_step = first_step
+        self.step = step

@@ -1,0 +1,26 @@
+"""What a rule concludes."""
+
+from dataclasses import dataclass
+
+from .._alerts.alert import AlertKind
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """Trouble with `tag` that began at `first_step`, as it stood at `step`.
+
+    "stopped" is the verdict on `patience` non-finite values in a row, and "nonfinite" on shorter
+    streaks that keep returning. For those two, `count` is the number of such values, and `ranks`
+    says who saw them. "stopped" also tells what came before: the `last_finite` step and value, and
+    the step since which the loss had been high, if it had.
+    """
+
+    kind: AlertKind
+    tag: str
+    first_step: int
+    step: int
+    message: str
+    count: int = 0
+    ranks: tuple[int, ...] = ()
+    last_finite: tuple[int, float] | None = None
+    rising_since: int | None = None

@@ -1,0 +1,303 @@
+"""The watchdog: values in, alerts and errors out, all on the caller's thread.
+
+A host value is judged in the call that brings it. A GPU value is held until the next value of its
+tag, or `check`, by when it has normally arrived: the GPU's queue is never drained.
+
+One lock guards the tracks. Verdicts are collected under it and delivered outside it, so a sink may
+call back. A signal handler that interrupts the judging leaves its value for the interrupted call.
+"""
+
+import math
+import operator
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable, Mapping
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+from .._alerts.alert import AlertKind, Sink
+from .._errors import TrainingHealthError
+from .._globs import Globs
+from .._log import log
+from .._text import quoted
+from .._values.eager import eager
+from .._values.late import Late
+from .._values.scalars import read_scalar, read_step
+from .._values.tensors import describe, explain
+from .herald import Feeder, Herald
+from .obituary import error_for
+from .ranks import Vote, VoteFailed
+from .tracks import Track, Tracks
+from .verdict import Verdict
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+__all__ = ["Feeder", "Watchdog"]
+
+_TAGS_SHOWN = 20
+
+
+class Watchdog:
+    """Stops a run whose loss stays NaN or infinite, and alerts when a loss spikes or diverges.
+
+    Give it to a `SummaryWriter`, or call `update` yourself.
+
+    Args:
+        patience: `NonFiniteLossError` is raised on this many non-finite values of a tag in a row.
+        tags: A glob or globs, in any letter case, for the scalars that a writer feeds it.
+        divergence: "alert" on spikes and divergence; also "raise" `DivergenceError` on
+            divergence; or "ignore" both.
+        alerts: Callables that are given each `Alert`, such as a `Webhook`.
+        group: A process group whose ranks all call `update`, and all stop together.
+        sensitivity: 2 reacts to half the rise that the default needs, 0.5 to twice that rise.
+        run: The run's name in alerts. By default the writer's directory, or the script's name.
+        timeout: Seconds to wait for the other ranks. By default the group's own time-out.
+    """
+
+    def __init__(
+        self,
+        patience: int = 5,
+        *,
+        tags: str | Iterable[str] = "*loss*",
+        divergence: Literal["alert", "raise", "ignore"] = "alert",
+        alerts: Sink | Iterable[Sink] = (),
+        group: "ProcessGroup | None" = None,
+        sensitivity: float = 1.0,
+        run: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        if divergence not in ("alert", "raise", "ignore"):
+            raise ValueError(f'divergence must be "alert", "raise" or "ignore", got {divergence!r}')
+        self._patience = _positive_integer(patience, "patience")
+        self._sensitivity = _positive_number(sensitivity, "sensitivity")
+        self._timeout = None if timeout is None else _positive_number(timeout, "timeout")
+        self._divergence = divergence
+        self._tags = Globs(tags, "tags")
+        self._herald = Herald(alerts, run)
+        self._tracks = Tracks(self._patience, None if divergence == "ignore" else self._sensitivity)
+        self._vote: Vote | None = None
+        self._may_be_idle = True
+        self._reset_flow()
+        _watchdogs.add(self)
+        if group is not None:
+            self._join(group)
+
+    @eager
+    def update(self, loss: object, step: Any = None, tag: str = "loss") -> None:
+        """Judge a loss: a number, or a one-element array or tensor on any device.
+
+        `tag` need not match `tags`. Without a `step`, it is the tag's last step plus one, from 0.
+        """
+        try:
+            value = read_scalar(loss)
+            step = None if step is None else read_step(step)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"Cannot judge {quoted(str(tag))} ({describe(loss)}) because {explain(error)}."
+            ) from None
+        self._feed(str(tag), value, step)
+
+    @eager
+    def check(self) -> None:
+        """Judge the GPU values that are still held, waiting for them if need be."""
+        self._work(settle=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data for a checkpoint. It holds no setting and no sink, and raises no verdict."""
+        with self._lock:
+            return self._tracks.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from `state`, under this watchdog's own settings."""
+        with self._lock:
+            self._tracks.load_state_dict(state)
+
+    # What the writer, the guard and the integrations use.
+
+    def _attach(self, feeder: Feeder) -> None:
+        if self._vote:
+            raise ValueError(_NO_WRITER_WITH_GROUP)
+        self._herald.attach(feeder)
+
+    def _join(self, group: "ProcessGroup") -> None:
+        """Become what `group=` would have made of this watchdog."""
+        if self._herald.feeders():
+            raise ValueError(_NO_WRITER_WITH_GROUP)
+        self._vote = Vote(group, self._timeout)
+
+    def _watches(self, tag: str) -> bool:
+        return self._tags.match(tag)
+
+    def _feed(self, tag: str, value: float | Late, step: int | None) -> None:
+        self._may_be_idle = False
+        self._work((tag, value, step))
+
+    def _warn_if_idle(self, tags_seen: Iterable[str]) -> None:
+        if self._may_be_idle and (tags := list(islice(tags_seen, _TAGS_SHOWN + 1))):
+            self._may_be_idle = False
+            log.warning(
+                "The watchdog is watching nothing: tags=%r matched no scalar. Tags seen: %s%s.",
+                list(self._tags.patterns),
+                ", ".join(map(quoted, tags[:_TAGS_SHOWN])),
+                " and more" if len(tags) > _TAGS_SHOWN else "",
+            )
+
+    def _trouble_since(self, tag: str = "loss") -> int | None:
+        """The first step of the present streak or episode, going by the values judged so far."""
+        track = self._tracks.get(tag)
+        return track.judge.trouble_since if track else None
+
+    def _emit(self, kind: AlertKind, tag: str, step: int, text: str) -> None:
+        """Announce something that only this rank knows, so its sinks are called on any rank."""
+        self._herald.announce(kind, tag, step, text)
+
+    # Judging.
+
+    def _work(
+        self, given: tuple[str, float | Late, int | None] | None = None, *, settle: bool = False
+    ) -> None:
+        verdicts: list[Verdict] = []
+        try:
+            with self._lock:
+                if given:
+                    self._inbox.append(given)
+                if self._busy:
+                    return
+                try:
+                    self._busy = True
+                    while self._inbox:
+                        self._take(self._inbox.popleft(), verdicts)
+                    # A stop settles every tag, so that none is left to raise in the handler.
+                    if settle or (verdicts and any(map(self._is_fatal, verdicts))):
+                        self._settle_all(verdicts)
+                finally:
+                    self._busy = False
+        except VoteFailed as failure:
+            tag, step = failure.tag, failure.step
+            self._herald.announce("stopped", tag, step, str(failure), to_sinks=failure.speaks)
+            self._herald.last_words()
+            raise TrainingHealthError(str(failure)) from failure.__cause__
+        finally:
+            if verdicts:
+                self._deliver(verdicts)
+
+    def _take(self, given: tuple[str, float | Late, int | None], verdicts: list[Verdict]) -> None:
+        tag, value, step = given
+        track = self._tracks[tag]
+        if step is None:
+            step = track.step + 1
+        if self._vote:
+            verdicts += filter(None, self._vote.update(track, value, step))
+            return
+        if track.held is not None and (verdict := _settle(track)):
+            verdicts.append(verdict)
+        track.step = step
+        if isinstance(value, Late):
+            track.held = value
+        elif verdict := track.judge.observe(value, step):
+            verdicts.append(verdict)
+
+    def _settle_all(self, verdicts: list[Verdict]) -> None:
+        settle = self._vote.settle if self._vote else _settle
+        for track in self._tracks.values():
+            if track.held is not None and (verdict := settle(track)):
+                verdicts.append(verdict)
+
+    def _is_fatal(self, verdict: Verdict) -> bool:
+        return verdict.kind == "stopped" or (
+            verdict.kind == "divergence" and self._divergence == "raise"
+        )
+
+    def _deliver(self, verdicts: list[Verdict]) -> None:
+        for verdict in verdicts:
+            if verdict.kind != "stopped":
+                self._announce(verdict.kind, verdict, verdict.message)
+        if fatal := list(filter(self._is_fatal, verdicts)):
+            self._stop(*sorted(fatal, key=lambda verdict: verdict.kind != "stopped"))
+
+    def _stop(self, verdict: Verdict, *others: Verdict) -> NoReturn:
+        error = error_for(verdict, self._herald.feeders())
+        for other in others:
+            error.add_note(f"Also: {other.message}")
+        self._announce("stopped", verdict, str(error))
+        self._herald.last_words()
+        if self._vote:
+            self._vote.farewell()
+        raise error
+
+    def _announce(self, kind: AlertKind, verdict: Verdict, text: str) -> None:
+        speaks = not self._vote or self._vote.speaks
+        self._herald.announce(kind, verdict.tag, verdict.step, text, to_sinks=speaks)
+
+    # Copies.
+
+    def _reset_flow(self) -> None:
+        self._lock = threading.RLock()
+        self._inbox: deque[tuple[str, float | Late, int | None]] = deque()
+        self._busy = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the settings, the sinks and the state, but neither writers nor a group."""
+        settings = {
+            "patience": self._patience,
+            "tags": self._tags.patterns,
+            "divergence": self._divergence,
+            "sensitivity": self._sensitivity,
+            "run": self._herald.run,
+            "timeout": self._timeout,
+        }
+        # Sinks come last, since one may lead back here: `writer.add_alert`.
+        return partial(type(self), **settings), (), (self.state_dict(), self._herald.sinks)
+
+    def __setstate__(self, state: tuple[dict[str, Any], list[Sink]]) -> None:
+        self.load_state_dict(state[0])
+        self._herald.sinks = state[1]
+
+
+_NO_WRITER_WITH_GROUP = (
+    "A writer cannot feed a Watchdog that has a group: a writer often lives on rank 0 alone, and "
+    "the other ranks would never vote. Instead call watchdog.update(loss, step) on every rank, and "
+    "pass alerts=[writer.add_alert] where there is a writer."
+)
+
+
+def _settle(track: Track) -> Verdict | None:
+    value = track.peek()
+    track.held = None
+    return None if value is None else track.judge.observe(value, track.step)
+
+
+def _positive_integer(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, got {value!r}")
+    return operator.index(value)
+
+
+def _positive_number(value: Any, name: str) -> float:
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value!r}")
+    return float(value)
+
+
+_watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """A lock's owner does not exist in the child, and held values are the parent's to judge."""
+    for watchdog in _watchdogs:
+        watchdog._reset_flow()
+        watchdog._may_be_idle = False
+        for track in watchdog._tracks.values():
+            track.held = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
