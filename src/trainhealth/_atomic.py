@@ -6,7 +6,7 @@ import io
 import os
 import stat
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from ._paths import StrPath, local_path, remote_filesystem
 
@@ -112,8 +112,19 @@ def _replacing_remote(url: StrPath) -> Iterator[BinaryIO]:
     draft = directory + separator + _draft_name()
     try:
         filesystem.pipe_file(draft, buffer.getvalue())
-        filesystem.mv(draft, path)
+        _move(filesystem, draft, path)
     except BaseException:
         with contextlib.suppress(Exception):
             filesystem.rm_file(draft)
         raise
+
+
+def _move(filesystem: Any, source: str, target: str) -> None:
+    from fsspec import AbstractFileSystem
+
+    if getattr(filesystem.mv, "__func__", None) is AbstractFileSystem.mv:
+        # The same two steps, but the inherited method would read "run[1]" as a pattern.
+        filesystem.cp_file(source, target)
+        filesystem.rm_file(source)
+    else:
+        filesystem.mv(source, target)

@@ -43,7 +43,7 @@ def save_json(
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"save_json(obj, path) needs a path or a URL, not {type(path).__name__}")
     data = _encode(obj, nonfinite, indent, sort_keys)
-    with replacing(path) as file:
+    with replacing(os.path.expanduser(path)) as file:
         file.write(data)
         file.write(b"\n")
 
@@ -84,7 +84,8 @@ def _respelled(value: Any, escape: str) -> Any:
 
 
 def _reindented(data: bytes, indent: int) -> bytes:
-    """From two spaces a level, the only width that orjson has. No string holds a raw tab or newline."""
+    """From two spaces a level, the only width that orjson has."""
+    # Tabs count the levels meanwhile. Inside a string, neither they nor newlines are ever raw.
     depth = 0
     while (old := b"\n" + b"\t" * depth + b"  ") in data:
         depth += 1

@@ -11,17 +11,15 @@ _MARKS = {
 }
 
 
-def decode(data: bytes) -> str:
+def decode(data: bytes, *, strict: bool = False) -> str:
     """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, or else Windows-1252.
 
-    Never raises. A character that is cut off at the end, as in a log that is still being written,
-    is left out, and other damage becomes U+FFFD.
+    A character that is cut off at the end, as in a log that is still being written, is left out,
+    and other damage becomes U+FFFD. With `strict`, both raise `UnicodeDecodeError`.
     """
-    if wide := _wide_encoding(data):
-        text = codecs.getincrementaldecoder(wide)("replace").decode(data)
-    else:
-        text = _decode_narrow(data)
-    return text.removeprefix("\ufeff")
+    encoding = _wide_encoding(data) or _narrow_encoding(data)
+    decoder = codecs.getincrementaldecoder(encoding)("strict" if strict else "replace")
+    return decoder.decode(data, final=strict).removeprefix("\ufeff")
 
 
 def _wide_encoding(data: bytes) -> str | None:
@@ -41,9 +39,11 @@ def _wide_encoding(data: bytes) -> str | None:
     return None
 
 
-def _decode_narrow(data: bytes) -> str:
-    text = codecs.getincrementaldecoder("utf-8")("replace").decode(data)
-    # Windows-1252 hardly ever forms a valid sequence, so one is enough to mean damaged UTF-8.
-    if "\ufffd" in text and data.decode(errors="ignore").isascii():
-        return data.decode("cp1252", "replace")
-    return text
+def _narrow_encoding(data: bytes) -> str:
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(data)
+    except UnicodeDecodeError:
+        # Windows-1252 hardly ever forms a valid sequence, so one is enough to mean damaged UTF-8.
+        if data.decode(errors="ignore").isascii():
+            return "cp1252"
+    return "utf-8"

@@ -26,7 +26,7 @@ def loads(data: str | bytes | bytearray | memoryview) -> Any:
     else that is not JSON: `json.JSONDecodeError` where there is a position to give.
     """
     if isinstance(data, bytes | bytearray | memoryview):
-        data = decode(bytes(data))
+        data = decode(bytes(data), strict=True)
     elif not isinstance(data, str):
         hint = "; load_json reads a file" if isinstance(data, os.PathLike) else ""
         raise TypeError(f"loads takes str or bytes, not {type(data).__name__}{hint}")
@@ -66,5 +66,5 @@ def _read(path: StrPath) -> bytes:
     if local is None:
         filesystem, inner = remote_filesystem(path)
         return bytes(filesystem.cat_file(inner))
-    with open(local, "rb") as file:
+    with open(os.path.expanduser(local), "rb") as file:
         return file.read()

@@ -4,36 +4,32 @@ import dataclasses
 import datetime
 import enum
 import os
-import sys
 from collections import UserString
 from collections.abc import Mapping, Sequence, Set, ValuesView
 from types import SimpleNamespace
 from typing import Any
 
+from .kinds import MAX_EXPANSION, NoJsonForm, is_instance
 from .numbers import MAX_DIGITS, format_integer, is_too_long, nonfinite_name
+from .tensors import Unread, is_tensor, unread
 
-#: How many elements a range or a sparse tensor may grow to: they cost nothing until written out.
-MAX_EXPANSION = 2**24
-
-_BUILTIN = frozenset({type(None), bool, float, str, list, tuple})
 _MAX_WRAPPERS = 8
-
-
-class NoJsonForm(Exception):
-    """The object can only be saved as text. The message, if there is one, says why."""
 
 
 class Pairs(list[tuple[Any, Any]]):
     """The items of a mapping. As a dict, keys that it keeps apart might merge."""
 
 
+_SIMPLE = frozenset({type(None), bool, float, str, list, tuple, Pairs, Unread})
+
+
 def simplified(value: object) -> Any:
-    """None, a bool, int, float, str, list, tuple, `Pairs` or tensor. Items are left as they are.
+    """None, a bool, int, float, str, list, tuple, `Pairs` or `Unread`. Items are left as they are.
 
     Raises `NoJsonForm`, or whatever the object's own methods raise.
     """
     for _ in range(_MAX_WRAPPERS):  # an enum's value may be an array that holds a Path
-        if type(value) in _BUILTIN or type(value) is Pairs or is_tensor(value):
+        if type(value) in _SIMPLE:
             return value
         if type(value) is int:
             if is_too_long(value):
@@ -43,18 +39,11 @@ def simplified(value: object) -> Any:
     raise NoJsonForm
 
 
-def is_tensor(value: object) -> bool:
-    return is_instance(value, "torch", "Tensor")
-
-
-def is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance` without an import: a module that is not loaded has no instances."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
 def _unwrapped(value: Any) -> object:
     if type(value) is dict:
         return Pairs(value.items())
+    if is_tensor(value):
+        return unread(value)
     if isinstance(value, enum.Enum):
         return value.value
     # The base class's method, since that of a subclass may be meant for display.
@@ -136,7 +125,7 @@ def key_text(key: object) -> str:
 
 def as_text(value: object) -> str:
     """The last resort, which never raises."""
-    if isinstance(value, int) and is_too_long(value):
+    if type(value) is int and is_too_long(value):
         return hex(value)
     for show in (str, repr):
         try:

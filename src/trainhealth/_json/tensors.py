@@ -1,30 +1,46 @@
-"""Reading many tensors with few transfers. Reached only with a tensor in hand, so torch is loaded."""
+"""Reading many tensors with few transfers.
+
+Tensors of one device, dtype and shape are stacked where they are, and cross to the host together.
+"""
 
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from .objects import MAX_EXPANSION, NoJsonForm, is_instance
+from .kinds import MAX_EXPANSION, NoJsonForm, is_instance
 
 _BATCH_ELEMENTS = 2**20  # bounds the device memory that a batch takes
 
 
-def readable(tensor: Any) -> Any:
-    """A strided tensor with the same values, or a list of them. Never runs a collective."""
+class Unread(NamedTuple):
+    """A strided tensor, fit for `read_all`."""
+
+    tensor: Any
+
+
+def is_tensor(value: object) -> bool:
+    return is_instance(value, "torch", "Tensor")
+
+
+def unread(tensor: Any) -> Unread | list[Any]:
+    """Prepare any tensor, or split a nested one into its parts. Never runs a collective."""
     torch = sys.modules["torch"]
     if is_instance(tensor, "torch.distributed.tensor", "DTensor"):
-        if not all(placement.is_replicate() for placement in tensor.placements):
+        whole = tensor.device_mesh.size() == 1 or all(p.is_replicate() for p in tensor.placements)
+        if not whole:
             raise NoJsonForm("this rank holds only a part; call full_tensor() on every rank first")
         tensor = tensor.to_local()
-    if tensor.is_meta:
-        raise NoJsonForm("a meta tensor holds no data")
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        raise NoJsonForm("it holds no data")
     if tensor.is_nested:
         return list(tensor.unbind())
     if tensor.is_quantized:
-        return tensor.dequantize()
-    if tensor.layout == torch.strided:
-        return tensor
+        return Unread(tensor.dequantize())
+    return Unread(tensor if tensor.layout == torch.strided else _dense(tensor))
+
+
+def _dense(tensor: Any) -> Any:
     if tensor.numel() > MAX_EXPANSION:
         raise NoJsonForm(f"more than {MAX_EXPANSION:,} elements when dense")
     tensor = tensor.detach().cpu()

@@ -13,11 +13,12 @@ import orjson
 
 from .._log import log
 from .._text import printable, quoted, shortened
-from . import tensors
+from .flat import copy_rows, finish_flat
+from .kinds import NoJsonForm
 from .numbers import NONFINITE_NAMES, nonfinite_name
-from .objects import NoJsonForm, Pairs, as_text, is_tensor, key_text, simplified
+from .objects import Pairs, as_text, key_text, simplified
 from .places import TOP, Place
-from .scan import unfinished
+from .tensors import Unread, read_all
 
 Nonfinite: TypeAlias = Literal["string", "null"]
 
@@ -48,18 +49,15 @@ class Walk:
         self._null = nonfinite == "null"
         self._for_orjson = for_orjson
         self._waiting: list[tuple[Any, Place, Any]] = []
-        self._as_text: dict[tuple[str, ...], str] = {}
+        # One example for each type and `Place.names`, so that a long list cannot hide the rest.
+        self._as_text: dict[tuple[type, tuple[str, ...]], str] = {}
         self._as_text_count = 0
 
     def run(self, obj: object) -> Any:
         top = [None]
         self._put(top, TOP, obj)
         if self._waiting:
-            values = tensors.read_all([tensor for *_, tensor in self._waiting])
-            for (out, place, tensor), value in zip(self._waiting, values, strict=True):
-                if isinstance(value, Exception):
-                    value = self._give_up(tensor, place, value)
-                self._put(out, place, value)
+            self._put_tensors()
         if self._as_text:
             self._warn()
         return top[0]
@@ -68,36 +66,42 @@ class Walk:
         """Store the plain form of `original` in `out[place.key]`; a tensor's, at the end."""
         try:
             value = simplified(original)
-            if is_tensor(value):
-                value = tensors.readable(value)
         except Exception as error:
             value = self._give_up(original, place, error)
 
         kind = type(value)
         if kind is float:
-            if not isfinite(value):
-                value = None if self._null else nonfinite_name(value)
-        elif kind is str:
-            if self._for_orjson:
-                value = _ESCAPED.get(value, value)
+            value = self._float(value)
+        elif kind is str and self._for_orjson:
+            value = _ESCAPED.get(value, value)
         elif kind is list or kind is tuple:
             value = self._list(value, original, place)
         elif kind is Pairs:
             value = self._dict(value, original, place)
-        elif is_tensor(value):
-            self._waiting.append((out, place, value))
+        elif kind is Unread:
+            self._waiting.append((out, place, value.tensor))
         out[place.key] = value
+
+    def _put_tensors(self) -> None:
+        values = read_all([tensor for _, _, tensor in self._waiting])
+        for (out, place, tensor), value in zip(self._waiting, values, strict=True):
+            if isinstance(value, Exception):
+                value = self._give_up(tensor, place, value)
+            self._put(out, place, value)
+
+    def _float(self, number: float) -> float | str | None:
+        if isfinite(number):
+            return number
+        return None if self._null else nonfinite_name(number)
 
     def _list(self, items: Sequence[Any], owner: object, place: Place) -> list[Any]:
         depth = _enter(owner, place)
         out = list(items)
-        indices = unfinished(out) if depth < MAX_DEPTH else range(len(out))
+        # The fast path does not count levels, so it must not be the one to pass the limit.
+        others = finish_flat(out, self._float) if depth < MAX_DEPTH else range(len(out))
         if not self._for_orjson:
-            out = [
-                list(x) if type(x) in (list, tuple) else dict(x) if type(x) is dict else x
-                for x in out
-            ]
-        for index in indices:
+            out = copy_rows(out)
+        for index in others:
             self._put(out, Place(place, owner, index, depth), items[index])
         return out
 
@@ -124,12 +128,12 @@ class Walk:
 
     def _give_up(self, value: object, place: Place, error: Exception) -> str:
         self._as_text_count += 1
-        if (names := place.names()) not in self._as_text:
+        if (group := (type(value), place.names())) not in self._as_text:
             why = as_text(error).partition("\n")[0]
             if not isinstance(error, NoJsonForm):
                 why = f"{type(error).__name__}: {why}"
             what = f"{type(value).__name__}; {why}" if why else type(value).__name__
-            self._as_text[names] = f"{place} ({printable(shortened(what))})"
+            self._as_text[group] = f"{place} ({printable(shortened(what))})"
         return as_text(value)
 
     def _warn(self) -> None:
