@@ -16,8 +16,8 @@ AlertKind: TypeAlias = Literal[
 class Alert:
     """Something that happened to `tag` at `step`, in the run `run` on the machine `host`.
 
-    `message` is plain text. A watchdog's messages stand alone: they name the tag, and their last
-    line names the run and the host.
+    For a spike or a divergence, `step` is where it began. `message` is plain text. A watchdog's
+    messages stand alone: their last line names the run and the host.
     """
 
     kind: AlertKind

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from .._alerts.alert import Alert, AlertKind, Sink, signed_alert
+from .._alerts.webhook import flush_webhooks
 from .._counts import Kind
 from .._log import log
 from .._text import printable, shortened
@@ -67,6 +68,7 @@ class Herald:
         """Wait, for a bounded time, until what was announced would outlive the process."""
         for feeder in self.feeders():
             feeder.persist()
+        flush_webhooks()
 
     def _run_name(self, feeders: list[Feeder]) -> str:
         logged_to = ", ".join(dict.fromkeys(feeder.run for feeder in feeders))

@@ -8,19 +8,22 @@ from dataclasses import asdict, replace
 from math import isfinite
 from typing import Any
 
+from .baseline import Baseline
 from .streak import StreakRule, Stretch
+from .trend import Trend, TrendRule
 from .verdict import Verdict
 
 __all__ = ["Judge", "Verdict"]
 
 
 class Judge:
-    """Judges one tag's values in order. A `sensitivity` of None turns the divergence rule off."""
+    """Judges one tag's values in order. A `sensitivity` of None turns the trend rule off."""
 
-    __slots__ = ("_streaks", "last_finite", "seen")
+    __slots__ = ("_streaks", "_trends", "last_finite", "seen")
 
     def __init__(self, tag: str, patience: int = 5, sensitivity: float | None = 1.0) -> None:
         self._streaks = StreakRule(tag, patience)
+        self._trends = None if sensitivity is None else TrendRule(tag, sensitivity)
         self.seen = 0
         #: The step and the value.
         self.last_finite: tuple[int, float] | None = None
@@ -30,10 +33,10 @@ class Judge:
         self.seen += 1
         if isfinite(value):
             self.last_finite = step, value
-            return None
+            return self._trends.observe(value, step) if self._trends else None
         verdict = self._streaks.observe(value, step, self.seen, ranks)
         if verdict and verdict.kind == "stopped":
-            return replace(verdict, last_finite=self.last_finite, rising_since=self.diverged_since)
+            return replace(verdict, last_finite=self.last_finite, rising_since=self._high_since())
         return verdict
 
     @property
@@ -45,21 +48,29 @@ class Judge:
     @property
     def diverged_since(self) -> int | None:
         """The first step of a divergence from which the series has not recovered."""
-        return None
+        return self._trends.trend.diverged_at if self._trends else None
 
     @property
     def trouble_since(self) -> int | None:
-        """The first step of the present streak, spike or divergence; None while all is well."""
-        return self.streak.first_step if self.streak else None
+        """The first step of the present divergence, spike or streak; None while all is well."""
+        since = self._high_since()
+        return self.streak.first_step if since is None and self.streak else since
+
+    def _high_since(self) -> int | None:
+        if self._trends and self.diverged_since is None:
+            return self._trends.trend.spike_at
+        return self.diverged_since
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data, in which every number is finite."""
-        last, streak, episode = self.last_finite, self._streaks.streak, self._streaks.episode
+        """Plain data. Its keys are the fields of the rules' dataclasses, and a stored format."""
+        last, streaks, trends = self.last_finite, self._streaks, self._trends
         return {
             "seen": self.seen,
-            "last_finite": last and [last[0], float(last[1])],
-            "streak": streak and asdict(streak),
-            "episode": episode and asdict(episode),
+            "last_finite": last and list(last),
+            "streak": streaks.streak and asdict(streaks.streak),
+            "episode": streaks.episode and asdict(streaks.episode),
+            "baseline": trends and trends.baseline and asdict(trends.baseline),
+            "trend": trends and asdict(trends.trend),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -68,3 +79,6 @@ class Judge:
         self.last_finite = state["last_finite"] and tuple(state["last_finite"])
         self._streaks.streak = state["streak"] and Stretch(**state["streak"])
         self._streaks.episode = state["episode"] and Stretch(**state["episode"])
+        if self._trends and state["baseline"]:
+            self._trends.baseline = Baseline(**state["baseline"])
+            self._trends.trend = Trend(**state["trend"])

@@ -144,7 +144,7 @@ class Vote:
         # `dist.new_group` would need every rank of the job to take part, members or not.
         # Each rank's nth watchdog meets the others' nth.
         nth = self._store.add(f"trainhealth/watchdogs/{self._rank}", 1)
-        self._store = dist.PrefixStore(f"trainhealth/{nth}", self._store)
+        self._store = dist.PrefixStore(f"trainhealth/{nth}", self._store)  # type: ignore[attr-defined]
         self._gloo = dist.ProcessGroupGloo(self._store, self._rank, len(self._ranks), self._timeout)
 
     def _first_to_notice(self) -> bool:

@@ -7,8 +7,6 @@ One lock guards the tracks. Verdicts are collected under it and delivered outsid
 call back. A signal handler that interrupts the judging leaves its value for the interrupted call.
 """
 
-import math
-import operator
 import os
 import threading
 import weakref
@@ -19,6 +17,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from .._alerts.alert import AlertKind, Sink
+from .._alerts.arguments import positive_integer, positive_number
 from .._errors import TrainingHealthError
 from .._globs import Globs
 from .._log import log
@@ -58,6 +57,8 @@ class Watchdog:
         timeout: Seconds to wait for the other ranks. By default the group's own time-out.
     """
 
+    _busy: bool
+
     def __init__(
         self,
         patience: int = 5,
@@ -72,9 +73,9 @@ class Watchdog:
     ) -> None:
         if divergence not in ("alert", "raise", "ignore"):
             raise ValueError(f'divergence must be "alert", "raise" or "ignore", got {divergence!r}')
-        self._patience = _positive_integer(patience, "patience")
-        self._sensitivity = _positive_number(sensitivity, "sensitivity")
-        self._timeout = None if timeout is None else _positive_number(timeout, "timeout")
+        self._patience = positive_integer(patience, "patience")
+        self._sensitivity = positive_number(sensitivity, "sensitivity")
+        self._timeout = None if timeout is None else positive_number(timeout, "timeout")
         self._divergence = divergence
         self._tags = Globs(tags, "tags")
         self._herald = Herald(alerts, run)
@@ -198,7 +199,7 @@ class Watchdog:
         track.step = step
         if isinstance(value, Late):
             track.held = value
-        elif verdict := track.judge.observe(value, step):
+        elif verdict := track.judge.observe(float(value), step):  # no subclass in the state
             verdicts.append(verdict)
 
     def _settle_all(self, verdicts: list[Verdict]) -> None:
@@ -231,7 +232,8 @@ class Watchdog:
 
     def _announce(self, kind: AlertKind, verdict: Verdict, text: str) -> None:
         speaks = not self._vote or self._vote.speaks
-        self._herald.announce(kind, verdict.tag, verdict.step, text, to_sinks=speaks)
+        step = verdict.first_step if kind in ("spike", "divergence") else verdict.step
+        self._herald.announce(kind, verdict.tag, step, text, to_sinks=speaks)
 
     # Copies.
 
@@ -242,7 +244,7 @@ class Watchdog:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the settings, the sinks and the state, but neither writers nor a group."""
-        settings = {
+        settings: dict[str, Any] = {
             "patience": self._patience,
             "tags": self._tags.patterns,
             "divergence": self._divergence,
@@ -269,22 +271,6 @@ def _settle(track: Track) -> Verdict | None:
     value = track.peek()
     track.held = None
     return None if value is None else track.judge.observe(value, track.step)
-
-
-def _positive_integer(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, got {value!r}")
-    return operator.index(value)
-
-
-def _positive_number(value: Any, name: str) -> float:
-    if not hasattr(value, "__float__"):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} must be positive and finite, got {value!r}")
-    return float(value)
 
 
 _watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()

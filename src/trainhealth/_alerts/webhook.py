@@ -1,0 +1,131 @@
+"""A sink that POSTs alerts, and the ways in which they outlive the process.
+
+The URL is a secret, so a `Webhook` does not hold it. It holds a key to a table in this module, and
+no repr, debugger, config dump or pickle of the object can show it.
+"""
+
+import atexit
+import hashlib
+import json
+import multiprocessing.context
+import multiprocessing.util
+import os
+import time
+import weakref
+from functools import cache, partial
+from typing import Any
+
+from .._log import log
+from .alert import Alert
+from .arguments import positive_number
+from .courier import Courier
+from .payloads import PAYLOADS, Format, guess_format
+from .post import Failure, check_url, post
+
+#: A flush allows for one request to time out, and this long for the rest.
+_SPARE_SECONDS = 5.0
+
+_urls: dict[str, str] = {}
+#: Each courier's thread keeps it here for as long as it has work, with its time for a flush.
+_couriers: weakref.WeakKeyDictionary[Courier, float] = weakref.WeakKeyDictionary()
+_exiting = False
+
+
+class Webhook:
+    """An alert sink for Slack, Discord or any server that takes JSON.
+
+    A call returns at once and never raises. What is still unsent when a watchdog stops the run, or
+    when the process exits, is waited for as in `flush`.
+
+    Args:
+        url: Where to POST. It is never logged, shown or saved.
+        format: "slack", "discord" or "json". By default it goes by the URL's host.
+        timeout: Seconds for which one request may stall.
+    """
+
+    _courier: Courier | None
+
+    def __init__(self, url: str, *, format: Format | None = None, timeout: float = 10.0) -> None:
+        url = check_url(url)
+        if format is not None and format not in PAYLOADS:
+            raise ValueError(f"format must be one of {', '.join(map(repr, PAYLOADS))}, or None")
+        key = hashlib.sha256(url.encode()).hexdigest()
+        timeout = positive_number(timeout, "timeout")
+        self.__setstate__((key, format or guess_format(url), timeout, url))
+
+    def __call__(self, alert: Alert) -> None:
+        courier = self._courier_of_this_process()
+        if multiprocessing.parent_process():
+            _flush_at_worker_exit(os.getpid())
+        courier.add(alert)
+        if _exiting:
+            self.flush()
+
+    def flush(self) -> bool:
+        """Wait for the alerts given so far, for at most `timeout` + 5 s. False if that ran out."""
+        return _flush(self._courier_of_this_process(), self._timeout + _SPARE_SECONDS)
+
+    def __repr__(self) -> str:
+        return f"Webhook(<secret>, format={self._format!r})"
+
+    def _courier_of_this_process(self) -> Courier:
+        if self._courier is None or self._courier not in _couriers:
+            self._courier = Courier(partial(_send, self._key, self._format, self._timeout))
+            _couriers[self._courier] = self._timeout + _SPARE_SECONDS
+        return self._courier
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        # The URL travels only down the pipe to a process that is being started.
+        spawning = multiprocessing.context.get_spawning_popen() is not None
+        return self._key, self._format, self._timeout, _urls.get(self._key) if spawning else None
+
+    def __setstate__(self, state: tuple[str, Format, float, str | None]) -> None:
+        self._key, self._format, self._timeout, url = state
+        self._courier = None
+        if url:
+            _urls[self._key] = url
+
+
+def _send(key: str, format: Format, timeout: float, alert: Alert, skipped: int) -> Failure | None:
+    if key not in _urls:
+        reason = "its URL is not saved in a pickle; make the Webhook anew in this process"
+        return Failure(reason, transient=False)
+    try:
+        return post(_urls[key], json.dumps(PAYLOADS[format](alert, skipped)).encode(), timeout)
+    except Exception as error:  # whose message might quote the URL
+        return Failure(type(error).__name__, transient=False)
+
+
+def _flush(courier: Courier, seconds: float) -> bool:
+    done = courier.flush(seconds)
+    if not done:
+        log.warning("Stopped waiting for a webhook: its last alert may not have been delivered.")
+    return done
+
+
+def flush_webhooks() -> None:
+    """Flush them all side by side, except those that were waited for in vain already."""
+    started = time.monotonic()
+    waiting = {courier: seconds for courier, seconds in _couriers.items() if not courier.overdue}
+    for courier in waiting:
+        courier.flush(0)
+    for courier, seconds in waiting.items():
+        _flush(courier, started + seconds - time.monotonic())
+
+
+@atexit.register
+def _at_exit() -> None:
+    global _exiting
+    _exiting = True
+    flush_webhooks()
+
+
+@cache
+def _flush_at_worker_exit(pid: int) -> None:
+    """A multiprocessing worker ends without running `atexit`."""
+    multiprocessing.util.Finalize(None, _at_exit, exitpriority=0)
+
+
+if hasattr(os, "register_at_fork"):
+    # The parent's threads do not exist in the child, and its alerts are the parent's to send.
+    os.register_at_fork(after_in_child=_couriers.clear)

@@ -1,0 +1,97 @@
+"""What is normal for a loss: its level, its best level, and how far above that is too far.
+
+The level is a running median, so a few wild values do not move it. Comparisons stand in for `min`
+and `max` where every value passes: in Python 3.11 those calls are slow.
+"""
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass, field
+
+#: The median's window grows with the series. A curve of forty values cannot wait for twenty, and
+#: a curve of a million meets every run of bad luck that a short window can hold.
+_MIN_WINDOW = 5
+_MAX_WINDOW = 41
+_GROWTH = 8
+
+#: Values this many steps apart are averages or evaluations, as a rule, and not single batches.
+#: Three in a row are a long time, and their scatter is more the model's doing than the data's.
+_SPARSE_STEPS = 500
+_SPARSE_GROWTH = 64
+
+#: A change of schedule or of data moves a healthy loss by up to a third or so.
+_RELATIVE_RISE = 0.4
+#: Momentum makes a loss rebound at the start: at step 30, by up to a third of what it has gained.
+_SETTLING_STEPS = 10
+#: The share of its progress that a loss can always give back. Near zero, nothing else tells that
+#: a rise from 1e-9 to 1e-6 does not matter.
+_NEGLIGIBLE = 0.002
+_NOISE_MEMORY = 100
+
+
+@dataclass(slots=True)
+class Baseline:
+    first_step: int
+    count: int = 0
+    sparse: bool = False
+    #: The window in the order of arrival, and sorted.
+    recent: list[float] = field(default_factory=list)
+    ordered: list[float] = field(default_factory=list)
+    level: float = 0.0
+    #: The level over the first few values. The very first is often thousands of times higher.
+    start: float = 0.0
+    best: float = 0.0
+    noise: float = 0.0
+    margin: float = 0.0
+
+    @property
+    def established(self) -> bool:
+        return self.count >= (_MIN_WINDOW if self.sparse else 2 * _MIN_WINDOW)
+
+    def follow(self, value: float) -> None:
+        """Move the level. Wherever Ctrl-C interrupts this, `ordered` holds all of `recent`."""
+        recent, ordered = self.recent, self.ordered
+        insort(ordered, value)
+        recent.append(value)
+        self.count += 1
+        room = _MIN_WINDOW + self.count // (_SPARSE_GROWTH if self.sparse else _GROWTH)
+        if len(recent) > room or len(recent) > _MAX_WINDOW:
+            del ordered[bisect_left(ordered, recent.pop(0))]
+        self.level = ordered[(len(ordered) - 1) // 2]
+
+    def learn(self, step: int, sensitivity: float) -> None:
+        """Take the value just followed as normal."""
+        count = self.count
+        if count >= 3:
+            # Only a zigzag is noise: how far a value sticks out from both of its neighbours.
+            # A climb, a descent and a lasting jump all measure 0.
+            low, middle, high = self.recent[-3:]
+            if low > high:
+                low, high = high, low
+            zigzag = middle - high if middle > high else low - middle if middle < low else 0.0
+            if zigzag > self.margin:
+                zigzag = self.margin  # or one spike would hide all that follows
+            memory = count - 2 if count < _NOISE_MEMORY else _NOISE_MEMORY
+            self.noise += (zigzag - self.noise) / memory
+        if self.level < self.best or count <= 3:
+            self.best = self.level
+        if count <= _MIN_WINDOW:
+            self.start = self.level
+        # In a long series, nothing that the margin depends on moves fast.
+        if count < _NOISE_MEMORY or not count % 8:
+            steps = max(step - self.first_step + 1, count)
+            self.sparse = steps > _SPARSE_STEPS * max(count - 1, 1)
+            self.margin = self._allowance(steps) / sensitivity
+
+    def _allowance(self, steps: int) -> float:
+        size, progress = abs(self.best), self.start - self.best
+        if self.best < 0:
+            # Zero is no floor for this loss, so its distance from zero may be any constant.
+            size = min(size, max(progress, size / 10))
+        settling = _SETTLING_STEPS / steps
+        rise = size * _RELATIVE_RISE * (1 + settling)
+        if self.sparse:
+            rise += 1.5 * self.noise  # the best of many short windows is a lucky one
+        else:
+            # More at first, while the noise is poorly known.
+            rise = max(rise, 4 * self.noise * (1 + _MAX_WINDOW / self.count))
+        return max(rise, progress * max(settling, _NEGLIGIBLE))
