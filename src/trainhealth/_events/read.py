@@ -96,15 +96,18 @@ def starts_with_record(data: bytes) -> bool:
 def _whole_records(data: bytes, at: int) -> tuple[list[bytes], int]:
     """The payloads of the sound records that follow one another from `at`, and where they end."""
     batch = []
-    header_size, read_header, read_footer = HEADER.size, HEADER.unpack_from, FOOTER.unpack_from
-    footer_size, size = FOOTER.size, len(data)
-    while (start := at + header_size) <= size:
-        length, _ = read_header(data, at)
+    lengths: dict[bytes, int] = {}  # a file has few different headers, so each is checked once
+    header_size, footer_size, read_footer = HEADER.size, FOOTER.size, FOOTER.unpack_from
+    last_end = len(data) - footer_size
+    while True:
+        start = at + header_size
+        length = lengths.get(head := data[at:start])
+        if length is None:
+            if not starts_with_record(head):
+                break
+            length = lengths[head] = HEADER.unpack(head)[0]
         end = start + length
-        if end + footer_size > size or data[at:start] != header(length):
-            break
-        payload = data[start:end]
-        if read_footer(data, end)[0] != masked_crc(payload):
+        if end > last_end or read_footer(data, end)[0] != masked_crc(payload := data[start:end]):
             break
         batch.append(payload)
         at = end + footer_size

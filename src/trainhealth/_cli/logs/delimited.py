@@ -1,0 +1,131 @@
+"""CSV and its relatives: finding the separator and the header among whatever else is there."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from ..._text import quoted
+from ..refusal import Refusal
+from ..wording import counted
+from .cells import Notation, is_number
+from .run import UNNAMED
+from .table import EPOCH_NAMES, STEP_NAMES, VALUE_NAMES, Column, Table, plain_name
+
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 100  # rows
+_TELLING_NAMES = frozenset(STEP_NAMES + EPOCH_NAMES + VALUE_NAMES)
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+class _Header(NamedTuple):
+    """Of two candidates, the greater is the likelier."""
+
+    telling_names: int
+    width: int
+    line: int
+    names: list[str]
+    separator: str
+
+
+def read_table(text: str, path: str, notes: list[str]) -> Table:
+    header = _find_header(text)
+    if twice := [name for name in header.names if name and header.names.count(name) > 1]:
+        raise Refusal(f"line {header.line}: two columns are called {quoted(twice[0])}")
+    columns: list[Column] = [{} for _ in header.names]
+    lines: list[int] = []
+    skipped = []
+    for line, cells in _rows(text, header.separator):
+        if line <= header.line or cells == header.names:  # a resumed run repeats the header
+            continue
+        if not any(map(is_number, cells)):
+            skipped.append(line)
+            continue
+        if len(cells) > len(columns):
+            raise Refusal(
+                f"line {line} has {len(cells)} cells, but the header has {len(columns)} "
+                "(a number with a comma in it needs quotes, or semicolons between the cells)"
+            )
+        for column, cell in zip(columns, cells, strict=False):
+            if cell:
+                column[len(lines)] = cell
+        lines.append(line)
+    if skipped:
+        notes.append(
+            f"Skipped {counted(len(skipped), 'row')} without a number, first at line {skipped[0]}."
+        )
+    named = {name: column for name, column in zip(header.names, columns, strict=True) if name}
+    notation = _notation(columns, header.separator)
+    return Table(named, len(lines), lambda row: f"line {lines[row]}", notation, title_of(path))
+
+
+def _rows(text: str, separator: str) -> Iterator[_Row]:
+    """Those that are not blank, without the empty cells at their ends."""
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+    line = 1
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield _Row(line, cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise Refusal(f"line {line}: {error}") from None
+
+
+def _find_header(text: str) -> _Header:
+    """A header is a row without numbers that is wide enough for the next row with some."""
+    start = text[: 2**20]
+    candidates = []
+    for separator in _SEPARATORS:
+        above: list[_Row] = []
+        for row in islice(_rows(start, separator), _HEADER_WITHIN):
+            if not any(map(is_number, row.cells)):
+                above.append(row)
+                continue
+            candidates += [
+                _rate(it, separator, fits=len(it.cells) >= len(row.cells)) for it in above
+            ]
+            above.clear()
+    if best := max(filter(None, candidates), default=None):
+        return best
+    lines = start.split()[:_HEADER_WITHIN]
+    if lines and all(is_number(line) and "," not in line for line in lines):
+        return _Header(0, 1, 0, ["value"], ";")
+    raise Refusal(
+        "it is not an event file or JSON, and has no row of column names above rows of numbers, "
+        "separated by commas, semicolons or tabs"
+    )
+
+
+def _rate(row: _Row, separator: str, *, fits: bool) -> _Header | None:
+    names = [row.cells[0].lstrip("# "), *row.cells[1:]]  # numpy.savetxt starts its header with #
+    telling = sum(name in _TELLING_NAMES or "loss" in name for name in map(plain_name, names))
+    # One that is plainly the header stands, so that the row which does not fit is refused.
+    if fits or telling > 1:
+        return _Header(telling, len(names), row.line, names, separator)
+    return None
+
+
+def _notation(columns: list[Column], separator: str) -> Notation:
+    def cells() -> Iterator[str]:
+        return (str(cell) for column in columns for cell in column.values())
+
+    if separator == ";" or any("," in cell and is_number(cell) for cell in cells()):
+        return Notation.of(cells())
+    return Notation()
+
+
+def title_of(path: str) -> str:
+    """TensorBoard puts the tag of a download into the name of the file, or nowhere."""
+    found = re.fullmatch(r"run[-_].*?[-_]tag[-_](.+)", os.path.splitext(os.path.basename(path))[0])
+    return found[1] if found else UNNAMED

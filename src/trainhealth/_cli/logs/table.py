@@ -1,0 +1,201 @@
+"""From named columns, whether of CSV or of JSON, to runs.
+
+A column's name says what it is: the step, the name of a run, a label for the row's values, or else
+a tag. Nothing is guessed in silence: a doubt becomes a note, or a refusal if the tag is watched.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from operator import itemgetter
+
+from ..._globs import Globs
+from ..._text import quoted, shortened
+from ..refusal import Refusal
+from ..wording import counted
+from .cells import Notation, is_number
+from .run import UNNAMED, Run
+from .series import STEP_LIMIT, Point
+
+# Each in order of preference, and spelled as `plain_name` leaves it.
+STEP_NAMES = (
+    *("globalstep", "trainerglobalstep", "trainglobalstep", "step", "steps", "currentsteps"),
+    *("iteration", "iterations", "iter", "numupdates", "batch", "batchidx"),
+)
+EPOCH_NAMES = ("epoch", "epochs")
+VALUE_NAMES = ("value", "values")
+_RUN_NAMES = ("run", "runid", "runname")
+_TAG_NAMES = ("tag", "metric", "key", "name")
+_SPLIT_NAMES = ("split", "phase", "mode", "stage")
+
+#: The cells that a column has, by the number of their row.
+Column = dict[int, object]
+
+
+@dataclass(slots=True)
+class Table:
+    columns: dict[str, Column]
+    size: int
+    #: Where a row is, for messages: "line 7".
+    locate: Callable[[int], str]
+    notation: Notation = field(default_factory=Notation)
+    #: The tag for a column that is only called "value", and the text before every other tag.
+    title: str = UNNAMED
+    prefix: str = ""
+
+    def take(self, names: Sequence[str]) -> Column | None:
+        """Remove the column that has the first of `names`."""
+        found = find_name(self.columns, names)
+        return None if found is None else self.columns.pop(found)
+
+    def take_labels(self, names: Sequence[str]) -> dict[int, str]:
+        column = self.take(names) or {}
+        return {row: str(cell) for row, cell in column.items() if cell is not None}
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def find_name(names: Iterable[str], wanted: Sequence[str]) -> str | None:
+    spelled = {plain_name(name): name for name in names}
+    return next((spelled[name] for name in wanted if name in spelled), None)
+
+
+def columns_of(rows: Iterable[Mapping[str, object]]) -> dict[str, Column]:
+    columns: dict[str, Column] = {}
+    for number, row in enumerate(rows):
+        for name, cell in row.items():
+            columns.setdefault(name, {})[number] = cell
+    return columns
+
+
+class Runs:
+    """Collects the tables of one file."""
+
+    def __init__(self, path: str, watched: Globs) -> None:
+        self._path = path
+        self._watched = watched
+        self._by_label: dict[str, Run] = {}
+        self.notes: list[str] = []
+
+    def run(self, label: str = "") -> Run:
+        if label not in self._by_label:
+            self._by_label[label] = Run(f"{self._path} [{label}]" if label else self._path)
+        return self._by_label[label]
+
+    def watches(self, tag: str) -> bool:
+        return tag == UNNAMED or self._watched.match(tag)
+
+    def finished(self) -> list[Run]:
+        for run in self._by_label.values():
+            run.notes = list(dict.fromkeys(self.notes + run.notes))
+        return list(self._by_label.values())
+
+    def add(self, table: Table) -> None:
+        labels = table.take_labels(_RUN_NAMES)
+        if len(set(labels.values())) < 2:
+            labels = {}
+        steps = self._steps(table, labels)
+        splits = table.take_labels(_SPLIT_NAMES)
+        value_name = find_name(table.columns, VALUE_NAMES)
+        tags = table.take_labels(_TAG_NAMES) if value_name else {}
+
+        found: dict[tuple[str, str], Column] = {}
+        for name, column in table.columns.items():
+            own_tag = table.title if name == value_name else table.prefix + name
+            for row, cell in column.items():
+                tag = tags.get(row, own_tag) if name == value_name else own_tag
+                tag = f"{splits[row]}/{tag}" if row in splits else tag
+                found.setdefault((labels.get(row, ""), tag), {})[row] = cell
+        for (label, tag), column in found.items():
+            if any(map(is_number, column.values())):
+                run = self.run(label)
+                points = [(steps[row], x) for row, x in self._numbers(table, tag, column, run)]
+                for point in _in_order(points, run.notes):
+                    run.series_for(tag).add(*point)
+        if cell := table.notation.guessed:
+            self.notes.append(f"The comma in numbers such as {cell} was read as a decimal comma.")
+
+    def _numbers(self, table: Table, tag: str, column: Column, run: Run) -> Iterable[Point]:
+        """The rows that hold a number, with it."""
+        watched = self.watches(tag)
+        for row, cell in column.items():
+            try:
+                if (number := table.notation.read(cell)) is not None:
+                    yield row, number
+            except ValueError:
+                if watched:
+                    raise Refusal(
+                        f"{table.locate(row)}: {quoted(tag)} is {_shown(cell)}, which is no number"
+                        " (write nan for a bad value, and nothing for one that was not logged)"
+                    ) from None
+        if watched and (nulls := [row for row, cell in column.items() if cell is None]):
+            run.notes.append(
+                f"{quoted(tag)} has {counted(len(nulls), 'null')}, first at "
+                f"{table.locate(nulls[0])}, read as not logged. Some programs write NaN as null."
+            )
+
+    def _steps(self, table: Table, labels: Mapping[int, str]) -> Sequence[int]:
+        step_column, epoch_column = table.take(STEP_NAMES), table.take(EPOCH_NAMES)
+        epochs = _read_epochs(table, epoch_column) if epoch_column else []
+        if step_column:
+            steps = _read_steps(table, step_column)
+            if not any(
+                steps[row] < steps[row - 1]
+                and epochs[row] > epochs[row - 1]
+                and labels.get(row) == labels.get(row - 1)
+                for row in range(1, len(epochs))
+            ):
+                return steps
+            self.notes.append("The steps start again at each epoch, so rows are counted instead.")
+        elif epochs and all(map(_is_step, epochs)):
+            return list(map(int, epochs))
+        return range(table.size)
+
+
+def _read_steps(table: Table, column: Column) -> list[int]:
+    """A row without a step belongs to that of the row before."""
+    steps, step = [], 0
+    for row in range(table.size):
+        try:
+            number = table.notation.read(column.get(row), is_step=True)
+        except ValueError:
+            number = float("nan")
+        if number is not None:
+            if not _is_step(number):
+                problem = f"the step {_shown(column[row])} is not a whole number of 64 bits"
+                raise Refusal(f"{table.locate(row)}: {problem}")
+            step = int(number)
+        steps.append(step)
+    return steps
+
+
+def _read_epochs(table: Table, column: Column) -> list[float]:
+    """Nothing, if some are not numbers, as "3/10" is not."""
+    epochs, epoch = [], 0.0
+    for row in range(table.size):
+        try:
+            number = table.notation.read(column.get(row))
+        except ValueError:
+            return []
+        epochs.append(epoch := epoch if number is None else number)
+    return epochs
+
+
+def _is_step(number: float) -> bool:
+    return number.is_integer() and abs(number) < STEP_LIMIT
+
+
+def _in_order(points: list[Point], notes: list[str]) -> list[Point]:
+    """A step that goes back is a resume. If a third of them do, someone has sorted the rows."""
+    descents = sum(later[0] < earlier[0] for earlier, later in pairwise(points))
+    if not descents or 3 * descents < len(points):
+        return points
+    notes.append("The rows are not in the order of their steps, and were sorted.")
+    return sorted(points, key=itemgetter(0))
+
+
+def _shown(cell: object) -> str:
+    return quoted(shortened(str(cell), 40))

@@ -1,0 +1,120 @@
+"""Diagnoses for people to read. Users' text passes through `quoted` or `printable` on its way."""
+
+import textwrap
+from collections import Counter
+
+from .._counts import KINDS
+from .._text import printable, quoted
+from .._watch.judge import Verdict
+from .curves import HEALTHS, Health
+from .diagnosis import Diagnosis
+from .plot import plot
+from .terminal import Colour, paint
+from .wording import counted
+
+_SHOWN = 10
+_COLOURS: dict[Health, Colour] = {
+    "dead": "red",
+    "diverged": "red",
+    "undecided": "yellow",
+    "healthy": "green",
+    "unwatched": "yellow",
+}
+
+
+def describe_all(diagnoses: list[Diagnosis]) -> str:
+    parts = [describe(diagnosis) for diagnosis in diagnoses]
+    if len(diagnoses) > 1:
+        tally = Counter(diagnosis.health for diagnosis in diagnoses)
+        counts = ", ".join(f"{tally[health]} {health}" for health in HEALTHS if tally[health])
+        parts.append(f"{counted(len(diagnoses), 'run')}: {counts}.")
+    return "\n\n".join(parts)
+
+
+def describe(diagnosis: Diagnosis) -> str:
+    verdict = paint(diagnosis.health, _COLOURS[diagnosis.health])
+    failing = [it.reason for it in diagnosis.curves[1:] if it.onset is not None][:_SHOWN]
+    sections = [
+        _paragraphs([diagnosis.reason, *failing, *_advice(diagnosis)]),
+        _plot(diagnosis),
+        _bad_tags(diagnosis),
+        _alerts(diagnosis),
+        _paragraphs([f"Note: {note}" for note in diagnosis.notes]),
+    ]
+    body = "\n\n".join("\n".join(lines) for lines in sections if lines)
+    return f"{printable(diagnosis.name)}: {verdict}\n{textwrap.indent(body, '  ')}"
+
+
+def describe_alert(run: str, alert: Verdict) -> str:
+    colour: Colour = "green" if alert.kind == "recovered" else "yellow"
+    return f"{printable(run)}: {paint(alert.kind, colour)}: {_one_line(alert.message)}"
+
+
+def resume_advice(diagnosis: Diagnosis) -> str:
+    curve, step = diagnosis.curves[0], diagnosis.last_healthy_step
+    if step is not None:
+        return f"Last healthy step: {step}. Resume from a checkpoint made by then."
+    if curve.series is None:
+        return f"Resume from a checkpoint before step {curve.onset}."
+    return "It has no healthy step. Check the data and the weights that it started from."
+
+
+def _advice(diagnosis: Diagnosis) -> list[str]:
+    if not diagnosis.curves or diagnosis.curves[0].onset is None:
+        return ["The values that were not finite did not stop it."] * bool(
+            diagnosis.curves and diagnosis.bad_tags
+        )
+    lines = [resume_advice(diagnosis)]
+    last_finite = diagnosis.curves[0].last_finite
+    if last_finite and last_finite[0] != diagnosis.last_healthy_step:
+        lines.insert(0, f"Last finite value: {last_finite[1]:.4g} at step {last_finite[0]}.")
+    return lines
+
+
+def _plot(diagnosis: Diagnosis) -> list[str]:
+    if not diagnosis.curves or not (curve := diagnosis.curves[0]).series:
+        return []
+    return [quoted(curve.tag), *plot(curve.series, curve.alerts)]
+
+
+def _bad_tags(diagnosis: Diagnosis) -> list[str]:
+    lines = [
+        f"  {quoted(bad.tag)}: {KINDS[bad.kind]} at step {bad.first_step}"
+        + (f", {bad.values:,} bad values up to step {bad.last_step}" if bad.values > 1 else "")
+        for bad in diagnosis.bad_tags
+    ]
+    return _list("Went non-finite, in this order:", lines)
+
+
+def _alerts(diagnosis: Diagnosis) -> list[str]:
+    told = {curve.reason for curve in diagnosis.curves}
+    alerts = sorted(
+        (alert for curve in diagnosis.curves for alert in curve.alerts),
+        key=lambda alert: alert.step,
+    )
+    lines = [
+        _wrapped(f"  {it.kind}: {_one_line(it.message)}", "    ")
+        for it in alerts
+        if not any(reason.startswith(it.message) for reason in told)
+    ]
+    return _list("Along the way:", lines)
+
+
+def _list(heading: str, lines: list[str]) -> list[str]:
+    if len(lines) > _SHOWN + 1:
+        lines = [*lines[:_SHOWN], f"  and {len(lines) - _SHOWN:,} more, which --json lists"]
+    return [heading, *lines] if lines else []
+
+
+def _paragraphs(texts: list[str]) -> list[str]:
+    return [_wrapped(_one_line(text), "  ") for text in texts]
+
+
+def _one_line(text: str) -> str:
+    return printable(text.replace("\n", " "))
+
+
+def _wrapped(text: str, indent: str) -> str:
+    return textwrap.fill(
+        text, 96, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )

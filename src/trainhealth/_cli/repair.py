@@ -1,0 +1,126 @@
+"""`trainhealth repair`: where each clean copy goes, and what must not be overwritten.
+
+Everything that can be refused is refused before the first file is written, and each file appears
+whole or not at all.
+"""
+
+import os
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from .._atomic import replacing
+from .._paths import local_path
+from .._text import printable
+from .files import JSON_SUFFIXES, File, Progress, files_at
+from .logs.json_text import Documents, make_strict
+from .logs.text import is_json, read_text, unfenced
+from .refusal import Refusal, explain
+from .terminal import complain, progress_bar, show
+from .wording import counted
+
+if TYPE_CHECKING:
+    from .repair_events import Totals
+
+_CHANGES_SHOWN = 40
+
+
+def repair(path: str, output: str, *, force: bool) -> int:
+    """Returns the exit status."""
+    if (out := local_path(output)) is None:
+        raise Refusal("the output must be a path on this machine")
+    failures: list[str] = []
+    try:
+        files = files_at(path, lambda error: failures.append(f"{error.filename}: {explain(error)}"))
+    except (Refusal, OSError) as error:
+        raise Refusal(f"cannot read {path}: {explain(error)}") from None
+    logs = [it for it in files if it.named or it.holds_events() or _has_json_name(it)]
+    if not logs:
+        raise Refusal(f"{path} holds no event files and no JSON")
+    targets = [_target(file, path, out) for file in logs]
+    _check_targets(path, out, files, targets, force)
+
+    totals: dict[str, Totals] = {}  # counters go on from one file of a run to the next
+    for file, target in zip(logs, targets, strict=True):
+        try:
+            with progress_bar(file.size, "Repairing") as progress:
+                run_totals = totals.setdefault(os.path.dirname(file.path), Counter())
+                changes = _repair_file(file, target, run_totals, progress)
+        except (Refusal, OSError) as error:
+            failures.append(f"{getattr(error, 'filename', None) or file.path}: {explain(error)}")
+        else:
+            _tell(file, target, changes)
+    if others := len(files) - len(logs):
+        show(f"Not copied: {counted(others, 'file')} that held neither events nor JSON.")
+    for failure in failures:
+        complain(f"cannot repair {failure}")
+    return 2 if failures else 0
+
+
+def _has_json_name(file: File) -> bool:
+    return file.name.lower().endswith(JSON_SUFFIXES)
+
+
+def _target(file: File, path: str, out: str) -> str:
+    if not file.named:
+        return os.path.join(out, os.path.relpath(file.path, local_path(path) or path))
+    holds_events = file.holds_events()
+    # TensorBoard would not read an event file by any other name, so that must be a directory's.
+    is_directory = holds_events and "tfevents" not in os.path.basename(out)
+    if (
+        os.path.isdir(out)
+        or not os.path.basename(out)
+        or (is_directory and not os.path.exists(out))
+    ):
+        needs_name = holds_events and "tfevents" not in file.name
+        return os.path.join(out, "events.out.tfevents." * needs_name + file.name)
+    return out
+
+
+def _check_targets(path: str, out: str, files: list[File], targets: list[str], force: bool) -> None:
+    source = local_path(path)
+    if source and os.path.isdir(source):
+        inside = os.path.join(os.path.realpath(source), "")
+        if any(os.path.realpath(target).startswith(inside) for target in targets):
+            raise Refusal(f"{out} would put files into the input, which is never changed")
+        if os.path.exists(out) and not os.path.isdir(out):
+            raise Refusal(f"{out} is a file, and the copy of a directory needs a directory")
+    existing = [target for target in targets if os.path.lexists(target)]
+    inputs = {_identity(file.path) for file in files} if source and existing else set()
+    for target in existing:
+        if os.path.exists(target) and _identity(target) in inputs:
+            raise Refusal(f"{target} is the input, which is never changed")
+    if existing and not force:
+        raise Refusal(f"{existing[0]} exists: give --force to overwrite it")
+
+
+def _identity(path: str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
+
+
+def _repair_file(file: File, target: str, totals: "Totals", progress: Progress) -> list[str]:
+    if file.holds_events():
+        from .repair_events import repair_events  # imports numpy
+
+        return repair_events(file, target, totals, progress)
+    data = file.read_whole()
+    text = read_text(data)
+    if not is_json(plain := unfenced(text), file.path):
+        raise Refusal("it is neither an event file nor JSON")
+    strict, quoted = make_strict(plain)
+    changes = [f'{counted(n, "bare " + name)} became "{name}"' for name, n in quoted.items()]
+    if torn_line := Documents(strict).torn_line:
+        strict = strict[: max(strict.rfind("\n"), strict.rfind("\r")) + 1]
+        changes.append(f"line {torn_line} was cut off, and is left out")
+    if plain.encode() != data:
+        changes.append("the text is now plain UTF-8, with nothing around the JSON")
+    with replacing(target) as copy:
+        copy.write(strict.encode())
+    return changes
+
+
+def _tell(file: File, target: str, changes: list[str]) -> None:
+    if len(changes) > _CHANGES_SHOWN + 1:
+        changes = [*changes[:_CHANGES_SHOWN], f"and {len(changes) - _CHANGES_SHOWN:,} more changes"]
+    lines = [f"{file.path} -> {target}", *(f"  {it}" for it in changes or ["nothing to change"])]
+    show("\n".join(map(printable, lines)))
