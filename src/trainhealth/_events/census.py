@@ -32,6 +32,11 @@ def storable(array: NDArray[Any], limit: float = FLOAT32_OVERFLOW) -> NDArray[np
     return np.asarray(np.isfinite(array))
 
 
+def storable_along(array: NDArray[Any], axis: int) -> NDArray[np.bool_]:
+    """Which rows along `axis` hold nothing but storable elements."""
+    return np.asarray(storable(array).all(axis))
+
+
 def take_census(*arrays: NDArray[Any], limit: float = FLOAT32_OVERFLOW) -> Census:
     """One census for all the arrays together."""
     bad = np.concatenate([array[~storable(array, limit)] for array in arrays])

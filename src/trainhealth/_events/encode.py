@@ -7,11 +7,14 @@ that follows its wall time and step.
 
 import struct
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import SummaryMetadata
+from tensorboard.compat.proto.types_pb2 import DT_DOUBLE, DT_FLOAT
 
 from .records import frame
 
@@ -20,7 +23,24 @@ SOURCE = "trainhealth:1"
 
 _stamp = struct.Struct("<BdB").pack
 _statistics = struct.Struct("<" + "Bd" * 5).pack
-float32 = struct.Struct("<f").pack
+_float32 = struct.Struct("<f").pack
+_float64 = struct.Struct("<d").pack
+
+
+class ScalarStyle(NamedTuple):
+    """How a scalar is stored. Only a tensor can be `double`."""
+
+    as_tensor: bool = False
+    double: bool = False
+    name: str = ""
+    description: str = ""
+
+    @property
+    def pack(self) -> Callable[[float], bytes]:
+        return _float64 if self.double else _float32
+
+
+PLAIN = ScalarStyle()
 
 
 class Histogram(NamedTuple):
@@ -60,13 +80,23 @@ def record(body: bytes, step: int, walltime: float) -> bytes:
     return frame(_stamp(0x09, walltime, 0x10) + _varint(step) + body)
 
 
-def scalar_prefix(tag: str) -> bytes:
-    """A scalar's body is this, which is the same at every step, and then `float32(value)`."""
-    return _value_body(tag, b"\x15" + float32(0))[:-4]
+def scalar_prefix(tag: str, style: ScalarStyle = PLAIN) -> bytes:
+    """A scalar's body is this, which is the same at every step, and then `style.pack(value)`."""
+    metadata = SummaryMetadata(display_name=style.name, summary_description=style.description)
+    zero = style.pack(0)
+    if style.as_tensor:
+        metadata.plugin_data.plugin_name = "scalars"
+        dtype, numbers = (DT_DOUBLE, 6) if style.double else (DT_FLOAT, 5)
+        content = _field(8, bytes((0x08, dtype)) + _field(numbers, zero))
+    else:
+        content = b"\x15" + zero
+    if metadata.ByteSize():
+        content = _field(9, metadata.SerializeToString()) + content
+    return _value_body(tag, content)[: -len(zero)]
 
 
 def scalar_body(tag: str, value: float) -> bytes:
-    return scalar_prefix(tag) + float32(value)
+    return _value_body(tag, b"\x15" + _float32(value))
 
 
 def histogram_body(tag: str, histogram: Histogram) -> bytes:

@@ -122,6 +122,15 @@ class RemoteFile:
         self._name = self._purge_step = None
 
 
+class NoFile:
+    """For `write_to_disk=False`."""
+
+    stored = 0
+
+    def append(self, batch: bytes) -> None:
+        pass
+
+
 def existing_files(directory: str) -> Iterator[BinaryIO]:
     """Open the event files of one run, one after the other, in the order of reading."""
     if (local := local_path(directory)) is not None:

@@ -10,7 +10,7 @@ never freed: releasing pinned memory is a CUDA call too.
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -26,7 +26,7 @@ _SPIN_SECONDS = 0.002
 _POLL_SECONDS = 50e-6
 
 
-class Link(Protocol):
+class Link(Hashable, Protocol):
     """The way from one type of device to the host."""
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -111,17 +111,20 @@ class Late:
             self._settled = bool(bits[0] != _SENTINEL and (len(bits) == 1 or _SENTINEL not in bits))
         return self._settled
 
-    def wait(self) -> None:
-        """Block until `ready`, though not for work queued later. Only for the caller's thread.
+    def wait(self, deadline: float | None = None, *, ask_device: bool = True) -> None:
+        """Block until `ready`, though not for work queued later.
 
-        Raises the device's error if the device has failed, in which case nothing will arrive.
+        Raises if the numbers will not arrive by `deadline` on the monotonic clock. Asking the
+        device brings out its failure, as its own error, but is only for the caller's thread.
         """
         spin_until = time.monotonic() + _SPIN_SECONDS
         while not self.ready():
             if self._pool is not _free:
                 raise RuntimeError("a GPU value logged before a fork cannot be read after it")
-            if self._idle():
+            if ask_device and self._idle():
                 self._settled = True  # even a value that happens to equal the sentinel
+            elif deadline is not None and time.monotonic() > deadline:
+                raise TimeoutError("the device did not finish in time")
             elif time.monotonic() > spin_until:
                 time.sleep(_POLL_SECONDS)
 

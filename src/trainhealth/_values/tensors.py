@@ -83,7 +83,7 @@ def real_array(value: object) -> NDArray[Any]:
         return widened(dense(local_tensor(value).cpu())).numpy(force=True)
     if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
         return np.stack([real_array(item) for item in value])
-    if np.ma.is_masked(value):
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         return np.where(np.ma.getmaskarray(value), np.nan, real_array(np.asarray(value)))
     array = np.asarray(value)
     if array.dtype.kind in "biuf":

@@ -1,0 +1,188 @@
+"""Records on their way to the files of all of a writer's runs, in a bounded buffer.
+
+`put` belongs to the producers, one at a time, and touches no file. `write` belongs to the
+background thread. They share no lock, so a hung file system cannot block a producer: records pass
+through a deque, and each counter has one writer.
+"""
+
+import errno
+import time
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from .._log import log
+from .._text import printable, quoted
+from .destination import Destination
+from .files import EventFile
+from .pace import Urgency
+
+#: Past this, producers wait for a working file system, and give up events on a broken one.
+BUFFER_BYTES = 32 << 20
+#: Beyond the buffer, for the alerts and counters that say what went wrong.
+RESERVE_BYTES = 1 << 20
+#: The runs whose current file is remembered. A forgotten run begins a new file.
+MAX_RUNS = 10_000
+
+_OVERHEAD = 100  # the memory that a waiting record takes besides its own bytes
+_BATCH_BYTES = 1 << 20
+_REMOTE_BATCH_BYTES = 16 << 20
+# Waiting does not mend a name that the file system refuses.
+_HOPELESS = {errno.EEXIST, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EILSEQ}
+
+
+@dataclass(slots=True)
+class _Backlog:
+    file: EventFile
+    records: deque[bytes] = field(default_factory=deque)
+    #: The first records, once they have been offered to the file.
+    batch: list[bytes] = field(default_factory=list)
+
+
+class Spool:
+    def __init__(self, destination: Destination, purge_step: int | None) -> None:
+        self._destination = destination
+        self._purge_step = purge_step
+        self._pace = destination.pace()
+        self._batch_bytes = _REMOTE_BATCH_BYTES if destination.remote else _BATCH_BYTES
+        self._incoming: deque[tuple[str, bytes]] = deque()
+        self._files: dict[str, EventFile] = {}
+        self._backlogs: dict[str, _Backlog] = {}
+        self._warned: set[object] = set()
+        #: The bytes that `put` has ever taken.
+        self.accepted = 0
+        self._refused = 0
+        self._retired = 0
+        self._abandoned = 0
+        #: When the file operation that is under way began.
+        self.busy_since: float | None = None
+        self.failing = False
+
+    def open(self) -> None:
+        """Create the root's file at once, or raise. Only before the first `write`."""
+        self._file("").append(b"")
+
+    # For the producers.
+
+    def put(self, run: str, record: bytes, reserve: int = 0) -> None:
+        if self.accepted - self._retired > BUFFER_BYTES + reserve and self.broken:
+            self._refused += 1
+            return
+        self._incoming.append((run, record))
+        self.accepted += len(record) + _OVERHEAD
+
+    # For any thread.
+
+    @property
+    def full(self) -> bool:
+        return self.accepted - self._retired > BUFFER_BYTES
+
+    @property
+    def empty(self) -> bool:
+        return not self._incoming and not self._backlogs
+
+    @property
+    def hung(self) -> bool:
+        since = self.busy_since
+        return since is not None and time.monotonic() - since >= self._destination.timeout
+
+    @property
+    def broken(self) -> bool:
+        return self.failing or self.hung
+
+    @property
+    def lost(self) -> int:
+        """The events that have been given up."""
+        return self._refused + self._abandoned
+
+    @property
+    def unwritten(self) -> int:
+        """The events that still wait."""
+        return len(self._incoming) + sum(map(_unwritten, list(self._backlogs.values())))
+
+    def warn_once(self, cause: object, message: str) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            log.warning("%s", message)
+
+    # For the background thread.
+
+    def write(self, urgency: Urgency) -> None:
+        """Write what has been put so far, if it is due. What fails is kept for the next call."""
+        if self.empty or not self._pace.due(
+            time.monotonic(), urgency, self.accepted - self._retired
+        ):
+            return
+        self._sort_incoming()
+        errors = [error for run in list(self._backlogs) if (error := self._write_run(run))]
+        if errors:
+            self._pace.failed(time.monotonic())
+        elif self.failing:
+            log.info("Writing to %s works again.", quoted(self._destination.root))
+        self.failing = bool(errors)
+        for error in errors:
+            self.warn_once(
+                getattr(error, "errno", None) or type(error),
+                f"Cannot write events to {quoted(self._destination.root)}: {_reason(error)}. "
+                f"Training goes on; up to {BUFFER_BYTES >> 20} MB of events wait for a retry.",
+            )
+
+    def _sort_incoming(self) -> None:
+        by_run = defaultdict(list)
+        take = self._incoming.popleft
+        for _ in range(len(self._incoming)):
+            run, record = take()
+            by_run[run].append(record)
+        for run, records in by_run.items():
+            if run not in self._backlogs:
+                self._backlogs[run] = _Backlog(self._file(run))
+            self._backlogs[run].records.extend(records)
+
+    def _write_run(self, run: str) -> Exception | None:
+        backlog = self._backlogs[run]
+        while backlog.batch or backlog.records:
+            backlog.batch = backlog.batch or _take(backlog.records, self._batch_bytes)
+            data = b"".join(backlog.batch)
+            self.busy_since = time.monotonic()
+            try:
+                backlog.file.append(data)
+            except Exception as error:  # remote file systems raise their own kinds
+                if not (run and getattr(error, "errno", None) in _HOPELESS):
+                    return error
+                self._abandoned += len(backlog.batch)
+                self.warn_once("name", f"Cannot create the run {quoted(run)}: {_reason(error)}.")
+            finally:
+                self.busy_since = None
+            self._retired += len(data) + _OVERHEAD * len(backlog.batch)
+            backlog.batch = []
+        del self._backlogs[run]
+        return None
+
+    def _file(self, run: str) -> EventFile:
+        file = self._files.pop(run, None)
+        self._files[run] = file or self._destination.file(run, self._purge_step, self._on_loss)
+        if len(self._files) > MAX_RUNS:
+            del self._files[next(name for name in self._files if name)]
+            self._purge_step = None  # a run that came back would purge its own new events
+        return self._files[run]
+
+    def _on_loss(self, path: str) -> None:
+        self.warn_once(
+            "loss", f"{quoted(path)} was deleted or changed. Logging goes on in a new file."
+        )
+
+
+def _take(records: deque[bytes], limit: int) -> list[bytes]:
+    """The first records, up to and including the one that reaches `limit` bytes."""
+    sizes = accumulate(map(len, records))
+    count = next((index + 1 for index, size in enumerate(sizes) if size >= limit), len(records))
+    return [records.popleft() for _ in range(count)]
+
+
+def _unwritten(backlog: _Backlog) -> int:
+    ends = accumulate(map(len, backlog.batch))
+    return len(backlog.records) + sum(end > backlog.file.stored for end in ends)
+
+
+def _reason(error: Exception) -> str:
+    return printable(getattr(error, "strerror", None) or f"{type(error).__name__}: {error}")

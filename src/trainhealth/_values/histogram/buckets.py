@@ -1,0 +1,95 @@
+"""torch's default buckets, and the reduction from which their histogram follows.
+
+A *reduction* is a float64 vector of fixed size. It counts the elements in each *slot*, in this
+order: -Inf, negative overflow, below the first edge, the buckets, above the last edge, positive
+overflow, +Inf, NaN. Then come the min, max, sum and sum of squares of the good elements.
+"""
+
+import math
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._counts import FLOAT32_OVERFLOW
+from ..._events.census import Census
+from ..._events.encode import Histogram
+
+Reduction: TypeAlias = NDArray[np.float64]
+
+
+def _default_bins() -> list[float]:
+    edges = [1e-12]
+    while (edge := edges[-1] * 1.1) < 1e20:  # repeated products, to round as torch's do
+        edges.append(edge)
+    return [*(-edge for edge in reversed(edges)), 0, *edges]
+
+
+DEFAULT_BINS = _default_bins()
+_EDGES = np.array(DEFAULT_BINS)
+
+#: The slot of a number that is not NaN is how many of these it reaches.
+CUTS = np.array(
+    [
+        -sys.float_info.max,
+        math.nextafter(-FLOAT32_OVERFLOW, 0),
+        *_EDGES[:-1],
+        math.nextafter(_EDGES[-1], math.inf),  # numpy's last bucket includes its right edge
+        FLOAT32_OVERFLOW,
+        math.inf,
+    ]
+)
+SLOTS = len(CUTS) + 2
+NAN_SLOT = SLOTS - 1
+_ZERO_SLOT = int(np.searchsorted(CUTS, 0.0, side="right"))
+
+
+def finish(
+    reduction: Reduction, zeros: int, max_bins: int | None
+) -> tuple[Histogram | None, Census]:
+    """The histogram and census of a reduction's elements and of `zeros` more. Spends it."""
+    low, high, total, squares = reduction[SLOTS:].tolist()
+    if zeros:
+        reduction[_ZERO_SLOT] += zeros
+        low, high = min(low, 0.0), max(high, 0.0)
+    neginf, too_low, below = reduction[:3].tolist()
+    above, too_high, posinf, nan = reduction[SLOTS - 4 : SLOTS].tolist()
+    counts = reduction[3 : SLOTS - 4]
+    num = below + float(counts.sum()) + above
+    overflow = too_low + too_high
+    census = Census.of(
+        num + nan + posinf + neginf + overflow,
+        nan=nan,
+        posinf=posinf,
+        neginf=neginf,
+        overflow=overflow,
+    )
+    if not num:
+        return None, census
+    limits, counts = trim(_EDGES, counts, max_bins, below=below, above=above, high=high)
+    return Histogram(low, high, num, total, squares, limits, counts), census
+
+
+def trim(
+    edges: NDArray[Any],
+    counts: NDArray[Any],
+    max_bins: int | None,
+    *,
+    below: float,
+    above: float,
+    high: float,
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Right edges and counts as torch stores them: the occupied range, and one bucket before it.
+
+    `below` and `above` count the elements outside the edges; the largest element is `high`.
+    """
+    if max_bins is not None and len(counts) > max_bins:
+        starts = np.arange(0, len(counts), len(counts) // max_bins)
+        edges, counts = np.append(edges[starts], edges[-1]), np.add.reduceat(counts, starts)
+    counts = np.concatenate(([below], counts, [above]))
+    if above:
+        edges = np.append(edges, high)
+    occupied = (counts > 0).nonzero()[0]
+    kept = slice(max(occupied[0] - 1, 0), occupied[-1] + 1)
+    return edges[kept], counts[kept]

@@ -1,0 +1,119 @@
+"""Images, video and audio. A bad element becomes a black pixel or silence, and is counted.
+
+Encoding is torch's where it works, so that healthy input gives the same bytes.
+"""
+
+import io
+import wave
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from tensorboard.compat.proto.summary_pb2 import Summary
+from torch.utils.tensorboard import summary as encoders
+from torch.utils.tensorboard._utils import _prepare_video, figure_to_image
+
+from .._events.census import Census, storable, storable_along, take_census
+from .tensors import Unusable, real_array
+
+#: A `Summary`, or None if nothing is left to show, and the census of what it was made from.
+Encoded: TypeAlias = tuple[Any, Census]
+
+
+def filled_array(value: object) -> NDArray[Any]:
+    array = real_array(value)
+    if not array.size:
+        raise Unusable("it is empty")
+    return array
+
+
+def blackened(array: NDArray[Any], channel_axis: int = -1) -> NDArray[Any]:
+    """Pixels with a bad channel as black. The floats that remain are clipped to what shows."""
+    if array.dtype.kind != "f":
+        return array
+    good = storable(array).all(channel_axis if channel_axis >= 0 else (), keepdims=True)
+    return np.where(good, array, 0).clip(0, 1)
+
+
+def image(tag: str, value: object, layout: str) -> Encoded:
+    array = filled_array(value)
+    layout = layout.upper()
+    if isinstance(value, list | tuple) and array.ndim == len(layout) + 1:
+        layout = "N" + layout  # tensorboardX takes a list of images in the layout of one
+    _require_layout(array, layout)
+    pixels = blackened(array, layout.find("C"))
+    return encoders.image(tag, pixels, dataformats=layout), take_census(array)
+
+
+def image_with_boxes(
+    tag: str, value: object, box_tensor: object, rescale: float, layout: str, labels: Any
+) -> Encoded:
+    array, boxes = filled_array(value), real_array(box_tensor)
+    _require_layout(array, layout)
+    boxes = boxes if boxes.size else boxes.reshape(0, 4)
+    if boxes.ndim != 2 or boxes.shape[1] < 4:
+        raise Unusable(f"its boxes have shape {boxes.shape}, not (N, 4)")
+    good = storable_along(boxes, 1)
+    labels = [labels] if isinstance(labels, str) else labels
+    labelled = labels is not None and len(labels) == len(boxes)
+    summary = encoders.image_boxes(
+        tag,
+        blackened(array, layout.upper().find("C")),
+        boxes[good].astype(np.float64).clip(-1e6, 1e6),  # Pillow walks a line pixel by pixel
+        rescale=rescale,
+        dataformats=layout,
+        labels=[labels[index] for index in np.flatnonzero(good)] if labelled else None,
+    )
+    return summary, take_census(array, boxes)
+
+
+def figure(tag: str, figures: Any, close: bool) -> Encoded:
+    layout = "NCHW" if isinstance(figures, list) else "CHW"
+    return image(tag, figure_to_image(figures, close), layout)
+
+
+def video(tag: str, value: object, fps: float, layout: str) -> Encoded:
+    """An animated GIF. Pillow writes it: torch's encoder needs a moviepy older than 2.0."""
+    array = filled_array(value)
+    _require_layout(array, layout)
+    if sorted(layout.upper()) != sorted("NTCHW") or not fps > 0:
+        raise Unusable("a video needs the axes N, T, C, H and W, and a positive fps")
+    clips = blackened(array.transpose([layout.upper().index(axis) for axis in "NTCHW"]), 2)
+    grid = (_prepare_video(clips).astype(np.float32) * 255).clip(0, 255).astype(np.uint8)
+    _, height, width, channels = grid.shape
+    first, *rest = map(Image.fromarray, grid[..., 0] if channels == 1 else grid)
+    gif = io.BytesIO()
+    first.save(gif, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+    encoded = Summary.Image(
+        height=height, width=width, colorspace=channels, encoded_image_string=gif.getvalue()
+    )
+    return Summary(value=[Summary.Value(tag=tag, image=encoded)]), take_census(array)
+
+
+def audio(tag: str, value: object, sample_rate: int) -> Encoded:
+    """16-bit WAV: mono, or stereo from an array of shape (samples, 2) as in tensorboardX."""
+    array = filled_array(value)
+    samples = np.atleast_1d(array.squeeze())
+    if samples.ndim != 1 and samples.shape[1:] != (2,):
+        raise Unusable("audio needs the shape (samples,) or (samples, 2)")
+    # In float16, full scale would round up to 32768 and wrap around.
+    samples = samples.astype(np.promote_types(samples.dtype, np.float32))
+    levels = np.where(storable(samples), samples, 0).clip(-1, 1) * 32767
+    wav = io.BytesIO()
+    with wave.open(wav, "wb") as file:
+        file.setparams((samples.ndim, 2, sample_rate, len(samples), "NONE", "not compressed"))
+        file.writeframes(levels.astype("<i2").tobytes())
+    encoded = Summary.Audio(
+        sample_rate=sample_rate,
+        num_channels=samples.ndim,
+        length_frames=len(samples),
+        encoded_audio_string=wav.getvalue(),
+        content_type="audio/wav",
+    )
+    return Summary(value=[Summary.Value(tag=tag, audio=encoded)]), take_census(array)
+
+
+def _require_layout(array: NDArray[Any], layout: str) -> None:
+    if array.ndim != len(layout):
+        raise Unusable(f"its shape does not fit dataformats={layout!r}")

@@ -1,0 +1,32 @@
+"""The projector's files. They lie beside the events, and are written on the caller's thread."""
+
+from typing import Any
+
+from google.protobuf import text_format
+from tensorboard.compat import tf
+from tensorboard.plugins.projector.projector_config_pb2 import ProjectorConfig
+from torch.utils.tensorboard import _embedding as files
+
+from .._events.destination import Destination, run_name
+from .._values.embedding import Embedding
+
+_TAG_AS_NAME = str.maketrans({"%": "%25", "/": "%2f", "\\": "%5c"})
+
+
+class Projector:
+    def __init__(self) -> None:
+        self._entries: dict[str, Any] = {}
+
+    def save(self, destination: Destination, tag: str, step: int, embedding: Embedding) -> None:
+        matrix, labels, images, header = embedding
+        folder = f"{step:05}/{run_name(tag.translate(_TAG_AS_NAME))}"
+        directory = destination.directory(folder)
+        tf.io.gfile.makedirs(directory)
+        if labels is not None:
+            files.make_tsv(labels, directory, header)
+        if images is not None:
+            files.make_sprite(images, directory)
+        files.make_mat(matrix, directory)
+        self._entries[folder] = files.get_embedding_info(labels, images, folder, step, tag)
+        config = ProjectorConfig(embeddings=self._entries.values())
+        files.write_pbtxt(destination.root, text_format.MessageToString(config))

@@ -1,0 +1,218 @@
+"""Threads, waiting and copies: the shell around the FIFO and the scribe.
+
+    caller -> FIFO -> scribe (classify, count, encode) -> spool -> background thread -> file
+
+One lock guards the FIFO and the scribe. It is reentrant, for signal handlers that log, and never
+held while waiting for a device or a file, or while logging. A value that need not wait goes
+through on the caller's thread; one that did is delivered by whichever thread next drains the FIFO.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from .._counts import Kind
+from .._events.census import Census
+from .._events.destination import Destination
+from .._events.encode import ScalarStyle
+from .._events.pace import Urgency
+from .._globs import Globs
+from .._text import quoted
+from .._values.histogram import Reading
+from .._values.late import Late
+from .._values.tensors import explain
+from . import lifecycle
+from .fifo import CAPACITY, Entry, Fifo
+from .outlet import Outlet
+from .quiet import QuietLog
+from .resume import abandoned_counters
+from .scribe import Scribe, SubRun
+
+_POLL_SECONDS = 0.01
+
+
+class Recorder:
+    def __init__(self, destination: Destination, history: Globs, mark: bool) -> None:
+        self.destination = destination
+        self._settings = (destination, history, mark)
+        self._scribe = Scribe(history, mark, self._emit)
+        self._writes_through = False
+        self._purge: tuple[int, dict[tuple[str, Kind], float]] = (0, {})
+        self._reset_flow()
+        lifecycle.enrol(self)
+
+    def _reset_flow(self) -> None:
+        self._lock = threading.RLock()
+        self._fifo = Fifo()
+        self.outlet = Outlet(self.destination, self._poll)
+
+    def start(self, purge_step: int | None) -> None:
+        """Create the first file. A copy does not: it waits until it has something to say."""
+        self.outlet.create_first_file(purge_step)
+        if purge_step is not None and self.destination.enabled:
+            self._purge = (purge_step, abandoned_counters(self.destination.root, purge_step))
+            with self._working():
+                for (tag, kind), count in self._purge[1].items():
+                    self._scribe.counter(tag, kind, count, purge_step, time.time())
+
+    # Taking values. None of these waits for a device, unless the FIFO is full.
+
+    def scalar(
+        self,
+        tag: str,
+        style: ScalarStyle,
+        where: SubRun | None,
+        value: float | Late,
+        step: int,
+        walltime: float,
+    ) -> None:
+        if isinstance(value, float) and tag not in self._fifo.waiting:
+            with self._lock:  # the hot path: what `_put` would come to, less its allocations
+                self._scribe.scalar(tag, style, where, value, step, walltime)
+            self._attend()
+            return
+
+        def deliver() -> None:
+            number = value if isinstance(value, float) else float(value)
+            self._scribe.scalar(tag, style, where, number, step, walltime)
+
+        self._put(Entry(tag, step, value if isinstance(value, Late) else None, deliver))
+
+    def histogram(self, tag: str, reading: Reading, step: int, walltime: float) -> None:
+        deliver = partial(self._scribe.histogram, tag, reading, step, walltime)
+        self._put(Entry(tag, step, reading.late, deliver))
+
+    def summary(self, tag: str, summary: Any, census: Census, step: int, walltime: float) -> None:
+        deliver = partial(self._scribe.summary, tag, summary, census, step, walltime)
+        self._put(Entry(tag, step, None, deliver))
+
+    def unusable(self, tag: str, refusal: str | None, step: int | None) -> None:
+        deliver = partial(self._scribe.unusable, tag, refusal, step, time.time())
+        self._put(Entry(tag, step, None, deliver))
+
+    def record(self, run: str, record: bytes, reserve: int = 0) -> None:
+        """Write an event that has no numbers to count."""
+        with self._working():
+            self._emit(run, record, reserve)
+
+    def _put(self, entry: Entry) -> None:
+        if len(self._fifo) >= CAPACITY:
+            self._settle(self._fifo.awaited()[: CAPACITY // 2])
+        with self._working():
+            self.outlet.open()  # its thread is the one that notices arrivals
+            self._fifo.put(entry)
+
+    def _emit(self, run: str, record: bytes, reserve: int) -> None:
+        (self.outlet.pump or self.outlet.open()).spool.put(run, record, reserve)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        with self._lock:
+            yield
+        self._attend()
+
+    def _attend(self) -> None:
+        """What has to be done after working, but not under the lock."""
+        if self._scribe.quiet.lines:
+            self._scribe.quiet.speak()
+        if pump := self.outlet.pump:
+            pump.nudge()
+            if self._writes_through:
+                pump.flush(lifecycle.urgency())
+
+    def _poll(self) -> bool:
+        """For the background thread, which must get on to its writing whoever has the lock."""
+        if self._fifo and self._lock.acquire(timeout=_POLL_SECONDS):
+            try:
+                self._fifo.drain()
+            finally:
+                self._lock.release()
+            self._scribe.quiet.speak()
+        return bool(self._fifo)
+
+    # Waiting.
+
+    def _settle(self, awaited: list[Late], deadline: float | None = None, ask: bool = True) -> bool:
+        """Wait for late values and deliver them. Those that never will come are counted as such."""
+        failures: dict[Late | None, Exception] = {}
+        for late in awaited:
+            try:
+                late.wait(deadline, ask_device=ask)
+            except Exception as error:
+                failures[late] = error
+
+        def hopeless(entry: Entry) -> bool:
+            if error := failures.get(entry.late):
+                refusal = f"{quoted(entry.tag)} never left its device, because {explain(error)}."
+                self._scribe.unusable(entry.tag, refusal, entry.step, time.time())
+            return error is not None
+
+        with self._working():
+            self._fifo.drain(hopeless)
+        return not failures
+
+    def settle(self, *, bounded: bool = False, ask_device: bool = True) -> bool:
+        """Deliver every value taken so far. False if some had to be given up."""
+        deadline = time.monotonic() + self.destination.timeout if bounded else None
+        return not self._fifo or self._settle(self._fifo.awaited(), deadline, ask_device)
+
+    @contextmanager
+    def books(self, *, bounded: bool = False) -> Iterator[Scribe]:
+        """The scribe, up to date and undisturbed."""
+        self.settle(bounded=bounded)
+        with self._lock:
+            yield self._scribe
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.settle()
+        with self._working():
+            self._scribe.load_state_dict(state)
+            # Where the checkpoint knows better than the old files did, correct the counter again.
+            (step, counters), self._purge = self._purge, (0, {})
+            for (tag, kind), written in counters.items():
+                tally = self._scribe.ledger.tallies.get(tag)
+                if (count := tally.bad.get(kind, 0) if tally else 0) != written:
+                    self._scribe.counter(tag, kind, count, step, time.time())
+
+    def persist(self) -> None:
+        """Put everything on disk now, within a bounded time."""
+        self.settle(bounded=True)
+        self.outlet.flush(Urgency.NOW)
+
+    def close(self, ask_device: bool = True) -> None:
+        """`ask_device=False` makes no CUDA call: the garbage collector may run on any thread."""
+        self.settle(bounded=True, ask_device=ask_device)
+        with self._lock:
+            self._scribe.quiet.summarize()
+        self._scribe.quiet.speak()
+        with self._lock:
+            pump = self.outlet.detach()
+            if self._fifo:  # another thread is still logging
+                self.outlet.open()
+        self.outlet.retire(pump)
+        self._attend()
+
+    # Copies.
+
+    def write_through(self) -> None:
+        """From now on, a call returns once its events are written: the end may come unannounced."""
+        self._writes_through = True
+
+    def after_fork(self) -> None:
+        """The parent's waiting values and events are the parent's to write."""
+        self._reset_flow()
+        self._scribe.quiet = QuietLog()
+        self.write_through()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self.books() as scribe:
+            return Recorder, self._settings, (scribe.ledger.state_dict(), os.getpid())
+
+    def __setstate__(self, state: tuple[dict[str, Any], int]) -> None:
+        self._scribe.load_state_dict(state[0])
+        if state[1] != os.getpid():
+            self.write_through()

@@ -1,0 +1,158 @@
+"""The stage after the FIFO: classify a value that has arrived, count it, and encode it.
+
+Every number that leaves here is finite, unless NaN marks were asked for, and every value that does
+not leave is counted. There are no threads here: the recorder's lock covers every call.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .._counts import FLOAT32_OVERFLOW, Kind, counter_tag, kind_of
+from .._events import encode
+from .._events.census import Census
+from .._events.destination import run_name
+from .._events.encode import ScalarStyle
+from .._events.mend import chart_of
+from .._events.spool import RESERVE_BYTES
+from .._globs import Globs
+from .._text import quoted
+from .._values.histogram import Reading
+from .._values.tensors import TooLarge
+from .charts import Charts
+from .exports import Exports
+from .ledger import MAX_TAGS, OTHER_TAGS, History, Ledger, Tally
+from .quiet import QuietLog
+
+_UNUSABLE = Census(1, {"invalid": 1})
+
+
+class SubRun(NamedTuple):
+    """The run below the log directory to which a scalar goes, and its tag there."""
+
+    name: str
+    tag: str
+    #: A metric of `add_hparams` sums a run up. It is no point of the curve that has its name.
+    of_hparams: bool = False
+
+
+@dataclass(slots=True)
+class _Series:
+    """All that stays the same from one value of a scalar to the next."""
+
+    tally: Tally
+    history: History | None
+    run: str
+    prefix: bytes
+    pack: Callable[[float], bytes]
+    limit: float
+
+
+class Scribe:
+    def __init__(self, history: Globs, mark: bool, emit: Callable[[str, bytes, int], None]) -> None:
+        """`emit` takes a run, a record, and how far the record may overfill the buffer."""
+        self._history = history
+        self._mark = mark
+        self._emit = emit
+        self._series: dict[tuple[str, ScalarStyle, SubRun | None], _Series] = {}
+        self.quiet = QuietLog()
+        self.ledger = Ledger(self._warn_of_tags)
+        self.exports = Exports()
+        self._charts = Charts(self._warn_once)
+
+    def scalar(
+        self,
+        tag: str,
+        style: ScalarStyle,
+        where: SubRun | None,
+        value: float,
+        step: int,
+        walltime: float,
+    ) -> None:
+        series = self._series.get((tag, style, where)) or self._new_series(tag, style, where)
+        huge = type(value) is TooLarge
+        kept = math.copysign(math.inf, value) if huge else value
+        if series.history is not None:
+            series.history.append(step, kept)
+        if where and not where.of_hparams:
+            self.exports.add(series.tally.tag, kept, step, walltime)
+        if abs(value) < series.limit and not huge:
+            series.tally.total += 1
+        else:
+            # Going back in steps would erase the points of a counter that the curve shares.
+            when = max(step, series.tally.last_step or step) if where and where.of_hparams else step
+            self._count(series.tally, Census(1, {kind_of(value): 1}), when, walltime)
+            if not self._mark:
+                return
+            value = math.nan
+        self._emit(series.run, encode.record(series.prefix + series.pack(value), step, walltime), 0)
+
+    def histogram(self, tag: str, reading: Reading, step: int, walltime: float) -> None:
+        histogram, census = reading.finish()
+        self._count(self.ledger.tally(tag), census, step, walltime)
+        if histogram:
+            body = encode.histogram_body(self._charts.claim(tag, "histograms"), histogram)
+            self._emit("", encode.record(body, step, walltime), 0)
+
+    def summary(self, tag: str, summary: Any, census: Census, step: int, walltime: float) -> None:
+        """Count a value that is sanitized already, and write its `Summary`, if it has one."""
+        self._count(self.ledger.tally(tag), census, step, walltime)
+        if summary is not None:
+            for value in summary.value:
+                value.tag = self._charts.claim(value.tag, chart_of(value))
+            self._emit("", encode.record(encode.summary_body(summary), step, walltime), 0)
+
+    def unusable(self, tag: str, refusal: str | None, step: int | None, walltime: float) -> None:
+        self._count(self.ledger.tally(tag), _UNUSABLE, step, walltime, refusal)
+
+    def counter(self, tag: str, kind: Kind, count: float, step: int, walltime: float) -> None:
+        body = encode.scalar_body(counter_tag(tag, kind), count)
+        self._emit("", encode.record(body, step, walltime), RESERVE_BYTES)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.ledger.load_state_dict(state)
+        self._series.clear()
+
+    def _count(
+        self,
+        tally: Tally,
+        census: Census,
+        step: int | None,
+        walltime: float,
+        refusal: str | None = None,
+    ) -> None:
+        tally.add(census, step, walltime)
+        if census.bad:
+            self.quiet.bad(tally, census, step, refusal)
+            for kind in census.bad:
+                # Without a step of its own, it joins the last point, which erases no later one.
+                self.counter(tally.tag, kind, tally.bad[kind], tally.last_step or 0, walltime)
+
+    def _new_series(self, tag: str, style: ScalarStyle, where: SubRun | None) -> _Series:
+        tally = self.ledger.tally(tag)
+        histories = {} if where and where.of_hparams else self.ledger.histories
+        if tag not in histories and tally.tag == tag and self._history.match(tag):
+            histories[tag] = History()
+        written = where.tag if where else self._charts.claim(tag, "scalars")
+        series = _Series(
+            tally,
+            histories.get(tag),
+            run_name(where.name) if where else "",
+            encode.scalar_prefix(written, style),
+            style.pack,
+            math.inf if style.double else FLOAT32_OVERFLOW,
+        )
+        if len(self._series) < MAX_TAGS:
+            self._series[tag, style, where] = series
+        return series
+
+    def _warn_once(self, topic: str, line: str) -> None:
+        self.quiet.once(topic, line)
+
+    def _warn_of_tags(self, tag: str) -> None:
+        self._warn_once(
+            "tags",
+            f"More than {MAX_TAGS:,} tags have been logged, now {quoted(tag)}. Is the step part of "
+            f"the tag? Further tags are still written, but counted together as '{OTHER_TAGS}'.",
+        )

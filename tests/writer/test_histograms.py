@@ -1,0 +1,271 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.tensorboard.summary import make_histogram
+
+from support.events import read_histograms, read_scalars
+from trainhealth import Counts, SummaryWriter
+from trainhealth._values.histogram import device as device_path
+from trainhealth._values.histogram import read_histogram
+
+NAN, INF = math.nan, math.inf
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::UserWarning")
+
+
+@pytest.fixture(params=["host", "device"])
+def anywhere(request):
+    if request.param == "device":
+        request.getfixturevalue("device")
+
+
+@pytest.fixture
+def histogram(writer, tmp_path):
+    def log(values, **options):
+        writer.add_histogram("h", values, 1, **options)
+        writer.flush()
+        return read_histograms(tmp_path)["h"][-1][1]
+
+    return log
+
+
+def assert_is_torchs(actual, values, bins=SummaryWriter.default_bins):
+    expected = make_histogram(np.asarray(values, np.float64), bins)
+    for name in ("min", "max", "num", "bucket", "bucket_limit"):
+        assert getattr(actual, name) == getattr(expected, name)
+    assert (actual.sum, actual.sum_squares) == pytest.approx((expected.sum, expected.sum_squares))
+
+
+@pytest.mark.parametrize("repeats", [1, 20_000])
+@pytest.mark.parametrize(
+    "dtype", [torch.float8_e5m2, torch.bfloat16, torch.float16, torch.float32, torch.float64]
+)
+def test_bad_elements_are_counted_and_left_out(anywhere, histogram, writer, dtype, repeats):
+    good = [-2.0, -0.0, 0.5, 3.0]
+    values = torch.tensor([NAN, -NAN, INF, -INF, -INF, *good] * repeats).to(dtype)
+    assert_is_torchs(histogram(values), good * repeats)
+    assert writer.counts()["h"] == Counts(
+        9 * repeats, 2 * repeats, repeats, 2 * repeats, 0, 0, 1, 1
+    )
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.bool, torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32]
+    + [torch.int64, torch.uint64, torch.float8_e4m3fn, torch.float8_e4m3fnuz],
+)
+def test_every_other_torch_dtype(anywhere, histogram, dtype):
+    assert_is_torchs(histogram(torch.tensor([0, 1, 1]).to(dtype)), [0, 1, 1])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_pattern(anywhere, histogram, dtype):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).repeat(2)
+    values = values[~(values.float().abs() > 9e19)]
+    assert_is_torchs(histogram(values), values[values.isfinite()].double())
+
+
+@given(
+    st.lists(st.floats() | st.floats(width=32), min_size=1),
+    st.sampled_from([torch.float32, torch.float64]),
+)
+def test_host_and_device_agree_and_account_for_every_element(device, numbers, dtype):
+    values = torch.tensor(numbers, dtype=torch.float64).to(dtype)
+    late = read_histogram(values)
+    device.run()
+    (on_device, census), (on_host, host_census) = (
+        late.finish(),
+        read_histogram(values.numpy()).finish(),
+    )
+    good = values[values.float().isfinite()]
+    assert census == host_census
+    assert census.total - sum(census.bad.values()) == len(good)
+    assert census.bad.get("nan", 0) == values.isnan().sum()
+    assert census.bad.get("posinf", 0) == values.isposinf().sum()
+    for result in (on_device, on_host) if len(good) else ():
+        assert (result.min, result.max, result.counts.sum()) == (good.min(), good.max(), len(good))
+        assert result.counts.tolist() == on_host.counts.tolist()
+        assert np.isfinite([*result[:5], *result.limits]).all()
+
+
+def test_the_device_path_joins_its_chunks(device, histogram, monkeypatch):
+    monkeypatch.setattr(device_path, "_CHUNK", 100)
+    values = torch.randn(3, 7, 150, generator=torch.Generator().manual_seed(0)).transpose(0, 1)
+    values[0] = NAN
+    assert_is_torchs(histogram(values), values[1:])
+
+
+def test_a_histogram_with_no_finite_element_is_only_counted(anywhere, writer, tmp_path):
+    writer.add_histogram("h", torch.tensor([NAN, INF]), 4)
+    writer.flush()
+    assert read_histograms(tmp_path) == {}
+    assert read_scalars(tmp_path) == {"nonfinite/h/nan": [(4, 1)], "nonfinite/h/posinf": [(4, 1)]}
+
+
+@pytest.mark.parametrize("values", [[1e25, 2e25], [-1e25], [-1e30, 0, FLOAT32_MAX]])
+def test_values_beyond_the_edges_are_kept_in_outer_buckets(anywhere, histogram, values):
+    result = histogram(torch.tensor(values, dtype=torch.float64))
+    assert (result.min, result.max) == (min(values), max(values))
+    assert sum(result.bucket) == result.num == len(values)
+    assert list(result.bucket_limit) == sorted(result.bucket_limit)
+    assert result.bucket_limit[-1] >= result.max
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        torch.tensor([1, 1e39, -1e300], dtype=torch.float64),
+        np.array([1, np.finfo(np.longdouble).max, -1e39], np.longdouble),
+        [1, 10**400, -(10**39)],
+    ],
+)
+def test_elements_beyond_float32_are_overflow(anywhere, histogram, writer, values):
+    assert_is_torchs(histogram(values), [1])
+    assert writer.counts()["h"] == Counts(3, overflow=2, first_step=1, last_step=1)
+
+
+DENSE = torch.tensor([[0, 2.0], [-1, 0], [0, 0], [0, 0]])
+
+
+@pytest.mark.parametrize(
+    "bins", [SummaryWriter.default_bins, 4, "auto"], ids=["default", "4", "auto"]
+)
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda x: x.to_sparse(),
+        lambda x: x.to_sparse(1),
+        lambda x: (x / 2).to_sparse() + (x / 2).to_sparse(),
+        lambda x: x.to_sparse_csr(),
+        lambda x: x.to_sparse_csc(),
+        lambda x: x.to_sparse_bsr((2, 2)),
+        lambda x: torch.nested.nested_tensor([x[:1], x[1:]], layout=torch.jagged),
+        lambda x: torch.quantize_per_tensor(x, 1.0, 0, torch.qint8),
+        lambda x: x.tolist(),
+        lambda x: list(x),
+        lambda x: np.asfortranarray(x.numpy().astype(">f4"))[::-1],
+        lambda x: np.ma.masked_equal(np.append(x.numpy(), 7), 7),
+    ],
+)
+def test_every_layout_reads_as_its_dense_equal(anywhere, histogram, convert, bins):
+    assert_is_torchs(histogram(convert(DENSE), bins=bins), DENSE, bins)
+
+
+@pytest.mark.parametrize("bins", ["tensorflow", 3])
+@pytest.mark.parametrize("stored", [[], [5.0]])
+def test_a_sparse_tensor_is_not_made_dense(anywhere, histogram, bins, stored):
+    indices = torch.zeros(2, len(stored), dtype=torch.long)
+    result = histogram(torch.sparse_coo_tensor(indices, stored, (10**6, 10**6)), bins=bins)
+    assert sum(result.bucket) == result.num == 10**12
+    assert (result.min, result.max) == (0, sum(stored))
+
+
+@pytest.mark.parametrize("bins", [10, "auto", [-1, 0, 5]])
+def test_other_bins_see_only_the_finite_elements(histogram, writer, bins):
+    assert_is_torchs(histogram(np.array([NAN, 1, 2, INF, 4, 1e39]), bins=bins), [1, 2, 4], bins)
+    assert writer.counts()["h"] == Counts(6, 1, 1, 0, 1, 0, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("values", "bins"),
+    [([1e17] * 3, 10), ([*range(99), 1e11], "fd"), ([5, -5], [0, 1]), ([1, -1], [-INF, 0, INF])],
+)
+def test_bins_that_do_not_fit_the_values_still_give_a_whole_histogram(histogram, values, bins):
+    result = histogram(np.array(values), bins=bins)
+    assert sum(result.bucket) == result.num == len(values)
+    assert np.isfinite(result.bucket_limit).all()
+
+
+def test_changed_default_bins_are_used(histogram, writer):
+    writer.default_bins = [0, 1, 2]
+    assert_is_torchs(histogram([0.5, 1.5]), [0.5, 1.5], [0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "cause"),
+    [
+        (torch.ones(0, 3), {}, "empty"),
+        (None, {}, "not a number"),
+        (["a"], {}, "not a number"),
+        ([[1], [1, 2]], {}, "inhomogeneous"),
+        (np.ones(2, complex), {}, "complex"),
+        (torch.ones(2, device="meta"), {}, "meta"),
+        ([1], {"bins": "nonsense"}, "bins"),
+        ([1], {"bins": 0}, "bins"),
+        ([1], {"bins": 10**10}, "1,000,000 bins"),
+        ([1], {"bins": [2, 1]}, "bins"),
+        ([1], {"max_bins": 0}, "max_bins"),
+    ],
+)
+def test_an_unusable_histogram_is_refused_with_its_cause(writer, logged, values, options, cause):
+    writer.add_histogram("h", values, 1, **options)
+    assert cause in logged()[0]
+    assert writer.counts()["h"].invalid == 1
+
+
+def test_model_histograms_cover_weights_and_gradients(anywhere, writer, tmp_path):
+    torch.manual_seed(0)
+    embedding = torch.nn.Embedding(9, 4, sparse=True)
+    model = torch.nn.Sequential(embedding, *(torch.nn.Linear(4, 4) for _ in range(3)))
+    model[1].bias.requires_grad_(False)
+    model(torch.tensor([1, 1, 2])).sum().backward()
+    model[2].weight.grad[0, 0] = NAN
+    model.append(torch.nn.LazyLinear(2))
+    writer.add_model_histograms(model, 5)
+    writer.flush()
+
+    named = list(model[:4].named_parameters())
+    expected = {f"weights/{name}": it.detach() for name, it in named}
+    expected |= {f"gradients/{name}": it.grad.to_dense() for name, it in named if it.requires_grad}
+    written = read_histograms(tmp_path)
+    assert written.keys() == expected.keys()
+    for tag, tensor in expected.items():
+        assert_is_torchs(written[tag][0][1], tensor[tensor.isfinite()])
+    assert read_scalars(tmp_path) == {"nonfinite/gradients/2.weight/nan": [(5, 1)]}
+
+
+@pytest.mark.parametrize(
+    ("raw", "counts"),
+    [
+        ((NAN, NAN, 5, NAN, NAN, [0, 1, 2], [0, 1, 2]), {"nan": 2}),
+        ((0.5, INF, 4, INF, INF, [0, 1, 2, INF], [0, 1, 2, 1]), {"posinf": 1}),
+        ((-INF, 1e39, 5, -INF, INF, [0, 1, 2], [0, 1, 2]), {"neginf": 1, "overflow": 1}),
+        ((0.5, 2, 3, 4, 6, [0, 1, 2, 3], [0, 1, 2, NAN]), {"nan": 1}),
+        ((0.5, 2, 3, 4, 6, [-INF, 1, INF], [0, 1, 2]), {}),
+    ],
+)
+def test_a_raw_histogram_is_mended(writer, tmp_path, raw, counts):
+    writer.add_histogram_raw("h", *raw, 1)
+    writer.flush()
+    ((_, it),) = read_histograms(tmp_path)["h"]
+    assert (it.num, list(it.bucket)) == (3, [0, 1, 2])
+    assert 0 <= it.min <= it.sum / 3 <= it.max <= 2
+    assert np.isfinite([it.sum_squares, *it.bucket_limit]).all()
+    assert read_scalars(tmp_path) == {f"nonfinite/h/{k}": [(1, n)] for k, n in counts.items()}
+
+
+def test_dtensors_are_read_without_a_collective(writer, tmp_path, logged, monkeypatch):
+    from torch import distributed
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
+    from torch.distributed.tensor.debug import CommDebugMode
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        mesh = init_device_mesh("cpu", (2,))
+        with CommDebugMode() as collectives:
+            writer.add_scalar("same", DTensor.from_local(torch.tensor(2.0), mesh, [Replicate()]))
+            writer.add_scalar("part", DTensor.from_local(torch.tensor(2.0), mesh, [Partial()]))
+            writer.add_histogram("h", DTensor.from_local(torch.arange(3.0), mesh, [Shard(0)]))
+    finally:
+        distributed.destroy_process_group()
+    writer.flush()
+    assert collectives.get_total_counts() == 0
+    assert read_scalars(tmp_path) == {"same": [(0, 2)], "nonfinite/part/invalid": [(0, 1)]}
+    assert_is_torchs(read_histograms(tmp_path)["h"][0][1], [0, 1, 2])
+    assert "partial DTensor" in logged()[0]
