@@ -74,7 +74,7 @@ def _conclude(
     if stop := latest.get("stopped"):
         onset = stop.first_step if stop.rising_since is None else stop.rising_since
         if streak and streak.first_step == stop.first_step:
-            after = f"It was not finite again by the end, at step {streak.last_step}."
+            after = f"It stayed so to the end, at step {streak.last_step}."
             after = after if streak.count > stop.count else ""
         else:
             after = "It was finite again later, but a watchdog would have stopped the run here."

@@ -63,6 +63,8 @@ def diagnose(run: Run, watched: Globs, rules: Rules, progress: Progress) -> Diag
         reason = _why_unwatched(run, watched)
         return Diagnosis(run.name, "unwatched", reason, [], bad_tags, None, notes)
     worst = curves[0]
+    if worst.health == "healthy" and bad_tags:
+        notes.insert(0, _survival_note(run, bad_tags))
     last_healthy = _last_healthy_step(worst, run, bad_tags)
     return Diagnosis(run.name, worst.health, worst.reason, curves, bad_tags, last_healthy, notes)
 
@@ -114,6 +116,18 @@ def _bad_since(series: Series, step: int) -> int:
     return step
 
 
+def _survival_note(run: Run, bad_tags: list[BadTag]) -> str:
+    """Whether a healthy run's bad values are safe to ignore."""
+    still_bad = [
+        bad.tag
+        for bad in bad_tags
+        if bad.tag in run.series and run.series[bad.tag].last_step == bad.last_step
+    ]
+    if still_bad:
+        return f"Non-finite at the end, but not judged: {listed(still_bad)}. See --tags."
+    return "The run went on after its non-finite values."
+
+
 def _hidden_notes(curves: list[Curve]) -> list[str]:
     return [
         f"Hidden NaN: {quoted(curve.tag)} is 0.0 beside a non-finite grad_norm, first at step "
@@ -144,6 +158,5 @@ def _alert_notes(run: Run) -> list[str]:
         for tag, series in run.series.items()
         if series and tag.startswith("alerts/") and tag.endswith("/text_summary")
     ]
-    return [f"The run's own alerts are in TensorBoard's text tab: {', '.join(kinds)}."] * bool(
-        kinds
-    )
+    listing = ", ".join(kinds)
+    return [f"The run's own alerts are in TensorBoard's text tab: {listing}."] if kinds else []

@@ -110,9 +110,7 @@ def _remote_files(url: str) -> list[File]:
 
     @contextlib.contextmanager
     def opened(path: str) -> Iterator[BinaryIO]:
-        with _remote_errors():
-            stream = filesystem.open(path, "rb")
-        with stream:
+        with _remote_errors(), filesystem.open(path, "rb") as stream:
             yield stream
 
     top = top.rstrip("/")
@@ -128,5 +126,7 @@ def _remote_errors() -> Iterator[None]:
     """Each store has exceptions of its own, for a missing driver or missing credentials, say."""
     try:
         yield
+    except Refusal:
+        raise
     except Exception as error:
         raise OSError(str(error) or type(error).__name__) from error

@@ -99,9 +99,8 @@ class _Teller:
 
     def _send(self, diagnosis: Diagnosis, alert: Verdict) -> None:
         if self._sink:
-            self._sink(
-                signed_alert(alert.kind, alert.tag, alert.step, alert.message, diagnosis.name)
-            )
+            step = alert.first_step if alert.kind in ("spike", "divergence") else alert.step
+            self._sink(signed_alert(alert.kind, alert.tag, step, alert.message, diagnosis.name))
 
 
 def _failure(diagnosis: Diagnosis) -> Verdict:

@@ -35,11 +35,12 @@ def plot(series: Series, alerts: list[Verdict]) -> list[str]:
     lines = _canvas(columns, low, high, is_log) if low <= high else []
     marks = [column.mark for column in columns]
     painted = {" ": "-", "x": paint("x", "red"), "^": paint("^", "yellow")}
-    legend = [
-        *["x non-finite"] * ("x" in marks),
-        *["^ spike or divergence"] * ("^" in marks),
-        *["log scale"] * is_log,
-    ]
+    shown = {
+        "x non-finite": "x" in marks,
+        "^ spike or divergence": "^" in marks,
+        "log scale": is_log,
+    }
+    legend = [entry for entry, is_shown in shown.items() if is_shown]
     middle = ", ".join(legend).center(WIDTH - len(f"{first_step}{last_step}") - 2)
     return [
         *lines,

@@ -61,9 +61,7 @@ def resume_advice(diagnosis: Diagnosis) -> str:
 
 def _advice(diagnosis: Diagnosis) -> list[str]:
     if not diagnosis.curves or diagnosis.curves[0].onset is None:
-        return ["The values that were not finite did not stop it."] * bool(
-            diagnosis.curves and diagnosis.bad_tags
-        )
+        return []
     lines = [resume_advice(diagnosis)]
     last_finite = diagnosis.curves[0].last_finite
     if last_finite and last_finite[0] != diagnosis.last_healthy_step:

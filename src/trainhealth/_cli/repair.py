@@ -71,8 +71,8 @@ def _target(file: File, path: str, out: str) -> str:
         or not os.path.basename(out)
         or (is_directory and not os.path.exists(out))
     ):
-        needs_name = holds_events and "tfevents" not in file.name
-        return os.path.join(out, "events.out.tfevents." * needs_name + file.name)
+        prefix = "events.out.tfevents." if holds_events and "tfevents" not in file.name else ""
+        return os.path.join(out, prefix + file.name)
     return out
 
 

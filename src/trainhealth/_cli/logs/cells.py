@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Collection, Iterable
 
 _NOT_LOGGED = frozenset({"", "-", "na", "n/a", "#n/a", "<na>", "none", "null"})
 _WRAPPED = re.compile(r"(?:tensor|(?:np\.|numpy\.)?float\d+)\(([^,()]+)(?:,.*)?\)")
@@ -13,7 +14,7 @@ _RESPELLED = str.maketrans(
 #: The shapes that show which mark is the decimal one.
 _SHAPES = {
     ".": re.compile(r"[+-]?(?:\d*|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d*)?(?:[eE][+-]?\d+)?"),
-    ",": re.compile(r"[+-]?(?:\d*|[1-9]\d{0,2}(?:\.\d{3})+)(?:,\d*)?(?:[eE][+-]?\d+)?"),
+    ",": re.compile(r"[+-]?(?:\d*|[1-9]\d{0,2}(?:\.\d{3})+)(?:,\d+)?(?:[eE][+-]?\d+)?"),
 }
 _OTHER = {".": ",", ",": "."}
 
@@ -22,20 +23,28 @@ class Notation:
     """How the numbers of one file are written.
 
     Most show by their shape whether the point or the comma is decimal. For one such as 1,234 the
-    file's other numbers decide. If they cannot, its mark is taken as decimal, except in a step.
+    file's other numbers decide. If they cannot, its mark is taken as decimal.
     """
 
-    def __init__(self, decimal_marks: Iterable[str] = ".") -> None:
+    def __init__(self, decimal_marks: Iterable[str] = ".", *, whole: bool = False) -> None:
+        """With `whole`, a mark that can separate thousands does so."""
         self._decimal_marks = frozenset(decimal_marks)
+        self._whole = whole
         #: A cell whose comma was taken as decimal for want of evidence.
         self.guessed: str | None = None
 
     @classmethod
     def of(cls, cells: Iterable[str]) -> "Notation":
-        shown = (_possible_marks(cell.translate(_RESPELLED)) for cell in cells)
+        shown = (_possible_marks(_respelled(cell)) for cell in cells)
         return cls(marks[0] for marks in shown if len(marks) == 1)
 
-    def read(self, cell: object, *, is_step: bool = False) -> float | None:
+    def for_steps(self, cells: Collection[object]) -> "Notation":
+        """In a step, 1.000 is a thousand, unless all steps are written with decimals."""
+        marks = self._decimal_marks
+        has_decimals = any(all(mark in str(cell) for cell in cells) for mark in marks)
+        return self if has_decimals else Notation((), whole=True)
+
+    def read(self, cell: object) -> float | None:
         """None for a value that was not logged. Raises `ValueError` for what is no number."""
         if cell is None or type(cell) is float:
             return cell
@@ -43,33 +52,40 @@ class Notation:
             return float(cell) if cell.bit_length() < 1024 else math.inf if cell > 0 else -math.inf
         if not isinstance(cell, str):
             raise ValueError(cell)
-        if "." in self._decimal_marks:
+        if "." in self._decimal_marks or "." not in cell:
             try:
                 return float(cell)
             except ValueError:
                 pass
-        text = cell.strip().lower().translate(_RESPELLED)
+        text = _respelled(cell)
         if text in _NOT_LOGGED:
             return None
         if wrapped := _WRAPPED.fullmatch(text):
             return float(wrapped[1])
-        decimal = self._decimal_mark(text, is_step)
+        decimal = self._decimal_mark(text)
         if decimal is None:
             return float(text.removesuffix("(ind)"))  # Microsoft's C library prints -nan(ind)
         return float(text.replace(_OTHER[decimal], "").replace(decimal, "."))
 
-    def _decimal_mark(self, text: str, is_step: bool) -> str | None:
+    def _decimal_mark(self, text: str) -> str | None:
         marks = _possible_marks(text)
         if len(marks) < 2:
             return marks[0] if marks else None
         mark = "," if "," in text else "."
         if mark in self._decimal_marks:
             return mark
-        if self._decimal_marks or is_step:
+        if self._decimal_marks or self._whole:
             return _OTHER[mark]
         if mark == "," and not self.guessed:
             self.guessed = text
         return mark
+
+
+_PLAIN = Notation()
+
+
+def _respelled(cell: str) -> str:
+    return unicodedata.normalize("NFKC", cell.translate(_RESPELLED)).strip().lower()
 
 
 def _possible_marks(text: str) -> list[str]:
@@ -78,6 +94,6 @@ def _possible_marks(text: str) -> list[str]:
 
 def is_number(cell: object) -> bool:
     try:
-        return Notation().read(cell) is not None
+        return _PLAIN.read(cell) is not None
     except ValueError:
         return False

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from itertools import islice
+from operator import itemgetter
 from typing import NamedTuple
 
 from ..._text import quoted
@@ -26,10 +27,6 @@ class _Row(NamedTuple):
 
 
 class _Header(NamedTuple):
-    """Of two candidates, the greater is the likelier."""
-
-    telling_names: int
-    width: int
     line: int
     names: list[str]
     separator: str
@@ -46,6 +43,8 @@ def read_table(text: str, path: str, notes: list[str]) -> Table:
         if line <= header.line or cells == header.names:  # a resumed run repeats the header
             continue
         if not any(map(is_number, cells)):
+            if lines and _telling_names(cells) > 1:
+                raise Refusal(f"line {line} is a second header, with other columns: split the file")
             skipped.append(line)
             continue
         if len(cells) > len(columns):
@@ -83,37 +82,39 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
 
 
 def _find_header(text: str) -> _Header:
-    """A header is a row without numbers that is wide enough for the next row with some."""
     start = text[: 2**20]
-    candidates = []
-    for separator in _SEPARATORS:
-        above: list[_Row] = []
-        for row in islice(_rows(start, separator), _HEADER_WITHIN):
-            if not any(map(is_number, row.cells)):
-                above.append(row)
-                continue
-            candidates += [
-                _rate(it, separator, fits=len(it.cells) >= len(row.cells)) for it in above
-            ]
-            above.clear()
-    if best := max(filter(None, candidates), default=None):
-        return best
+    candidates = [it for separator in _SEPARATORS for it in _candidates(start, separator)]
+    if candidates:
+        return max(candidates, key=itemgetter(0))[1]
     lines = start.split()[:_HEADER_WITHIN]
     if lines and all(is_number(line) and "," not in line for line in lines):
-        return _Header(0, 1, 0, ["value"], ";")
+        return _Header(0, ["value"], ";")
     raise Refusal(
         "it is not an event file or JSON, and has no row of column names above rows of numbers, "
         "separated by commas, semicolons or tabs"
     )
 
 
-def _rate(row: _Row, separator: str, *, fits: bool) -> _Header | None:
-    names = [row.cells[0].lstrip("# "), *row.cells[1:]]  # numpy.savetxt starts its header with #
-    telling = sum(name in _TELLING_NAMES or "loss" in name for name in map(plain_name, names))
-    # One that is plainly the header stands, so that the row which does not fit is refused.
-    if fits or telling > 1:
-        return _Header(telling, len(names), row.line, names, separator)
-    return None
+def _candidates(text: str, separator: str) -> Iterator[tuple[tuple[int, ...], _Header]]:
+    """The rows without numbers that could head the next row with some, each after its merit."""
+    above: list[_Row] = []
+    for row in islice(_rows(text, separator), _HEADER_WITHIN):
+        if not any(map(is_number, row.cells)):
+            above.append(row)
+            continue
+        for line, cells in above:
+            names = [cells[0].lstrip("# "), *cells[1:]]  # numpy.savetxt puts # before a header
+            telling = _telling_names(names)
+            # One that is plainly the header stands, so that a row which does not fit is refused.
+            if len(names) >= len(row.cells) or telling > 1:
+                yield (telling, len(names), -row.line, line), _Header(line, names, separator)
+        if is_number(row.cells[0]) and any(_telling_names(it.cells) for it in above):
+            return  # the table has begun
+        above.clear()
+
+
+def _telling_names(names: list[str]) -> int:
+    return sum(name in _TELLING_NAMES or "loss" in name for name in map(plain_name, names))
 
 
 def _notation(columns: list[Column], separator: str) -> Notation:

@@ -110,14 +110,14 @@ class Histories:
 
 
 def _history(saved: dict[str, Any], counts: Counts) -> dict[str, Column]:
-    """A null is a non-finite value here, and an infinity may be a number that was too large."""
-    stand_ins: dict[object, float] = {None: math.nan}
-    if counts.overflow and not (counts.posinf or counts.neginf):
-        stand_ins |= {math.inf: TOO_LARGE, -math.inf: TOO_LARGE}
-    return columns_of(
-        {"step": step, "value": stand_ins.get(value, value)}
-        for step, value in zip(saved["steps"], saved["values"], strict=True)
-    )
+    def restored(value: Any) -> float:
+        number = math.nan if value is None else float(value)
+        # A number beyond even float64 was saved as an infinity, but counted as an overflow.
+        was_finite = math.isfinite(number) or not (counts.posinf or counts.neginf)
+        return TOO_LARGE if counts.overflow and was_finite and abs(number) >= TOO_LARGE else number
+
+    points = zip(saved["steps"], saved["values"], strict=True)
+    return columns_of({"step": step, "value": restored(value)} for step, value in points)
 
 
 def _counts(saved: dict[str, Any]) -> Counts:

@@ -7,7 +7,7 @@ a tag. Nothing is guessed in silence: a doubt becomes a note, or a refusal if th
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, count, pairwise
 from operator import itemgetter
 
 from ..._globs import Globs
@@ -16,12 +16,12 @@ from ..refusal import Refusal
 from ..wording import counted
 from .cells import Notation, is_number
 from .run import UNNAMED, Run
-from .series import STEP_LIMIT, Point
+from .series import STEP_LIMIT, Point, Series
 
 # Each in order of preference, and spelled as `plain_name` leaves it.
 STEP_NAMES = (
     *("globalstep", "trainerglobalstep", "trainglobalstep", "step", "steps", "currentsteps"),
-    *("iteration", "iterations", "iter", "numupdates", "batch", "batchidx"),
+    *("iteration", "iterations", "iter", "numupdates", "batchidx"),
 )
 EPOCH_NAMES = ("epoch", "epochs")
 VALUE_NAMES = ("value", "values")
@@ -97,7 +97,7 @@ class Runs:
         labels = table.take_labels(_RUN_NAMES)
         if len(set(labels.values())) < 2:
             labels = {}
-        steps = self._steps(table, labels)
+        steps, about_steps = _steps(table, labels)
         splits = table.take_labels(_SPLIT_NAMES)
         value_name = find_name(table.columns, VALUE_NAMES)
         tags = table.take_labels(_TAG_NAMES) if value_name else {}
@@ -113,8 +113,12 @@ class Runs:
             if any(map(is_number, column.values())):
                 run = self.run(label)
                 points = [(steps[row], x) for row, x in self._numbers(table, tag, column, run)]
-                for point in _in_order(points, run.notes):
-                    run.series_for(tag).add(*point)
+                if about_steps and self.watches(tag):
+                    run.notes.append(about_steps)
+                # Two parts of one JSON file may use the same name.
+                names = chain([tag], (f"{tag} ({number})" for number in count(2)))
+                name = next(name for name in names if name not in run.series)
+                run.series[name] = Series.of(_in_order(points, run.notes), run.spool)
         if cell := table.notation.guessed:
             self.notes.append(f"The comma in numbers such as {cell} was read as a decimal comma.")
 
@@ -137,30 +141,30 @@ class Runs:
                 f"{table.locate(nulls[0])}, read as not logged. Some programs write NaN as null."
             )
 
-    def _steps(self, table: Table, labels: Mapping[int, str]) -> Sequence[int]:
-        step_column, epoch_column = table.take(STEP_NAMES), table.take(EPOCH_NAMES)
-        epochs = _read_epochs(table, epoch_column) if epoch_column else []
-        if step_column:
-            steps = _read_steps(table, step_column)
-            if not any(
-                steps[row] < steps[row - 1]
-                and epochs[row] > epochs[row - 1]
-                and labels.get(row) == labels.get(row - 1)
-                for row in range(1, len(epochs))
-            ):
-                return steps
-            self.notes.append("The steps start again at each epoch, so rows are counted instead.")
-        elif epochs and all(map(_is_step, epochs)):
-            return list(map(int, epochs))
-        return range(table.size)
+
+def _steps(table: Table, labels: Mapping[int, str]) -> tuple[Sequence[int], str]:
+    """The step of each row, and what the user should know if it is not the one that was logged."""
+    step_column, epoch_column = table.take(STEP_NAMES), table.take(EPOCH_NAMES)
+    epochs = _read_epochs(table, epoch_column) if epoch_column else []
+    if not step_column:
+        if epochs and all(map(_is_step, epochs)):
+            return list(map(int, epochs)), "There are no steps, so epochs stand in for them."
+        return range(table.size), "There are no steps, so the values are counted from 0."
+    steps = _read_steps(table, step_column)
+    for row in range(1, len(epochs)):
+        is_same_run = labels.get(row) == labels.get(row - 1)
+        if is_same_run and steps[row] < steps[row - 1] and epochs[row] > epochs[row - 1]:
+            return range(table.size), "The steps restart each epoch, so rows are counted from 0."
+    return steps, ""
 
 
 def _read_steps(table: Table, column: Column) -> list[int]:
     """A row without a step belongs to that of the row before."""
+    notation = table.notation.for_steps(column.values())
     steps, step = [], 0
     for row in range(table.size):
         try:
-            number = table.notation.read(column.get(row), is_step=True)
+            number = notation.read(column.get(row))
         except ValueError:
             number = float("nan")
         if number is not None:
