@@ -14,7 +14,7 @@ class TrainingHealthError(RuntimeError):
 class NonFiniteLossError(TrainingHealthError):
     """`tag` was NaN or infinite `count` times in a row, from `first_step` to `step`.
 
-    `ranks` holds the global ranks that saw those values, and is empty without a process group.
+    `ranks` holds the global ranks on which that began, and is empty without a process group.
     """
 
     __module__ = "trainhealth"

@@ -5,6 +5,7 @@ message nor a server's: both may quote it.
 """
 
 import base64
+import codecs
 import json
 import math
 import os
@@ -20,6 +21,10 @@ from urllib.request import HTTPRedirectHandler, Request, build_opener
 from .. import __version__
 
 _MAX_ANSWER_BYTES = 4096
+
+# Otherwise the first request imports this on its thread, and a child forked meanwhile is left with
+# half of it, and can resolve no host name.
+codecs.lookup("idna")
 
 
 class Failure(NamedTuple):

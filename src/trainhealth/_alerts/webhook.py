@@ -34,8 +34,8 @@ _exiting = False
 class Webhook:
     """An alert sink for Slack, Discord or any server that takes JSON.
 
-    A call returns at once and never raises. What is still unsent when a watchdog stops the run, or
-    when the process exits, is waited for as in `flush`.
+    A call returns at once, and a failure is a warning. What is unsent when a watchdog stops the
+    run, or when the process exits, is waited for as in `flush`.
 
     Args:
         url: Where to POST. It is never logged, shown or saved.
@@ -54,10 +54,11 @@ class Webhook:
         self.__setstate__((key, format or guess_format(url), timeout, url))
 
     def __call__(self, alert: Alert) -> None:
-        courier = self._courier_of_this_process()
+        if not isinstance(alert, Alert):
+            raise TypeError(f"A Webhook takes an Alert, not {type(alert).__name__}")
         if multiprocessing.parent_process():
             _flush_at_worker_exit(os.getpid())
-        courier.add(alert)
+        self._courier_of_this_process().add(alert)
         if _exiting:
             self.flush()
 

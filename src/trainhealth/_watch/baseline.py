@@ -14,9 +14,10 @@ _MAX_WINDOW = 41
 _GROWTH = 8
 
 #: Values this many steps apart are averages or evaluations, as a rule, and not single batches.
-#: Three in a row are a long time, and their scatter is more the model's doing than the data's.
+#: Three in a row are a long time, and wide scatter is itself a symptom: it excuses only so much.
 _SPARSE_STEPS = 500
 _SPARSE_GROWTH = 64
+_SPARSE_SCATTER = 1.25
 
 #: A change of schedule or of data moves a healthy loss by up to a third or so.
 _RELATIVE_RISE = 0.4
@@ -25,7 +26,11 @@ _SETTLING_STEPS = 10
 #: The share of its progress that a loss can always give back. Near zero, nothing else tells that
 #: a rise from 1e-9 to 1e-6 does not matter.
 _NEGLIGIBLE = 0.002
-_NOISE_MEMORY = 100
+#: About three standard deviations: more than a full window's median wanders in a million
+#: values. It is doubled at `_NOISE_DOUBT` values, when the noise is still poorly known.
+_NOISE_RISE = 5.5
+_NOISE_DOUBT = 20
+_NOISE_MEMORY = 300
 
 
 @dataclass(slots=True)
@@ -77,7 +82,7 @@ class Baseline:
         if count <= _MIN_WINDOW:
             self.start = self.level
         # In a long series, nothing that the margin depends on moves fast.
-        if count < _NOISE_MEMORY or not count % 8:
+        if count < 100 or not count % 8:
             steps = max(step - self.first_step + 1, count)
             self.sparse = steps > _SPARSE_STEPS * max(count - 1, 1)
             self.margin = self._allowance(steps) / sensitivity
@@ -88,10 +93,8 @@ class Baseline:
             # Zero is no floor for this loss, so its distance from zero may be any constant.
             size = min(size, max(progress, size / 10))
         settling = _SETTLING_STEPS / steps
-        rise = size * _RELATIVE_RISE * (1 + settling)
-        if self.sparse:
-            rise += 1.5 * self.noise  # the best of many short windows is a lucky one
-        else:
-            # More at first, while the noise is poorly known.
-            rise = max(rise, 4 * self.noise * (1 + _MAX_WINDOW / self.count))
-        return max(rise, progress * max(settling, _NEGLIGIBLE))
+        drift = size * _RELATIVE_RISE * (1 + settling)
+        scatter = self.noise * _NOISE_RISE * (1 + _NOISE_DOUBT / self.count)
+        if self.sparse and self.best > 0 and self.ordered[0] > 0:
+            scatter = min(scatter, size * _SPARSE_SCATTER)
+        return max(drift, scatter, progress * max(settling, _NEGLIGIBLE))

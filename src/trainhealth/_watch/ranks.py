@@ -63,6 +63,9 @@ class Vote:
         self._timeout = _timeout_of(group) if timeout is None else timedelta(seconds=timeout)
         self._store: Any = dist.distributed_c10d._get_process_group_store(group)
         self._gloo: Any = None
+        self._mine = bytearray(_BALLOT.size)
+        self._everyone = bytearray(_BALLOT.size * len(self._ranks))
+        self._tensors = [_as_ballots(self._everyone)], _as_ballots(self._mine)
         self._failure: str | None = None
         #: Whether this is the rank that calls the sinks.
         self.speaks = self._rank == 0
@@ -134,11 +137,12 @@ class Vote:
     def _gather(self, ballot: _Ballot) -> list[_Ballot]:
         if self._gloo is None:
             self._connect()
-        mine = torch.frombuffer(bytearray(_BALLOT.pack(*ballot)), dtype=torch.uint8)
-        everyone = bytearray(_BALLOT.size * len(self._ranks))
-        rows = torch.frombuffer(everyone, dtype=torch.uint8).split(_BALLOT.size)
-        self._gloo.allgather([list(rows)], [mine]).wait()
-        return list(map(_Ballot._make, _BALLOT.iter_unpack(everyone)))
+        _BALLOT.pack_into(self._mine, 0, *ballot)
+        # Kept, so that gloo's thread is never the one to release a tensor. That takes the GIL,
+        # and asking for it while the interpreter exits aborts the process.
+        self._work = self._gloo.allgather(*self._tensors)
+        self._work.wait()
+        return list(map(_Ballot._make, _BALLOT.iter_unpack(self._everyone)))
 
     def _connect(self) -> None:
         # `dist.new_group` would need every rank of the job to take part, members or not.
@@ -166,6 +170,11 @@ class Vote:
             f"The ranks are out of step: {'; '.join(places)}. Every rank must make the same calls "
             "to its watchdog, load_state_dict included, with the same tags and steps."
         )
+
+
+def _as_ballots(memory: bytearray) -> list[torch.Tensor]:
+    with torch.inference_mode(False):  # or gloo's thread could not write to them
+        return list(torch.frombuffer(memory, dtype=torch.uint8).split(_BALLOT.size))
 
 
 def _timeout_of(group: Any) -> timedelta:

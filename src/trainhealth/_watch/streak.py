@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from .._counts import KINDS, kind_of
+from .._counts import KINDS, Kind, kind_of
 from .._text import quoted
 from .verdict import Verdict
 
@@ -24,20 +24,24 @@ class Stretch:
     last_step: int = 0
     count: int = 0
     streaks: int = 0
-    names: list[str] = field(default_factory=list)
+    kinds: list[Kind] = field(default_factory=list)
     ranks: list[int] = field(default_factory=list)
+    first_ranks: list[int] = field(default_factory=list)
 
     def add(self, value: float, step: int, position: int, ranks: Collection[int]) -> None:
+        if not self.count:
+            self.first_ranks = sorted(ranks)
         if not self.count or position != self.end + 1:
             self.streaks += 1
         self.count += 1
         self.end, self.last_step = position, step
-        if (name := KINDS[kind_of(value)]) not in self.names:
-            self.names.append(name)
+        if (kind := kind_of(value)) not in self.kinds:
+            self.kinds.append(kind)
         self.ranks = sorted({*self.ranks, *ranks})
 
     def describe(self) -> str:
-        return " or ".join(self.names) + (f" on {name_ranks(self.ranks)}" if self.ranks else "")
+        names = " or ".join(KINDS[kind] for kind in self.kinds)
+        return f"{names} on {name_ranks(self.ranks)}" if self.ranks else names
 
 
 class StreakRule:
@@ -89,7 +93,10 @@ class StreakRule:
         else:
             when = f"{count} times in a row (steps {first} to {last})"
         message = f"{quoted(self._tag)} was {streak.describe()} {when}."
-        return Verdict("stopped", self._tag, first, last, message, count, tuple(streak.ranks))
+        at_fault = streak.first_ranks
+        if at_fault != streak.ranks:  # one rank's NaN reaches all in the next gradient all-reduce
+            message += f" It began on {name_ranks(at_fault)}."
+        return Verdict("stopped", self._tag, first, last, message, count, tuple(at_fault))
 
     def _verdict_on_returns(self, episode: Stretch) -> Verdict:
         first, last, count = episode.first_step, episode.last_step, episode.count
@@ -98,7 +105,7 @@ class StreakRule:
             f"{first} to step {last}, though never {self._patience} in a row. Bad samples do "
             "that; trainhealth.scan can list them."
         )
-        return Verdict("nonfinite", self._tag, first, last, message, count, tuple(episode.ranks))
+        return Verdict("nonfinite", self._tag, first, last, message, count)
 
 
 def _is_over(episode: Stretch, position: int) -> bool:

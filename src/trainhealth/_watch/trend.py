@@ -24,8 +24,8 @@ _CALM = 3
 _CLIMB_OF_THREE = 10
 _CLIMB_OF_TWO = 1000
 _SPIKE_WARM_UP = 10
-#: Half of a jump is forgotten after 350 values.
-_JUMP_MEMORY = 0.998
+#: Half of a jump is forgotten by when the series, plus this many values, is twice as long.
+_JUMP_MEMORY = 500
 
 
 @dataclass(slots=True)
@@ -87,7 +87,7 @@ class TrendRule:
         elif trend.spike_at is not None:
             verdict = self._await_end_of_spike(base, trend.spike_at, value, step)
         else:
-            trend.usual_jump *= _JUMP_MEMORY
+            trend.usual_jump *= 1 - 1 / (base.count + _JUMP_MEMORY)
             if jump > trend.usual_jump:
                 trend.usual_jump = jump if base.count > _SPIKE_WARM_UP else min(jump, margin)
         base.learn(step, self._sensitivity)

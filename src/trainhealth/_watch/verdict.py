@@ -10,9 +10,9 @@ class Verdict:
     """Trouble with `tag` that began at `first_step`, as it stood at `step`.
 
     "stopped" is the verdict on `patience` non-finite values in a row, and "nonfinite" on shorter
-    streaks that keep returning. For those two, `count` is the number of such values, and `ranks`
-    says who saw them. "stopped" also tells what came before: the `last_finite` step and value, and
-    the step since which the loss had been high, if it had.
+    streaks that keep returning. For those two, `count` is the number of such values. "stopped"
+    also tells on which `ranks` they began, and what came before: the `last_finite` step and value,
+    and the step since which the loss had been high, if it had.
     """
 
     kind: AlertKind

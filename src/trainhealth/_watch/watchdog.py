@@ -1,16 +1,9 @@
 """The watchdog: values in, alerts and errors out, all on the caller's thread.
 
-A host value is judged in the call that brings it. A GPU value is held until the next value of its
-tag, or `check`, by when it has normally arrived: the GPU's queue is never drained.
-
-One lock guards the tracks. Verdicts are collected under it and delivered outside it, so a sink may
-call back. A signal handler that interrupts the judging leaves its value for the interrupted call.
+The desk judges under its lock. Verdicts are delivered here, outside it, so a sink may call back.
 """
 
 import os
-import threading
-import weakref
-from collections import deque
 from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import islice
@@ -26,10 +19,11 @@ from .._values.eager import eager
 from .._values.late import Late
 from .._values.scalars import read_scalar, read_step
 from .._values.tensors import describe, explain
+from .desk import Desk, Entry
 from .herald import Feeder, Herald
 from .obituary import error_for
 from .ranks import Vote, VoteFailed
-from .tracks import Track, Tracks
+from .tracks import Tracks
 from .verdict import Verdict
 
 if TYPE_CHECKING:
@@ -38,6 +32,11 @@ if TYPE_CHECKING:
 __all__ = ["Feeder", "Watchdog"]
 
 _TAGS_SHOWN = 20
+_NO_WRITER_WITH_GROUP = (
+    "A writer cannot feed a Watchdog that has a group: a writer often lives on rank 0 alone, and "
+    "the other ranks would never vote. Instead call watchdog.update(loss, step) on every rank, and "
+    "pass alerts=[writer.add_alert] where there is a writer."
+)
 
 
 class Watchdog:
@@ -56,8 +55,6 @@ class Watchdog:
         run: The run's name in alerts. By default the writer's directory, or the script's name.
         timeout: Seconds to wait for the other ranks. By default the group's own time-out.
     """
-
-    _busy: bool
 
     def __init__(
         self,
@@ -79,11 +76,11 @@ class Watchdog:
         self._divergence = divergence
         self._tags = Globs(tags, "tags")
         self._herald = Herald(alerts, run)
-        self._tracks = Tracks(self._patience, None if divergence == "ignore" else self._sensitivity)
-        self._vote: Vote | None = None
-        self._may_be_idle = True
-        self._reset_flow()
-        _watchdogs.add(self)
+        tracks = Tracks(self._patience, None if divergence == "ignore" else self._sensitivity)
+        fatal_kinds = ("stopped", "divergence") if divergence == "raise" else ("stopped",)
+        self._desk = Desk(tracks, fatal_kinds)
+        #: The process to warn if no value comes. A copy, as in a worker, is idle by nature.
+        self._idle_in: int | None = os.getpid()
         if group is not None:
             self._join(group)
 
@@ -105,19 +102,23 @@ class Watchdog:
     @eager
     def check(self) -> None:
         """Judge the GPU values that are still held, waiting for them if need be."""
-        self._work(settle=True)
+        self._judge(None)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data for a checkpoint. It holds no setting and no sink, and raises no verdict."""
-        with self._lock:
-            return self._tracks.state_dict()
+        with self._desk.lock:
+            return self._desk.tracks.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`, under this watchdog's own settings."""
-        with self._lock:
-            self._tracks.load_state_dict(state)
+        with self._desk.lock:
+            self._desk.tracks.load_state_dict(state)
 
     # What the writer, the guard and the integrations use.
+
+    @property
+    def _vote(self) -> Vote | None:
+        return self._desk.vote
 
     def _attach(self, feeder: Feeder) -> None:
         if self._vote:
@@ -128,18 +129,18 @@ class Watchdog:
         """Become what `group=` would have made of this watchdog."""
         if self._herald.feeders():
             raise ValueError(_NO_WRITER_WITH_GROUP)
-        self._vote = Vote(group, self._timeout)
+        self._desk.vote = Vote(group, self._timeout)
 
     def _watches(self, tag: str) -> bool:
         return self._tags.match(tag)
 
     def _feed(self, tag: str, value: float | Late, step: int | None) -> None:
-        self._may_be_idle = False
-        self._work((tag, value, step))
+        self._idle_in = None
+        self._judge((tag, value, step))
 
     def _warn_if_idle(self, tags_seen: Iterable[str]) -> None:
-        if self._may_be_idle and (tags := list(islice(tags_seen, _TAGS_SHOWN + 1))):
-            self._may_be_idle = False
+        if self._idle_in == os.getpid() and (tags := list(islice(tags_seen, _TAGS_SHOWN + 1))):
+            self._idle_in = None
             log.warning(
                 "The watchdog is watching nothing: tags=%r matched no scalar. Tags seen: %s%s.",
                 list(self._tags.patterns),
@@ -149,76 +150,30 @@ class Watchdog:
 
     def _trouble_since(self, tag: str = "loss") -> int | None:
         """The first step of the present streak or episode, going by the values judged so far."""
-        track = self._tracks.get(tag)
+        track = self._desk.tracks.get(tag)
         return track.judge.trouble_since if track else None
 
     def _emit(self, kind: AlertKind, tag: str, step: int, text: str) -> None:
         """Announce something that only this rank knows, so its sinks are called on any rank."""
         self._herald.announce(kind, tag, step, text)
 
-    # Judging.
+    # Delivering verdicts.
 
-    def _work(
-        self, given: tuple[str, float | Late, int | None] | None = None, *, settle: bool = False
-    ) -> None:
-        verdicts: list[Verdict] = []
+    def _judge(self, entry: Entry | None) -> None:
         try:
-            with self._lock:
-                if given:
-                    self._inbox.append(given)
-                if self._busy:
-                    return
-                try:
-                    self._busy = True
-                    while self._inbox:
-                        self._take(self._inbox.popleft(), verdicts)
-                    # A stop settles every tag, so that none is left to raise in the handler.
-                    if settle or (verdicts and any(map(self._is_fatal, verdicts))):
-                        self._settle_all(verdicts)
-                finally:
-                    self._busy = False
+            verdicts = self._desk.work(entry)
         except VoteFailed as failure:
             tag, step = failure.tag, failure.step
             self._herald.announce("stopped", tag, step, str(failure), to_sinks=failure.speaks)
             self._herald.last_words()
             raise TrainingHealthError(str(failure)) from failure.__cause__
-        finally:
-            if verdicts:
-                self._deliver(verdicts)
-
-    def _take(self, given: tuple[str, float | Late, int | None], verdicts: list[Verdict]) -> None:
-        tag, value, step = given
-        track = self._tracks[tag]
-        if step is None:
-            step = track.step + 1
-        if self._vote:
-            verdicts += filter(None, self._vote.update(track, value, step))
+        if not verdicts:
             return
-        if track.held is not None and (verdict := _settle(track)):
-            verdicts.append(verdict)
-        track.step = step
-        if isinstance(value, Late):
-            track.held = value
-        elif verdict := track.judge.observe(float(value), step):  # no subclass in the state
-            verdicts.append(verdict)
-
-    def _settle_all(self, verdicts: list[Verdict]) -> None:
-        settle = self._vote.settle if self._vote else _settle
-        for track in self._tracks.values():
-            if track.held is not None and (verdict := settle(track)):
-                verdicts.append(verdict)
-
-    def _is_fatal(self, verdict: Verdict) -> bool:
-        return verdict.kind == "stopped" or (
-            verdict.kind == "divergence" and self._divergence == "raise"
-        )
-
-    def _deliver(self, verdicts: list[Verdict]) -> None:
         for verdict in verdicts:
             if verdict.kind != "stopped":
                 self._announce(verdict.kind, verdict, verdict.message)
-        if fatal := list(filter(self._is_fatal, verdicts)):
-            self._stop(*sorted(fatal, key=lambda verdict: verdict.kind != "stopped"))
+        if fatal := [v for kind in self._desk.fatal_kinds for v in verdicts if v.kind == kind]:
+            self._stop(*fatal)
 
     def _stop(self, verdict: Verdict, *others: Verdict) -> NoReturn:
         error = error_for(verdict, self._herald.feeders())
@@ -237,11 +192,6 @@ class Watchdog:
 
     # Copies.
 
-    def _reset_flow(self) -> None:
-        self._lock = threading.RLock()
-        self._inbox: deque[tuple[str, float | Late, int | None]] = deque()
-        self._busy = False
-
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the settings, the sinks and the state, but neither writers nor a group."""
         settings: dict[str, Any] = {
@@ -258,32 +208,4 @@ class Watchdog:
     def __setstate__(self, state: tuple[dict[str, Any], list[Sink]]) -> None:
         self.load_state_dict(state[0])
         self._herald.sinks = state[1]
-
-
-_NO_WRITER_WITH_GROUP = (
-    "A writer cannot feed a Watchdog that has a group: a writer often lives on rank 0 alone, and "
-    "the other ranks would never vote. Instead call watchdog.update(loss, step) on every rank, and "
-    "pass alerts=[writer.add_alert] where there is a writer."
-)
-
-
-def _settle(track: Track) -> Verdict | None:
-    value = track.peek()
-    track.held = None
-    return None if value is None else track.judge.observe(value, track.step)
-
-
-_watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    """A lock's owner does not exist in the child, and held values are the parent's to judge."""
-    for watchdog in _watchdogs:
-        watchdog._reset_flow()
-        watchdog._may_be_idle = False
-        for track in watchdog._tracks.values():
-            track.held = None
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+        self._idle_in = None
