@@ -1,0 +1,143 @@
+"""Batches as trees: nested lists, tuples, mappings and plain objects, with arrays at the leaves."""
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from .._text import printable
+
+Path: TypeAlias = tuple[Any, ...]
+
+ARRAYS = (torch.Tensor, np.ndarray)
+_SCALARS = (int, float, str, bytes, type(None))
+#: A longer list of scalars, such as token ids, is one leaf: walking it at each step would be slow.
+_SHORT_LIST = 16
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """The parts of a container by key, or None for a leaf."""
+    if isinstance(node, ARRAYS + _SCALARS):
+        return None
+    if isinstance(node, dict | UserDict):
+        return dict(node)
+    if isinstance(node, list | tuple):
+        is_flat = len(node) > _SHORT_LIST and all(isinstance(node[i], _SCALARS) for i in (0, -1))
+        return None if is_flat else dict(enumerate(node))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+    attributes = getattr(node, "__dict__", {})
+    holds_arrays = any(isinstance(value, ARRAYS) for value in attributes.values())
+    return dict(attributes) if holds_arrays and not callable(node) else None
+
+
+def with_children(node: Any, parts: dict[Any, Any]) -> Any:
+    """A container like `node` that holds `parts` instead."""
+    if isinstance(node, list | tuple):
+        return getattr(type(node), "_make", type(node))(list(parts.values()))
+    twin = copy.copy(node)
+    for key, part in parts.items():
+        if isinstance(twin, dict | UserDict):
+            twin[key] = part
+        else:
+            object.__setattr__(twin, key, part)  # a dataclass may be frozen
+    return twin
+
+
+def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Every leaf with its path. An empty container counts as one."""
+    if parts := children(node):
+        for key, part in parts.items():
+            yield from leaves(part, (*path, key))
+    else:
+        yield path, node
+
+
+def tensors(node: Any) -> dict[Path, torch.Tensor]:
+    return {path: leaf for path, leaf in leaves(node) if isinstance(leaf, torch.Tensor)}
+
+
+def mapped(node: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """New containers around the changed leaves."""
+    parts = children(node)
+    if parts is None:
+        return change(path, node)
+    return with_children(node, {k: mapped(v, change, (*path, k)) for k, v in parts.items()})
+
+
+def cloned(node: Any) -> Any:
+    """A copy that shares no array and no autograd graph with `node`."""
+
+    def clone(_: Path, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            twin = leaf.detach().clone()
+            return twin.requires_grad_() if leaf.requires_grad and leaf.is_leaf else twin
+        return leaf.copy() if isinstance(leaf, np.ndarray | list) else leaf
+
+    return mapped(node, clone)
+
+
+def placed_like(node: Any, template: Any) -> Any:
+    """`node` with the devices and dtypes that `template` has at the same paths."""
+    models = tensors(template)
+
+    def place(path: Path, leaf: Any) -> Any:
+        return leaf.to(models[path]) if path in models and isinstance(leaf, torch.Tensor) else leaf
+
+    return mapped(node, place)
+
+
+def same(first: Any, second: Any) -> bool:
+    """Whether two trees hold equal values, whatever their devices. NaN equals NaN."""
+    ours, theirs = dict(leaves(first)), dict(leaves(second))
+    return ours.keys() == theirs.keys() and all(_equal(ours[p], theirs[p]) for p in ours)
+
+
+def _equal(first: Any, second: Any) -> bool:
+    try:
+        if isinstance(first, torch.Tensor):
+            first, second = first.to_dense(), second.to(first).to_dense()
+        if getattr(first, "shape", None) != getattr(second, "shape", None):
+            return False
+        equal = (first == second) | ((first != first) & (second != second))
+        return bool(equal if isinstance(equal, bool) else equal.all())
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return False
+
+
+def row_count(batch: Any) -> int | None:
+    """The length that all arrays of the batch share, if there is one."""
+    lengths = {len(leaf) for _, leaf in leaves(batch) if _has_rows(leaf)}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def take_rows(node: Any, rows: Sequence[int], size: int) -> Any:
+    """The given rows of every array and list that has `size` of them. The rest stays as it is."""
+    if _has_rows(node):
+        return node[list(rows)] if len(node) == size else node
+    if type(node) in (list, tuple) and len(node) == size and not _holds_fields(node):
+        return type(node)(node[row] for row in rows)
+    parts = children(node)
+    if parts is None:
+        return node
+    return with_children(node, {key: take_rows(part, rows, size) for key, part in parts.items()})
+
+
+def _has_rows(leaf: Any) -> bool:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.layout == torch.strided and not leaf.is_nested and leaf.ndim > 0
+    return isinstance(leaf, np.ndarray) and leaf.ndim > 0
+
+
+def _holds_fields(node: Sequence[Any]) -> bool:
+    """`[inputs, targets]` for two samples has the length of a list with one item a sample."""
+    return row_count(node) == len(node)
+
+
+def spelled(root: str, path: Path) -> str:
+    """A path as code: `batch['audio'][0]`."""
+    return printable(root + "".join(f"[{key!r}]" for key in path))

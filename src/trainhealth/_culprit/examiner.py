@@ -1,0 +1,93 @@
+"""The model's part in a scan: run each batch, and investigate those that fail."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from .._log import log
+from .._values.tensors import explain
+from .conditions import Conditions
+from .exhibit import Exhibit
+from .failure import Failure, is_device_lost, is_out_of_memory
+from .finding import Finding
+from .investigation import Case, Investigation, opening, traced
+from .loading import distinct
+from .replay import Replayer
+from .tally import Tally
+from .workers import Refetcher
+
+#: After this many batches in a row that fail through no fault of the data, the model is set aside.
+_PATIENCE = 3
+
+
+class Examiner:
+    """Runs inside a session of the replayer."""
+
+    def __init__(
+        self, replayer: Replayer, refetcher: Refetcher | None, tally: Tally, backward: bool
+    ) -> None:
+        self._replayer = replayer
+        self._refetcher = refetcher
+        self._tally = tally
+        self._backward = backward
+        self._strikes = 0
+        self.good: Exhibit | None = None
+
+    def examine(self, exhibit: Exhibit, odd: Sequence[Any] = ()) -> None:
+        """`odd` are samples of the batch that are to be tried by themselves too."""
+        if self._strikes >= _PATIENCE:
+            return
+        conditions = Conditions.capture(self._replayer.devices)
+        try:
+            self._run(exhibit, conditions, odd)
+        except Exception as error:
+            if not (is_out_of_memory(error) or is_device_lost(error)):
+                raise
+            failure = Failure.of(error, self._replayer.names)
+            self._tally.add(exhibit.annotate(opening(failure, "It was not investigated.")))
+            if is_device_lost(error):
+                self._set_aside(explain(error))
+
+    def _run(self, exhibit: Exhibit, conditions: Conditions, odd: Sequence[Any]) -> None:
+        failure = self._replayer.run(exhibit.batch, conditions, backward=self._backward).failure
+        if failure:
+            self._investigate(Case(failure, exhibit, conditions, self.good))
+        else:
+            self.good, self._strikes = exhibit, 0
+        for key in odd:
+            self._try_alone(key, exhibit, conditions, odd)
+        if self._refetcher and (failure or odd):
+            self._refetcher.forget()
+
+    def _investigate(self, case: Case) -> None:
+        investigation = Investigation(
+            case, self._replayer, self._refetcher, backward=self._backward
+        )
+        finding = investigation.run()
+        for part in investigation.each_sample(finding):
+            self._tally.add(case.exhibit.annotate(replace(part, _reason=finding._reason)))
+        is_general = finding.verdict in ("model", "weights") and self.good is None
+        self._strikes = self._strikes + 1 if is_general else 0
+        if self._strikes >= _PATIENCE:
+            self._set_aside("loss_fn fails on every batch")
+
+    def _try_alone(
+        self, key: Any, exhibit: Exhibit, conditions: Conditions, odd: Sequence[Any]
+    ) -> None:
+        keys, refetcher = exhibit.origin.keys or (), self._refetcher
+        if refetcher is None or self._tally.has(key):
+            return
+        suspects = distinct(odd)
+        usual = [it for it in keys if distinct([it])[0] not in suspects and not self._tally.has(it)]
+        batches = [refetcher.build([it] * len(keys)) for it in (key, *usual[:1])]
+        if not usual or any(isinstance(batch, Failure) for batch in batches):
+            return
+        run, backward = self._replayer.run, self._backward
+        outcome = run(batches[0], conditions, backward=backward, trace=True)
+        if outcome.failure and not run(batches[1], conditions, backward=backward).failure:
+            finding: Finding = traced(outcome)
+            self._tally.add(replace(finding, verdict="sample", samples=distinct([key])))
+
+    def _set_aside(self, why: str) -> None:
+        self._strikes = _PATIENCE
+        log.warning("The rest of the scan only loads the samples, because %s.", why)

@@ -1,0 +1,270 @@
+"""The guard: keeps a poisoned step out of the model, and finds out what poisoned it.
+
+A healthy step installs no hook and draws no random number. It costs a copy of the small buffers and
+of the random state, one read of the gradients, and under DDP or FSDP one small all-reduce.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from .._errors import NonFiniteLossError, TrainingHealthError
+from .._values.eager import eager
+from .._values.tensors import describe as describe_value
+from .._watch.watchdog import Watchdog
+from .._writer.writer import SummaryWriter
+from .casebook import TAG, Casebook
+from .conditions import Conditions
+from .detective import Detective
+from .exhibit import Exhibit, Register
+from .failure import BAD_GRADIENT, BAD_LOSS, Failure
+from .finding import Describe, Finding
+from .investigation import Case
+from .ledger import Call, Ledger
+from .ranks import Ranks
+from .replay import LossFn, require_loss
+from .scaling import PROBE_SCALE, Stepper
+from .tracking import Batches, Tracked
+
+_Batch = TypeVar("_Batch")
+
+_HEALTHY, _BAD_GRADIENT, _BAD_LOSS = range(3)
+
+
+class Guard:
+    """Skips training steps whose loss or gradient is not finite, and names the cause.
+
+    ```python
+    guard = Guard(model, optimizer, loss_fn, writer=writer, watchdog=Watchdog(patience=5))
+    for batch in guard.track(loader, describe=lambda i: dataset.files[i]):
+        guard.loss(batch).backward()
+        guard.step()
+        optimizer.zero_grad()
+    ```
+
+    Args:
+        model: As `loss_fn` calls it: with its DDP, FSDP or `torch.compile` wrapper.
+        optimizer: Is stepped by `step`.
+        loss_fn: Takes a batch and returns its loss. After a failure it is called many times more.
+        writer: Gets each finding as text, and as a file under `findings/` in its directory.
+        watchdog: Is fed each step's loss as "guard/loss". By default the writer's, if it has one.
+        scaler: Is stepped and updated by `step`. Scale the loss yourself, as without a guard.
+        start_step: The number of the first step, for a run that resumes.
+    """
+
+    __module__ = "trainhealth"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        loss_fn: LossFn,
+        *,
+        writer: SummaryWriter | None = None,
+        watchdog: Watchdog | None = None,
+        scaler: GradScaler | None = None,
+        start_step: int = 0,
+    ) -> None:
+        _require(isinstance(model, nn.Module), "model", "a torch.nn.Module", model)
+        _require(hasattr(optimizer, "param_groups"), "optimizer", "an optimizer", optimizer)
+        _require(callable(loss_fn), "loss_fn", "a function from a batch to its loss", loss_fn)
+        _require(
+            isinstance(writer, SummaryWriter | None),
+            "writer",
+            "a trainhealth.SummaryWriter",
+            writer,
+        )
+        _require(isinstance(watchdog, Watchdog | None), "watchdog", "a Watchdog", watchdog)
+        if watchdog is None and writer is not None:
+            watchdog = writer._watchdog
+        self._loss_fn = loss_fn
+        self._watchdog = watchdog
+        self._ranks = Ranks(model)
+        self._register = Register()
+        self._ledger = Ledger(model)
+        self._stepper = Stepper(optimizer, scaler)
+        self._casebook = Casebook(writer, watchdog)
+        scale = PROBE_SCALE if self._stepper.scaler else 1.0
+        self._detective = Detective(model, loss_fn, scale, self._casebook.muted)
+        self._step = int(start_step)
+        self._good: Exhibit | None = None
+        self._first_loss: float | None = None
+        #: What was found at the first of the present run of poisoned steps.
+        self._onset: list[Finding] = []
+
+    @property
+    def findings(self) -> list[Finding]:
+        """One for each failure that was investigated, oldest first."""
+        return list(self._casebook.findings)
+
+    def track(self, loader: Iterable[_Batch], describe: Describe | None = None) -> Tracked[_Batch]:
+        """The loader's batches, unchanged. `describe` turns a dataset index into a path, say."""
+        _require(describe is None or callable(describe), "describe", "a function", describe)
+        return Tracked(loader, lambda batches: self._next(batches, loader, describe))
+
+    def loss(self, batch: Any) -> torch.Tensor:
+        """`loss_fn(batch)`. If that raises, the exception gains the diagnosis as a note."""
+        call = self._before(batch)
+        try:
+            loss = self._loss_fn(batch)
+        except TrainingHealthError:
+            raise
+        except Exception as error:
+            self._explain(error, call)
+            raise
+        return self._after(call, require_loss(loss))
+
+    @eager
+    def step(self) -> bool:
+        """`optimizer.step()`, unless a loss or gradient since the last step is not finite.
+
+        Returns whether it stepped. Raises the watchdog's error after too many skips in a row.
+        """
+        calls = self._ledger.settle()
+        loss = sum(value / len(calls) for _, value in calls)
+        if not math.isfinite(loss):
+            health = _BAD_LOSS
+        else:
+            health = _HEALTHY if self._stepper.gradients_are_finite() else _BAD_GRADIENT
+        votes = self._ranks.poll(health)
+        stepped = not any(votes.values())
+        if stepped:
+            self._stepper.step()
+            self._good, self._onset = calls[-1][0].exhibit, []
+            self._first_loss = loss if self._first_loss is None else self._first_loss
+        else:
+            loss = self._skip(calls, loss, votes)
+        self._step += 1
+        self._detective.budget.earn()
+        self._feed_watchdog(loss, self._step - 1)
+        return stepped
+
+    @eager
+    def _before(self, batch: Any) -> Call:
+        return self._ledger.open(self._register.identify(batch))
+
+    @eager
+    def _after(self, call: Call, loss: torch.Tensor) -> torch.Tensor:
+        self._ledger.close(call, loss)
+        return loss
+
+    def _next(self, batches: Batches, loader: Any, describe: Describe | None) -> Any:
+        try:
+            batch = next(batches)
+        except (StopIteration, TrainingHealthError):
+            raise
+        except Exception as error:
+            exhibit = Exhibit(None, batches.origin, loader, describe)
+            failure = Failure.of(error, during="while loading")
+            finding = self._detective.investigate_loading(failure, exhibit, self._good)
+            self._add_note(error, finding, exhibit, None)
+            raise
+        self._register.add(Exhibit(batch, batches.origin, loader, describe))
+        return batch
+
+    # Exceptions. No collective here: the other ranks know nothing of them.
+
+    @eager
+    def _explain(self, error: Exception, call: Call) -> None:
+        with contextlib.suppress(RuntimeError):  # the device may be lost
+            call.buffers_before.restore()
+        case = self._case(self._detective.failure_of(error), call)
+        finding = self._detective.investigate(case, error)
+        self._add_note(error, finding, call.exhibit, call.conditions)
+
+    def _add_note(
+        self, error: Exception, finding: Finding, exhibit: Exhibit, conditions: Conditions | None
+    ) -> None:
+        finding = replace(exhibit.annotate(finding), step=self._step, rank=self._ranks.rank)
+        finding = self._casebook.save(finding, exhibit.batch, conditions, self._casebook.directory)
+        self._casebook.record(finding)
+        error.add_note(str(finding))
+
+    # Steps that are not finite. All ranks take the same path through these collectives.
+
+    def _skip(self, calls: list[tuple[Call, float]], loss: float, votes: dict[int, int]) -> float:
+        """Returns the value for the watchdog."""
+        stepper = self._stepper
+        if _BAD_LOSS in votes.values():
+            bad = [call for call, value in calls if not math.isfinite(value)]
+            case = self._case(BAD_LOSS, bad[0]) if bad else None
+            is_proven = True
+        else:
+            cases = [self._case(BAD_GRADIENT, call) for call, _ in calls]
+            case = self._detective.first_bad_gradient(cases) if self._should_probe() else None
+            is_proven = any(self._ranks.poll(case is not None).values())
+            if not is_proven and not stepper.has_collapsed():
+                stepper.skip(lower_scale=True)
+                self._onset = []
+                return loss  # an overflow, which is how a GradScaler finds its scale
+            case = case if is_proven else cases[-1]
+
+        stepper.skip(lower_scale=not is_proven)
+        calls[0][0].buffers_before.restore()
+        self._investigate_together(case, [] if is_proven else [call for call, _ in calls])
+        # A watchdog with a group names the ranks that give it a bad value.
+        is_bystander = case is None and self._watchdog is not None and self._watchdog._vote
+        return loss if is_bystander or not math.isfinite(loss) else math.nan
+
+    def _should_probe(self) -> bool:
+        if self._stepper.scaler and self._stepper.has_stepped:
+            return True  # nothing else tells a bad sample from an overflow
+        return self._stepper.has_collapsed() and self._detective.budget.can_pay()
+
+    def _investigate_together(self, case: Case | None, suspects: list[Call]) -> None:
+        """`case` is None on a rank that is not at fault. `suspects` are given if any may be."""
+        ranks, casebook = self._ranks, self._casebook
+        directories = [casebook.directory, *ranks.share(casebook.directory)]
+        finding = None
+        if case:
+            finding = case.exhibit.annotate(self._detective.investigate(case))
+            finding = replace(finding, step=self._step, rank=ranks.rank)
+            if suspects and finding.verdict == "inconclusive":
+                finding = _spread(finding, suspects, len(ranks.members))
+            directory = next(filter(None, directories), None)
+            finding = casebook.save(finding, case.exhibit.batch, case.conditions, directory)
+        findings = _pooled([it for it in ranks.share(finding) if it])
+        for finding in findings:
+            casebook.record(finding, to_sinks=ranks.rank == ranks.members[0])
+        self._onset = self._onset or findings
+
+    def _case(self, failure: Failure, call: Call) -> Case:
+        optimizer = self._stepper.optimizer
+        return Case(failure, call.exhibit, call.conditions, self._good, self._first_loss, optimizer)
+
+    def _feed_watchdog(self, loss: float, step: int) -> None:
+        if self._watchdog is None:
+            return
+        try:
+            self._watchdog.update(loss, step, TAG)
+        except NonFiniteLossError as error:
+            for finding in self._onset:
+                error.add_note(str(finding))
+            raise
+
+
+def _spread(finding: Finding, calls: list[Call], rank_count: int) -> Finding:
+    """For a bad gradient that could have come from any batch of the step, on any rank."""
+    batch = tuple(index for call in calls for index in call.exhibit.origin.indices)
+    if rank_count == 1:
+        return replace(finding, batch=batch)
+    reason = f"{finding._reason} Any rank may be at fault; this is rank {finding.rank}'s batch."
+    return replace(finding, batch=batch, rank=None, _reason=reason)
+
+
+def _pooled(findings: list[Finding]) -> list[Finding]:
+    """Bad weights make all ranks fail, and are nobody's fault in particular."""
+    shared = [finding for finding in findings if finding.verdict in ("weights", "optimizer")]
+    return [replace(shared[0], rank=None)] if shared and len(findings) > 1 else findings
+
+
+def _require(holds: bool, name: str, expected: str, value: object) -> None:
+    if not holds:
+        raise TypeError(f"{name} must be {expected}, got {describe_value(value)}")

@@ -1,0 +1,119 @@
+"""Which samples of a failing batch are guilty. Pure: it only asks whether a line-up fails.
+
+The batch's samples are numbered from 0, and samples from outside it continue the count. A line-up
+lists the samples of a trial batch. It keeps the batch's size, with stand-ins for whoever is left
+out, because a sample alone may fail for that reason only (BatchNorm) or stop failing (padding).
+
+A sample is named only if stand-ins that pass by themselves fail once it joins them. Halving finds
+one among n in 2 log2(n) trials, and finds several as surely as one.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+Lineup: TypeAlias = tuple[int, ...]
+
+#: How many of the batch's own samples are tried, one by one, as the stand-in for all the others.
+_SINGLES = 8
+
+
+class Unbuildable(Exception):
+    """These samples cannot be made into a batch, which says nothing about any one of them."""
+
+
+class OutOfBudget(Exception):
+    """No more trials may be run."""
+
+
+@dataclass
+class Isolation:
+    #: For each culprit, a line-up that fails because of it alone.
+    proofs: dict[int, Lineup] = field(default_factory=dict)
+    #: The batch without the culprits, if that was seen to pass.
+    rest: Lineup | None = None
+    #: How many different samples were tried as stand-ins, if none of them ever passed.
+    all_failed: int = 0
+
+
+def isolate(size: int, fails: Callable[[Lineup], bool], outsiders: Iterable[Lineup]) -> Isolation:
+    """`outsiders` are groups of samples that may be healthy. The batch's own are tried next."""
+    known: dict[Lineup, bool] = {}
+
+    def remembered(lineup: Lineup) -> bool:
+        if lineup not in known:
+            known[lineup] = fails(lineup)
+        return known[lineup]
+
+    result = Isolation()
+    tried: set[int] = set()
+    for stand_ins in (*outsiders, *_insiders(size)):
+        search = _Search(size, remembered, stand_ins)
+        try:
+            if remembered(search.lineup(())):
+                tried.update(stand_ins)
+                continue
+            search.run(result)
+        except Unbuildable:
+            continue
+        except OutOfBudget:
+            if not result.proofs:
+                raise
+            break
+        if result.rest:
+            break
+    if all(known.values()):
+        result.all_failed = len(tried)
+    return result
+
+
+def _insiders(size: int) -> Iterator[Lineup]:
+    if size > 2:
+        yield tuple(range(size // 2))
+        yield tuple(range(size // 2, size))
+    if size > 1:
+        yield from ((sample,) for sample in range(0, size, -(-size // _SINGLES)))
+
+
+class _Search:
+    def __init__(self, size: int, fails: Callable[[Lineup], bool], stand_ins: Lineup) -> None:
+        self._size = size
+        self._fails = fails
+        self._stand_ins = stand_ins
+
+    def lineup(self, present: Iterable[int], stand_ins: Lineup = ()) -> Lineup:
+        """Everyone keeps their place, and with it their dropout mask."""
+        kept, others = set(present), stand_ins or self._stand_ins
+        return tuple(i if i in kept else others[i % len(others)] for i in range(self._size))
+
+    def run(self, result: Isolation) -> None:
+        suspects = [i for i in range(self._size) if i not in self._stand_ins]
+        for culprit in self._culprits([i for i in suspects if i not in result.proofs]):
+            result.proofs[culprit] = self.lineup([culprit])
+        rest = self.lineup(i for i in range(self._size) if i not in result.proofs)
+        if result.proofs and not self._fails(rest):
+            result.rest = rest
+
+    def _culprits(self, suspects: Sequence[int]) -> Iterator[int]:
+        for half in (suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]):
+            if half and self._fails(self.lineup(half)):
+                if len(half) > 1:
+                    yield from self._culprits(half)
+                elif self._is_confirmed(half[0]):
+                    yield half[0]
+
+    def _is_confirmed(self, suspect: int) -> bool:
+        if self._stand_ins[0] >= self._size:
+            return self._size == 1 or self._is_not_mere_absence(suspect)
+        # The batch's own samples have failed together before, so the stand-ins may be accomplices.
+        if self._fails((suspect,) * self._size):
+            return True
+        halves = self._stand_ins[::2], self._stand_ins[1::2]
+        return all(half and self._fails(self.lineup([suspect], half)) for half in halves)
+
+    def _is_not_mere_absence(self, suspect: int) -> bool:
+        """The stand-in that it displaced may have been hiding a fault, by being the longest."""
+        others = list(self.lineup(()))
+        del others[suspect]
+        refilled = (*others[:suspect], others[suspect - 1], *others[suspect:])
+        return not self._fails(refilled) or not self._fails(tuple(others))

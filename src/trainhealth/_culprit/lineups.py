@@ -1,0 +1,152 @@
+"""Making trial batches for `isolation`, and turning its answer into dataset indices.
+
+There are two ways to make one, and each is blind where the other sees:
+
+- Load the samples again and collate them anew. Padding and stated lengths stay consistent, and a
+  sample's index is beyond doubt; but a random crop comes out differently.
+- Rearrange the rows of the real batch. That keeps the very data, but a row tells its index only if
+  `collate_fn` keeps the order.
+"""
+
+import random
+from collections.abc import Callable, Sized
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from .batches import placed_like, row_count, same, take_rows, tensors
+from .exhibit import Exhibit
+from .failure import Failure, is_out_of_memory
+from .isolation import Isolation, Lineup, Unbuildable, isolate
+from .tracking import as_index
+from .workers import Keys, Refetcher
+
+_FETCHES = 3
+_MIN_OUTSIDERS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    """What one way of making line-ups found."""
+
+    isolation: Isolation
+    build: Callable[[Lineup], Any]
+    #: The key of each member of the batch, or None if members are rows of unknown origin.
+    keys: Keys | None
+    #: Whether the evidence is from samples loaded anew that differ from the real batch.
+    is_indirect: bool = False
+
+
+class Lineups:
+    def __init__(
+        self,
+        exhibit: Exhibit,
+        good: Exhibit | None,
+        refetcher: Refetcher | None,
+        fails: Callable[[Any], bool],
+    ) -> None:
+        self._exhibit = exhibit
+        self._keys = exhibit.origin.keys or ()
+        self._refetcher = refetcher
+        self._fails = fails
+        self._outsiders = outsiders(exhibit, good)
+
+    def search(self) -> Search | None:
+        """The most telling result, or None if the batch cannot be taken apart."""
+        first = self._anew(self._keys, 0) if self._refetcher else None
+        if first is not None and same(first, self._exhibit.batch):
+            return self._by_samples(0)
+        by_rows = self._by_rows(first)
+        if by_rows and by_rows.keys and by_rows.isolation.rest:
+            return by_rows
+        for seed in range(_FETCHES if self._refetcher else 0):
+            batch = self._anew(self._keys, seed)
+            if batch is not None and self._fails(batch):
+                by_samples = self._by_samples(seed, is_indirect=True)
+                if by_samples.isolation.proofs or not by_rows:
+                    return by_samples
+                break
+        return by_rows
+
+    def fails_at_this_size_only(self) -> bool:
+        """Whether healthy samples fail too when there are as few as in this batch."""
+        size, healthy = len(self._keys), next(iter(self._outsiders), ())
+        if not 0 < size < len(healthy):
+            return False
+        few, many = self._anew(healthy[:size], 0), self._anew(healthy, 0)
+        return few is not None and many is not None and self._fails(few) and not self._fails(many)
+
+    def _anew(self, keys: Keys, seed: int) -> Any:
+        batch = self._refetcher.build(keys, seed) if self._refetcher else None
+        return None if isinstance(batch, Failure) else placed_like(batch, self._exhibit.batch)
+
+    def _by_samples(self, seed: int, *, is_indirect: bool = False) -> Search:
+        everyone, groups = list(self._keys), []
+        for group in self._outsiders:
+            groups.append(tuple(range(len(everyone), len(everyone) + len(group))))
+            everyone += group
+
+        def build(lineup: Lineup) -> Any:
+            if (batch := self._anew([everyone[i] for i in lineup], seed)) is None:
+                raise Unbuildable
+            return batch
+
+        isolation = isolate(len(self._keys), partial(self._try, build), groups)
+        return Search(isolation, build, self._keys, is_indirect)
+
+    def _by_rows(self, anew: Any) -> Search | None:
+        batch = self._exhibit.batch
+        lengths = {len(tensor) for tensor in tensors(batch).values() if tensor.ndim}
+        size = row_count(batch) or (len(self._keys) if len(self._keys) in lengths else 0)
+        if size < 2:
+            return None
+        build = partial(take_rows, batch, size=size)
+        isolation = isolate(size, partial(self._try, build), ())
+        has_keys = size == len(self._keys) and self._rows_are_in_order(anew)
+        return Search(isolation, build, self._keys if has_keys else None)
+
+    def _try(self, build: Callable[[Lineup], Any], lineup: Lineup) -> bool:
+        try:
+            return self._fails(build(lineup))
+        except Exception as error:
+            if is_out_of_memory(error):  # long stand-ins in a batch that was sized for short ones
+                raise Unbuildable from error
+            raise
+
+    def _rows_are_in_order(self, anew: Any) -> bool:
+        if not (self._refetcher and self._exhibit.is_faithful()):
+            return False
+        if self._refetcher.stacks:
+            return True
+        size = len(self._keys)
+        turned = [*range(1, size), 0]
+        rotated = self._anew([self._keys[row] for row in turned], 0)
+        if anew is None or not same(take_rows(anew, turned, size), rotated):
+            return False
+        # A stable sort passes that test if the new lengths all tie. The real ones would be sorted.
+        again = tensors(anew)
+        for path, real in tensors(self._exhibit.batch).items():
+            if real.shape == (size,) and not same(real, again.get(path)):
+                values = real.tolist()
+                if values in (sorted(values), sorted(values, reverse=True)):
+                    return False
+        return True
+
+
+def outsiders(exhibit: Exhibit, good: Exhibit | None) -> list[Keys]:
+    """Groups of samples to stand in for the batch's own: known to be good, or picked at random."""
+    indices = exhibit.origin.indices
+    if not indices:
+        return []
+    dataset = exhibit.loader.dataset
+    if good and good.origin.keys and good.loader.dataset is dataset:
+        own = set(map(repr, indices))
+        if others := [key for key in good.origin.keys if repr(as_index(key)) not in own]:
+            return [others]
+    if not isinstance(dataset, Sized) or not all(isinstance(index, int) for index in indices):
+        return []
+    size = len(indices)
+    count = size * max(2, _MIN_OUTSIDERS // size)
+    picked = random.Random(0).sample(range(len(dataset)), min(count + size, len(dataset)))
+    others = [index for index in picked if index not in indices][:count]
+    return [others[start : start + size] for start in range(0, len(others), size)]

@@ -1,0 +1,114 @@
+"""Modules: their names, their devices, and undoing what a forward pass does to them."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from .._text import quoted
+from .conditions import OwnGenerators
+
+#: Copying larger buffers at each step would show in its time. They are tables, not statistics.
+STEP_BUFFER_LIMIT = 2**18
+#: And a second copy of these might not fit in memory.
+_REPLAY_BUFFER_LIMIT = 2**26
+
+
+def devices_of(model: nn.Module | None) -> tuple[str, ...]:
+    """The devices whose generators a forward pass may use."""
+    found = set()
+    if model is not None:
+        found = {tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())}
+    if torch.cuda.is_initialized():
+        found.add(torch.device("cuda", torch.cuda.current_device()))
+    return tuple(str(device) for device in found if device.type not in ("cpu", "meta"))
+
+
+class Names:
+    """Modules' names as the author of the model knows them, without DDP's or compile's prefix.
+
+    The model itself is "". A module outside it, such as a criterion, goes by its class.
+    """
+
+    def __init__(self, model: nn.Module | None) -> None:
+        self.modules: dict[nn.Module, str] = {}
+        if model is not None:
+            self.add(model, "")
+
+    def add(self, module: nn.Module, name: str) -> None:
+        if module not in self.modules:
+            self.modules[module] = name
+            is_ddp = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+            for key, child in module.named_children():
+                is_wrapped = is_ddp or key in ("_orig_mod", "_checkpoint_wrapped_module")
+                self.add(child, name if is_wrapped else joined(name, key))
+
+    def parameters(self) -> list[tuple[str, str, nn.Parameter]]:
+        """Each parameter after its module's name and its own."""
+        return [
+            (name, key, parameter)
+            for module, name in self.modules.items()
+            for key, parameter in module._parameters.items()
+            if parameter is not None and not nn.parameter.is_lazy(parameter)
+        ]
+
+
+def joined(module: str, key: str) -> str:
+    return f"{module}.{key}" if module else key
+
+
+def place(module: str | None) -> str:
+    """Where something happened, for a message."""
+    if module is None:
+        return "loss_fn, outside any module"
+    return quoted(module) if module else "the model's own forward()"
+
+
+class Buffers:
+    """A copy of the modules' buffers. Making it never waits for a GPU."""
+
+    def __init__(self, modules: Iterable[nn.Module], limit: int) -> None:
+        self._slots = [
+            (module._buffers, key, buffer)
+            for module in modules
+            for key, buffer in module._buffers.items()
+            if type(buffer) is torch.Tensor
+            and buffer.layout == torch.strided
+            and buffer.numel() <= limit
+            and 0 not in buffer.stride()  # an expanded constant cannot be written to
+        ]
+        # Through `.data`, since a buffer whose version changes breaks a pending backward pass.
+        groups = defaultdict(list)
+        for _, _, buffer in self._slots:
+            groups[buffer.device, buffer.dtype].append(buffer.data)
+        self._pairs = [(live, list(map(torch.empty_like, live))) for live in groups.values()]
+        for live, saved in self._pairs:
+            torch._foreach_copy_(saved, live)
+
+    def restore(self) -> None:
+        for live, saved in self._pairs:
+            torch._foreach_copy_(live, saved)
+        for slots, key, buffer in self._slots:
+            # One that has changed shape is a cache, and its module remembers the new size.
+            if getattr(slots.get(key), "shape", None) == buffer.shape:
+                slots[key] = buffer
+
+
+class ModuleState:
+    """All that a forward pass commonly changes: buffers, attributes and private generators."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        # A lazy module's first forward pass cannot be undone.
+        ready = [module for module in modules if not hasattr(module, "_initialize_hook")]
+        self._dicts = [(live, dict(live)) for m in ready for live in (vars(m), m._buffers)]
+        self._buffers = Buffers(ready, _REPLAY_BUFFER_LIMIT)
+        self._generators = OwnGenerators(ready)
+
+    def restore(self) -> None:
+        for live, saved in self._dicts:
+            live.clear()
+            live.update(saved)
+        self._buffers.restore()
+        self._generators.restore()

@@ -1,0 +1,171 @@
+"""The file of a saved finding. It holds only what `torch.load(weights_only=True)` accepts.
+
+Format 1 is a dict:
+
+- "format": "trainhealth.finding", "version": 1.
+- "finding": the fields of the `Finding`.
+- "batch": the batch as dicts, lists, tuples and CPU tensors; None if it could not be loaded.
+- "forms": a `(path, form)` pair for each part of the batch that was something else: a tensor's
+  device, "numpy", "numpy scalar", or a container's class as "module:name".
+- "random": the states of "python", "numpy" and, by device, "torch"; None if there is no batch.
+- "autocast": the name of the dtype, by type of device.
+"""
+
+import dataclasses
+import functools
+import os
+import sys
+from collections import UserDict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._atomic import replacing
+from .._paths import StrPath, local_path, remote_filesystem
+from .batches import Path, children
+from .conditions import Conditions, RandomState
+
+_FORMAT = "trainhealth.finding"
+_VERSION = 1
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def write(path: str, finding: Any, batch: Any, conditions: Conditions | None) -> None:
+    forms: dict[Path, str] = {}
+    fields = {field.name: getattr(finding, field.name) for field in dataclasses.fields(finding)}
+    del fields["path"]
+    content = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "finding": _plain({name.lstrip("_"): value for name, value in fields.items()}, {}),
+        "batch": _plain(batch, forms),
+        "forms": list(forms.items()),
+        "random": None,
+        "autocast": {},
+    }
+    if conditions:
+        state = conditions.random
+        numpy = _without_arrays(state.numpy)
+        content["random"] = {"python": state.python, "numpy": numpy, "torch": state.torch}
+        content["autocast"] = {
+            kind: str(dtype).removeprefix("torch.") for kind, dtype in conditions.autocast.items()
+        }
+    with replacing(path) as file:
+        torch.save(content, file)
+
+
+def _without_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _without_arrays(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def _plain(node: Any, forms: dict[Path, str], path: Path = ()) -> Any:
+    if type(node) in _PLAIN or (type(node) is bytes and node):
+        return node
+    if isinstance(node, torch.Tensor):
+        if node.device.type != "cpu":
+            forms[path] = str(node.device)
+        # A copy, since a view would be saved with all that it is a view of.
+        return node.detach().to("cpu", copy=True).as_subclass(torch.Tensor)
+    if isinstance(node, np.ndarray | np.generic):
+        if node.dtype.kind not in "biufc":
+            return _plain(node.tolist(), forms, path)
+        forms[path] = "numpy" if isinstance(node, np.ndarray) else "numpy scalar"
+        return torch.from_numpy(np.array(node, dtype=node.dtype.newbyteorder("=")))
+
+    parts = dict(enumerate(node)) if isinstance(node, list | tuple) else children(node)
+    if parts is None:
+        return str(node)
+    if type(node) not in (dict, list, tuple):
+        forms[path] = f"{type(node).__module__}:{type(node).__qualname__}"
+    keys = [key if type(key) in _PLAIN else str(key) for key in parts]
+    values = [_plain(v, forms, (*path, k)) for k, v in zip(keys, parts.values(), strict=True)]
+    if isinstance(node, list | tuple):
+        return values if isinstance(node, list) else tuple(values)
+    return dict(zip(keys, values, strict=True))
+
+
+def _read(path: StrPath) -> dict[str, Any]:
+    name = local_path(path)
+    filesystem, name = remote_filesystem(path) if name is None else (None, name)
+    with filesystem.open(name, "rb") if filesystem else open(name, "rb") as file:
+        try:
+            content = torch.load(file, weights_only=True, map_location="cpu")
+        except Exception as error:
+            raise ValueError(
+                f"{os.fsdecode(path)} is not a saved finding, or is damaged"
+            ) from error
+    if not isinstance(content, dict) or content.get("format") != _FORMAT:
+        raise ValueError(f"{os.fsdecode(path)} is not a saved finding")
+    if content["version"] > _VERSION:
+        raise ValueError(
+            f"{os.fsdecode(path)} has format version {content['version']}, and this trainhealth "
+            f"reads up to version {_VERSION}: upgrade trainhealth"
+        )
+    return content
+
+
+def read_fields(path: StrPath) -> dict[str, Any]:
+    sentences = ("symptom", "message", "source", "reason")
+    fields = _read(path)["finding"]
+    renamed = {f"_{name}" if name in sentences else name: it for name, it in fields.items()}
+    return {**renamed, "path": os.fsdecode(path)}
+
+
+def replay(path: StrPath, loss_fn: Callable[[Any], Any]) -> Any:
+    content = _read(path)
+    if content["random"] is None:
+        raise ValueError(
+            "There is no batch to replay: index the dataset with the finding's samples"
+        )
+    batch = _revived(content["batch"], dict(content["forms"]))
+    random = content["random"]
+    present = {name: state for name, state in random["torch"].items() if _is_present(name)}
+    state = RandomState(random["python"], random["numpy"], present)
+    autocast = {k: getattr(torch, v) for k, v in content["autocast"].items() if _is_present(k)}
+    before = RandomState.capture(present)
+    try:
+        state.restore()
+        with Conditions(state, autocast, torch.is_grad_enabled()).applied():
+            return loss_fn(batch)
+    finally:
+        before.restore()
+
+
+def _is_present(name: str) -> bool:
+    device = torch.device(name)
+    return bool((device.index or 0) < torch.get_device_module(device).device_count())
+
+
+def _revived(node: Any, forms: dict[Path, str], path: Path = ()) -> Any:
+    form = forms.get(path)
+    if isinstance(node, torch.Tensor):
+        if form in ("numpy", "numpy scalar"):
+            return node.numpy() if form == "numpy" else node.numpy()[()]
+        return node.to(form) if form and _is_present(form) else node
+    if isinstance(node, dict):
+        node = {key: _revived(part, forms, (*path, key)) for key, part in node.items()}
+    elif isinstance(node, list | tuple):
+        node = type(node)(_revived(part, forms, (*path, i)) for i, part in enumerate(node))
+    return _as_class(node, form) if form else node
+
+
+def _as_class(parts: Any, form: str) -> Any:
+    """Only classes that are plain holders of data, from modules that are already imported."""
+    module, _, name = form.partition(":")
+    cls: Any = functools.reduce(
+        lambda owner, key: getattr(owner, key, None), name.split("."), sys.modules.get(module)
+    )
+    if not isinstance(cls, type):
+        return parts
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return tuple.__new__(cls, parts)
+    if not (issubclass(cls, UserDict) or dataclasses.is_dataclass(cls)):
+        return parts
+    instance = object.__new__(cls)
+    for key, part in ({"data": parts} if issubclass(cls, UserDict) else parts).items():
+        object.__setattr__(instance, key, part)
+    return instance
