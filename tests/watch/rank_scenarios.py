@@ -82,7 +82,7 @@ record("silent", [1.0] * (1 if RANK == 0 else 2), timeout=2)
 dist.barrier()
 record("never came", [1.0] if RANK else [], timeout=1)
 dist.barrier()
-if RANK == 0:
+if RANK == 0:  # so that all ranks have connected as many watchdogs
     record("came too late", [1.0], timeout=1)
 dist.barrier()
 

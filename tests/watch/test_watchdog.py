@@ -166,6 +166,13 @@ def test_the_run_is_the_directory_of_a_writer_that_is_still_alive(tmp_path):
     assert list(read_texts(tmp_path / "a")) == ["alerts/divergence/text_summary"]
 
 
+def test_a_finding_goes_the_way_of_any_alert(logged):
+    alerts = []
+    Watchdog(alerts=[alerts.append])._emit("finding", "loss", 3, "Sample 17.")
+    assert [(alert.kind, alert.step) for alert in alerts] == [("finding", 3)]
+    assert logged()[0].startswith("Sample 17.")
+
+
 def test_a_failing_sink_stops_neither_training_nor_the_other_sinks(logged):
     alerts = []
     watchdog = Watchdog(1, alerts=[lambda alert: 1 / 0, alerts.append])

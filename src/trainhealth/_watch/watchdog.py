@@ -176,7 +176,8 @@ class Watchdog:
             self._stop(*fatal)
 
     def _stop(self, verdict: Verdict, *others: Verdict) -> NoReturn:
-        error = error_for(verdict, self._herald.feeders())
+        # What one rank's writer knows stays out of an error that must be the same on all.
+        error = error_for(verdict, () if self._vote else self._herald.feeders())
         for other in others:
             error.add_note(f"Also: {other.message}")
         self._announce("stopped", verdict, str(error))
