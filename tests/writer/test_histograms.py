@@ -56,8 +56,8 @@ def test_bad_elements_are_counted_and_left_out(anywhere, histogram, writer, dtyp
 
 @pytest.mark.parametrize(
     "dtype",
-    [torch.bool, torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32]
-    + [torch.int64, torch.uint64, torch.float8_e4m3fn, torch.float8_e4m3fnuz],
+    [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
+    + [torch.bool, torch.float8_e4m3fn, torch.float8_e4m3fnuz],
 )
 def test_every_other_torch_dtype(anywhere, histogram, dtype):
     assert_is_torchs(histogram(torch.tensor([0, 1, 1]).to(dtype)), [0, 1, 1])

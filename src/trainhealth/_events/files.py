@@ -117,6 +117,9 @@ class RemoteFile:
         try:
             filesystem.pipe_file(path, data)
         except FileNotFoundError:  # SFTP and the like have real directories
+            top = directory[: f"{directory}/".index("/", 1)]
+            if not filesystem.exists(top):  # `makedirs` would go so far as to create a bucket
+                raise
             filesystem.makedirs(directory, exist_ok=True)
             filesystem.pipe_file(path, data)
         self._name = self._purge_step = None

@@ -8,6 +8,7 @@ through a deque, and each counter has one writer.
 import errno
 import time
 from collections import defaultdict, deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -40,12 +41,13 @@ class _Backlog:
 
 
 class Spool:
-    def __init__(self, destination: Destination, purge_step: int | None) -> None:
+    def __init__(self, destination: Destination) -> None:
         self._destination = destination
-        self._purge_step = purge_step
+        self._purge_step: int | None = None
         self._pace = destination.pace()
         self._batch_bytes = _REMOTE_BATCH_BYTES if destination.remote else _BATCH_BYTES
         self._incoming: deque[tuple[str, bytes]] = deque()
+        self._sorting = False  # while records are in neither the deque nor a backlog
         self._files: dict[str, EventFile] = {}
         self._backlogs: dict[str, _Backlog] = {}
         self._warned: set[object] = set()
@@ -58,9 +60,16 @@ class Spool:
         self.busy_since: float | None = None
         self.failing = False
 
-    def open(self) -> None:
-        """Create the root's file at once, or raise. Only before the first `write`."""
-        self._file("").append(b"")
+    def open(self, purge_step: int | None) -> None:
+        """Create the root's file on the caller's thread, so that a wrong directory is an error."""
+        self._purge_step = purge_step
+        try:
+            self._file("").append(b"")
+        except Exception as error:
+            message = f"Cannot write events to {quoted(self._destination.root)}: {_reason(error)}"
+            code = getattr(error, "errno", None)
+            kind = ImportError if isinstance(error, ImportError) else OSError
+            raise (OSError(code, message) if code else kind(message)) from error
 
     # For the producers.
 
@@ -68,8 +77,8 @@ class Spool:
         if self.accepted - self._retired > BUFFER_BYTES + reserve and self.broken:
             self._refused += 1
             return
-        self._incoming.append((run, record))
         self.accepted += len(record) + _OVERHEAD
+        self._incoming.append((run, record))
 
     # For any thread.
 
@@ -79,7 +88,12 @@ class Spool:
 
     @property
     def empty(self) -> bool:
-        return not self._incoming and not self._backlogs
+        return not (self._incoming or self._sorting or self._backlogs)
+
+    @property
+    def ended(self) -> bool:
+        """Whether nothing has happened since `end`."""
+        return self.empty and not self._files
 
     @property
     def hung(self) -> bool:
@@ -105,6 +119,13 @@ class Spool:
             self._warned.add(cause)
             log.warning("%s", message)
 
+    def warn_of_delay(self, cause: object, reason: str) -> None:
+        self.warn_once(
+            cause,
+            f"Cannot write events to {quoted(self._destination.root)}: {reason}. "
+            f"Training goes on; up to {BUFFER_BYTES >> 20} MB of events wait for the file system.",
+        )
+
     # For the background thread.
 
     def write(self, urgency: Urgency) -> None:
@@ -113,7 +134,9 @@ class Spool:
             time.monotonic(), urgency, self.accepted - self._retired
         ):
             return
+        self._sorting = True
         self._sort_incoming()
+        self._sorting = False
         errors = [error for run in list(self._backlogs) if (error := self._write_run(run))]
         if errors:
             self._pace.failed(time.monotonic())
@@ -121,11 +144,14 @@ class Spool:
             log.info("Writing to %s works again.", quoted(self._destination.root))
         self.failing = bool(errors)
         for error in errors:
-            self.warn_once(
-                getattr(error, "errno", None) or type(error),
-                f"Cannot write events to {quoted(self._destination.root)}: {_reason(error)}. "
-                f"Training goes on; up to {BUFFER_BYTES >> 20} MB of events wait for a retry.",
-            )
+            self.warn_of_delay(getattr(error, "errno", None) or type(error), _reason(error))
+
+    def end(self) -> None:
+        """Give up what `write` left over. Later records go to new files, and purge nothing."""
+        for backlog in self._backlogs.values():
+            self._abandoned += _unwritten(backlog)
+            self._retired += _weight(backlog.batch) + _weight(backlog.records)
+        self._backlogs, self._files, self._purge_step, self.failing = {}, {}, None, False
 
     def _sort_incoming(self) -> None:
         by_run = defaultdict(list)
@@ -142,10 +168,9 @@ class Spool:
         backlog = self._backlogs[run]
         while backlog.batch or backlog.records:
             backlog.batch = backlog.batch or _take(backlog.records, self._batch_bytes)
-            data = b"".join(backlog.batch)
             self.busy_since = time.monotonic()
             try:
-                backlog.file.append(data)
+                backlog.file.append(b"".join(backlog.batch))
             except Exception as error:  # remote file systems raise their own kinds
                 if not (run and getattr(error, "errno", None) in _HOPELESS):
                     return error
@@ -153,7 +178,7 @@ class Spool:
                 self.warn_once("name", f"Cannot create the run {quoted(run)}: {_reason(error)}.")
             finally:
                 self.busy_since = None
-            self._retired += len(data) + _OVERHEAD * len(backlog.batch)
+            self._retired += _weight(backlog.batch)
             backlog.batch = []
         del self._backlogs[run]
         return None
@@ -177,6 +202,10 @@ def _take(records: deque[bytes], limit: int) -> list[bytes]:
     sizes = accumulate(map(len, records))
     count = next((index + 1 for index, size in enumerate(sizes) if size >= limit), len(records))
     return [records.popleft() for _ in range(count)]
+
+
+def _weight(records: Collection[bytes]) -> int:
+    return sum(map(len, records)) + _OVERHEAD * len(records)
 
 
 def _unwritten(backlog: _Backlog) -> int:

@@ -33,6 +33,7 @@ from .._values.tensors import Unusable, describe, explain
 from .._watch.watchdog import Watchdog
 from .charts import tag_text
 from .feed import Feed
+from .ledger import read_state
 from .recorder import Recorder
 from .scribe import SubRun
 
@@ -126,7 +127,7 @@ class BaseWriter(tensorboard.SummaryWriter):
     @property
     def events_lost(self) -> int:
         """How many events were given up because the file system could not take them."""
-        return self._recorder.outlet.lost
+        return self._recorder.pump.spool.lost
 
     @property
     def _watchdog(self) -> Watchdog | None:
@@ -136,7 +137,7 @@ class BaseWriter(tensorboard.SummaryWriter):
     def flush(self) -> None:
         """Wait for the values on a GPU, write everything, and raise a verdict that is due."""
         self._recorder.settle()
-        self._recorder.outlet.flush(Urgency.FLUSH)
+        self._recorder.pump.flush(Urgency.FLUSH)
         self._feed.check()
 
     @eager
@@ -171,9 +172,10 @@ class BaseWriter(tensorboard.SummaryWriter):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state_dict()`, or from the "trainhealth" key of saved metadata."""
-        self._recorder.load_state_dict(state)
+        saved = read_state(state)  # first, so that a wrong state changes nothing
         if self._watchdog and state.get("watchdog"):
             self._watchdog.load_state_dict(state["watchdog"])
+        self._recorder.restore(saved)
 
     @eager
     def save_metadata(self, path: StrPath, metadata: object = None) -> None:

@@ -4,7 +4,7 @@ import math
 from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from .._counts import KINDS, Counts, Kind
 from .._events.census import Census
@@ -80,6 +80,9 @@ class History:
             raise
 
 
+Saved: TypeAlias = tuple[dict[str, Tally], dict[str, History]]
+
+
 class Ledger:
     def __init__(self, on_full: Callable[[str], None]) -> None:
         """`on_full` is called with the first tag that is past the limit."""
@@ -123,20 +126,19 @@ class Ledger:
             },
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace everything, or raise ValueError and change nothing."""
-        try:
-            if state["version"] > FORMAT_VERSION:
-                raise ValueError(f"its version, {state['version']}, needs a newer trainhealth")
-            tallies = {tag: _tally(tag, saved) for tag, saved in state["counts"].items()}
-            histories = {
-                tag: History(saved["steps"], saved["values"])
-                for tag, saved in state["histories"].items()
-            }
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            cause = f"it has no key {error}" if isinstance(error, KeyError) else error
-            raise ValueError(f"Cannot load this as a SummaryWriter's state: {cause}.") from None
-        self.tallies, self.histories = tallies, histories
+
+def read_state(state: Mapping[str, Any]) -> Saved:
+    """Undo `Ledger.state_dict`, or raise ValueError."""
+    try:
+        if state["version"] > FORMAT_VERSION:
+            raise ValueError(f"its version, {state['version']}, needs a newer trainhealth")
+        return (
+            {tag: _tally(tag, saved) for tag, saved in state["counts"].items()},
+            {tag: History(it["steps"], it["values"]) for tag, it in state["histories"].items()},
+        )
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        cause = f"it has no key {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"Cannot load this as a SummaryWriter's state: {cause}.") from None
 
 
 def _tally(tag: str, saved: Mapping[str, Any]) -> Tally:

@@ -1,51 +1,57 @@
 """A writer's one background thread, and every way of waiting for it.
 
-The thread polls for late values and writes the spool. It makes no CUDA call, sleeps when there is
-nothing to do, and is the only thread that a file system can hang: each wait here has a time limit.
+The thread polls for late values and writes the spool. It makes no CUDA call, and is the only thread
+that a file system can hang: each wait here has a time limit.
+
+It lives while there is work: whoever adds work and finds `_duty` unheld starts it, and it looks for
+work once more after letting `_duty` go. No state is "closed", so a value that races with `close`,
+from another thread or around a signal handler, simply goes to the next file.
 """
 
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
 
 from .._events.destination import Destination
 from .._events.pace import Urgency
-from .._events.spool import BUFFER_BYTES, Spool
+from .._events.spool import Spool
+from .._log import log
 from .._text import printable, quoted
+from . import lifecycle
 
 _TICK_SECONDS = 0.02
+_LINGER_SECONDS = 10.0
 # A caller in a tight loop leaves the thread one turn at the GIL every 5 ms, and a write takes
 # several turns. So after this many bytes, the caller steps aside for a tick at most.
 _STEP_ASIDE_BYTES = 1 << 19
 
 
-class _Request(NamedTuple):
+@dataclass(slots=True)
+class _Request:
     urgency: Urgency
-    done: threading.Event
+    closes: bool = False
+    done: threading.Event = field(default_factory=threading.Event)
+    served_by: threading.Thread | None = None
 
 
 class Pump:
-    def __init__(
-        self, destination: Destination, purge_step: int | None, poll: Callable[[], bool]
-    ) -> None:
+    def __init__(self, destination: Destination, poll: Callable[[], bool]) -> None:
         """`poll` moves the late values that have arrived to the spool, and says if more are due."""
-        self.spool = Spool(destination, purge_step)
+        self.spool = Spool(destination)
         self._destination = destination
         self._poll = poll
-        self._requests: SimpleQueue[_Request | None] = SimpleQueue()  # safe in a signal handler
-        self._thread = threading.Thread(target=self._run, name="trainhealth", daemon=True)
-        self._unstarted = [self._thread]  # popping it is atomic, so one caller starts it
-        self._threadless = False
-        self._awake = False
-        self._stopping = False
+        self._requests: SimpleQueue[_Request] = SimpleQueue()  # safe in a signal handler
+        self._duty = threading.Lock()
+        self._on_duty: threading.Thread | None = None
         self._checkpoint = _STEP_ASIDE_BYTES
+        self._reported = 0
 
     def nudge(self) -> None:
         """Call after adding work, holding no lock. Waits only if the caller outruns the disk."""
-        if not self._awake:
-            self._send(None)
+        if not self._duty.locked():
+            self._start()
         if self.spool.accepted > self._checkpoint:
             self._checkpoint = self.spool.accepted + _STEP_ASIDE_BYTES
             if self.spool.broken:
@@ -53,88 +59,108 @@ class Pump:
             if self.spool.full:
                 self.flush(Urgency.NOW)
             else:
-                self._wait(Urgency.ROUTINE, _TICK_SECONDS)
+                self._wait(_Request(Urgency.ROUTINE), _TICK_SECONDS)
 
     def flush(self, urgency: Urgency) -> None:
         """Wait for one attempt to write all that has been put, or until the time is up."""
-        if not self._on_thread() and not self._wait(urgency, self._patience()):
-            self.spool.warn_once(
-                "slow",
-                f"Writing to {quoted(self._destination.root)} takes more than "
-                f"{self._destination.timeout:g} s. Training goes on; up to "
-                f"{BUFFER_BYTES >> 20} MB of events wait for the file system.",
-            )
+        if not self.spool.empty and not self._wait(_Request(urgency), self._patience()):
+            self.spool.warn_of_delay("slow", f"it takes over {self._destination.timeout:g} s")
 
-    def stop(self) -> int:
-        """Write what can be written in time, end the thread, and return how many events are not."""
-        self._stopping = True
-        self._send(None)
-        if self._on_thread():  # the garbage collector can close a writer from here
-            return self.spool.lost
-        if self._thread.is_alive():
-            self._thread.join(self._patience())
-        return self.spool.lost + self.spool.unwritten
+    def close(self) -> None:
+        """Write what can be written in time, end the files and the thread, and report the rest."""
+        if self.spool.ended and not self._duty.locked():
+            return
+        request = _Request(Urgency.NOW, closes=True)
+        finished = self._wait(request, self._patience())
+        if request.served_by and request.served_by is not threading.current_thread():
+            request.served_by.join(self._destination.timeout)
+        missing = self.spool.lost + (0 if finished else self.spool.unwritten)
+        if missing > self._reported:
+            self._reported = missing
+            root = quoted(self._destination.root)
+            log.warning("%s events are unwritten: %s could not take them.", f"{missing:,}", root)
 
     def _patience(self) -> float:
         """What is left of the time-out, which runs from the start of a write that is under way."""
         now = time.monotonic()
         return max(0, (self.spool.busy_since or now) + self._destination.timeout - now)
 
-    def _on_thread(self) -> bool:
-        return threading.current_thread() is self._thread
+    def _wait(self, request: _Request, seconds: float) -> bool:
+        """False if the time ran out."""
+        if seconds or request.closes:  # requests must not pile up behind a hung write
+            self._requests.put(request)
+        if not self._duty.locked():
+            self._start()
+        # The garbage collector or a logging handler can get here on the thread itself.
+        return threading.current_thread() is self._on_duty or request.done.wait(seconds)
 
-    def _wait(self, urgency: Urgency, seconds: float) -> bool:
-        if not seconds or self._on_thread():
-            return False
-        request = _Request(urgency, threading.Event())
-        self._send(request)
-        if self._stopping:  # another thread is closing, and this request may come too late
-            if self._thread.is_alive():
-                self._thread.join(seconds)
-            return not self._thread.is_alive()
-        return request.done.wait(seconds)
+    def _start(self) -> None:
+        lifecycle.cover_exit(remote=self._destination.remote)
+        begun = threading.Event()
+        try:
+            threading.Thread(
+                target=self._run, args=[begun], name="trainhealth", daemon=True
+            ).start()
+        except RuntimeError:  # the interpreter is shutting down, or is out of threads
+            self._serve_inline()
+        else:
+            begun.wait(self._destination.timeout)
 
-    def _send(self, request: _Request | None) -> None:
-        self._awake = True
-        self._requests.put(request)
-        if self._unstarted:
+    def _serve_inline(self) -> None:
+        if self._take_duty():
             try:
-                self._unstarted.pop().start()
-            except IndexError:
-                pass
-            except RuntimeError:  # the interpreter is shutting down, or is out of threads
-                self._threadless = True
-        if self._threadless:
-            self._awake = False
-            self._cycle(self._take(0))
+                self._serve(self._take_requests(0))
+            finally:
+                self._leave_duty()
 
-    def _run(self) -> None:
-        busy = True
-        while True:
-            requests = self._take(_TICK_SECONDS if busy else None)
-            stopping = self._stopping
-            if busy or requests or stopping:  # on waking, first let a batch gather for a tick
-                self._cycle(requests)
-            if stopping:
-                return
-            # Cleared before looking, so that work added meanwhile is either seen or wakes us.
-            self._awake = False
-            self._awake = busy = self._guarded(self._poll) or not self.spool.empty
+    def _run(self, begun: threading.Event) -> None:
+        # The thread takes the duty itself, so an interrupted start cannot leave it held by nobody.
+        alone = self._take_duty()
+        begun.set()
+        if not alone:
+            return
+        try:
+            worked_at = time.monotonic()
+            while time.monotonic() < worked_at + _LINGER_SECONDS:
+                requests = self._take_requests(_TICK_SECONDS)
+                if self._has_work() or requests:
+                    self._serve(requests)
+                    worked_at = time.monotonic()
+                if any(request.closes for request in requests):
+                    break
+        finally:
+            self._leave_duty()
+        if self._has_work() or not self._requests.empty():
+            self._start()
 
-    def _take(self, timeout: float | None) -> list[_Request]:
+    def _take_duty(self) -> bool:
+        if taken := self._duty.acquire(blocking=False):
+            self._on_duty = threading.current_thread()
+        return taken
+
+    def _leave_duty(self) -> None:
+        self._on_duty = None
+        self._duty.release()
+
+    def _take_requests(self, timeout: float) -> list[_Request]:
         requests = []
         try:
             requests.append(self._requests.get(timeout=timeout))
             while True:
                 requests.append(self._requests.get_nowait())
         except Empty:
-            return [request for request in requests if request is not None]
+            return requests
 
-    def _cycle(self, requests: list[_Request]) -> None:
+    def _has_work(self) -> bool:
+        return self._guarded(self._poll) or not self.spool.empty
+
+    def _serve(self, requests: list[_Request]) -> None:
         urgency = max((request.urgency for request in requests), default=Urgency.ROUTINE)
-        self._guarded(self._poll)
-        self._guarded(lambda: self.spool.write(Urgency.NOW if self._stopping else urgency))
+        self._guarded(lambda: self.spool.write(urgency))
+        if any(request.closes for request in requests):
+            self.spool.end()
         for request in requests:
+            request.served_by = self._on_duty
             request.done.set()
 
     def _guarded(self, work: Callable[[], bool | None]) -> bool:

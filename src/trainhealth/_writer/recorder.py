@@ -10,7 +10,7 @@ through on the caller's thread; one that did is delivered by whichever thread ne
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -27,7 +27,8 @@ from .._values.late import Late
 from .._values.tensors import explain
 from . import lifecycle
 from .fifo import CAPACITY, Entry, Fifo
-from .outlet import Outlet
+from .ledger import Saved, read_state
+from .pump import Pump
 from .quiet import QuietLog
 from .resume import abandoned_counters
 from .scribe import Scribe, SubRun
@@ -48,11 +49,11 @@ class Recorder:
     def _reset_flow(self) -> None:
         self._lock = threading.RLock()
         self._fifo = Fifo()
-        self.outlet = Outlet(self.destination, self._poll)
+        self.pump = Pump(self.destination, self._poll)
 
     def start(self, purge_step: int | None) -> None:
         """Create the first file. A copy does not: it waits until it has something to say."""
-        self.outlet.create_first_file(purge_step)
+        self.pump.spool.open(purge_step)
         if purge_step is not None and self.destination.enabled:
             self._purge = (purge_step, abandoned_counters(self.destination.root, purge_step))
             with self._working():
@@ -103,11 +104,10 @@ class Recorder:
         if len(self._fifo) >= CAPACITY:
             self._settle(self._fifo.awaited()[: CAPACITY // 2])
         with self._working():
-            self.outlet.open()  # its thread is the one that notices arrivals
             self._fifo.put(entry)
 
     def _emit(self, run: str, record: bytes, reserve: int) -> None:
-        (self.outlet.pump or self.outlet.open()).spool.put(run, record, reserve)
+        self.pump.spool.put(run, record, reserve)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -119,10 +119,9 @@ class Recorder:
         """What has to be done after working, but not under the lock."""
         if self._scribe.quiet.lines:
             self._scribe.quiet.speak()
-        if pump := self.outlet.pump:
-            pump.nudge()
-            if self._writes_through:
-                pump.flush(lifecycle.urgency())
+        self.pump.nudge()
+        if self._writes_through:
+            self.pump.flush(lifecycle.urgency())
 
     def _poll(self) -> bool:
         """For the background thread, which must get on to its writing whoever has the lock."""
@@ -167,10 +166,10 @@ class Recorder:
         with self._lock:
             yield self._scribe
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def restore(self, saved: Saved) -> None:
         self.settle()
         with self._working():
-            self._scribe.load_state_dict(state)
+            self._scribe.restore(saved)
             # Where the checkpoint knows better than the old files did, correct the counter again.
             (step, counters), self._purge = self._purge, (0, {})
             for (tag, kind), written in counters.items():
@@ -181,7 +180,7 @@ class Recorder:
     def persist(self) -> None:
         """Put everything on disk now, within a bounded time."""
         self.settle(bounded=True)
-        self.outlet.flush(Urgency.NOW)
+        self.pump.flush(Urgency.NOW)
 
     def close(self, ask_device: bool = True) -> None:
         """`ask_device=False` makes no CUDA call: the garbage collector may run on any thread."""
@@ -189,12 +188,7 @@ class Recorder:
         with self._lock:
             self._scribe.quiet.summarize()
         self._scribe.quiet.speak()
-        with self._lock:
-            pump = self.outlet.detach()
-            if self._fifo:  # another thread is still logging
-                self.outlet.open()
-        self.outlet.retire(pump)
-        self._attend()
+        self.pump.close()
 
     # Copies.
 
@@ -213,6 +207,6 @@ class Recorder:
             return Recorder, self._settings, (scribe.ledger.state_dict(), os.getpid())
 
     def __setstate__(self, state: tuple[dict[str, Any], int]) -> None:
-        self._scribe.load_state_dict(state[0])
+        self._scribe.restore(read_state(state[0]))
         if state[1] != os.getpid():
             self.write_through()

@@ -5,7 +5,7 @@ not leave is counted. There are no threads here: the recorder's lock covers ever
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from .._values.histogram import Reading
 from .._values.tensors import TooLarge
 from .charts import Charts
 from .exports import Exports
-from .ledger import MAX_TAGS, OTHER_TAGS, History, Ledger, Tally
+from .ledger import MAX_TAGS, OTHER_TAGS, History, Ledger, Saved, Tally
 from .quiet import QuietLog
 
 _UNUSABLE = Census(1, {"invalid": 1})
@@ -110,8 +110,8 @@ class Scribe:
         body = encode.scalar_body(counter_tag(tag, kind), count)
         self._emit("", encode.record(body, step, walltime), RESERVE_BYTES)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.ledger.load_state_dict(state)
+    def restore(self, saved: Saved) -> None:
+        self.ledger.tallies, self.ledger.histories = saved
         self._series.clear()
 
     def _count(

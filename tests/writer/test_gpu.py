@@ -1,0 +1,172 @@
+"""The promises that only a real CUDA device can check."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+from torch.utils.tensorboard.summary import make_histogram
+
+from support.events import read_histograms, read_scalars
+from support.processes import run_code, wait_for
+from trainhealth import Counts, NonFiniteLossError, SummaryWriter, Watchdog
+
+pytestmark = pytest.mark.gpu
+
+
+@contextlib.contextmanager
+def no_synchronization():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.fixture
+def writer(tmp_path):
+    """Strict, because a refused synchronization would otherwise be only a warning."""
+    with SummaryWriter(tmp_path, history="*", strict=True, watchdog=Watchdog(2)) as opened:
+        yield opened
+
+
+def keep_the_gpu_busy():
+    torch.cuda._sleep(2 * 10**9)  # clock cycles
+
+
+def log_both(writer, tensor, step):
+    writer.add_scalar("x", tensor[0], step)
+    writer.add_histogram("h", tensor, step)
+
+
+def assert_logged(writer, directory, values):
+    writer.flush()
+    assert read_scalars(directory)["x"] == list(enumerate(values))
+    assert [(step, it.max) for step, it in read_histograms(directory)["h"]] == list(
+        enumerate(values)
+    )
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64]
+)
+def test_buckets_equal_torchs(writer, tmp_path, dtype):
+    edges = torch.tensor(SummaryWriter.default_bins[1:-1], dtype=torch.float64)
+    near = torch.cat([edges, edges.nextafter(edges * 2), torch.randn(9_000_000).double() * 9])
+    good = near[near.abs() < 6e4].to(dtype)
+    bad = torch.tensor([math.nan, math.inf, -math.inf] if dtype.is_floating_point else [])
+    writer.add_histogram("h", torch.cat([good, bad.to(dtype)]).cuda(), 0)
+    writer.flush()
+    actual = read_histograms(tmp_path)["h"][0][1]
+    expected = make_histogram(good.double().numpy(), SummaryWriter.default_bins)
+    for name in ("min", "max", "num", "bucket", "bucket_limit"):
+        assert getattr(actual, name) == getattr(expected, name)
+    assert actual.sum_squares == pytest.approx(expected.sum_squares)
+    if len(bad):
+        assert writer.counts()["h"] == Counts(len(good) + 3, 1, 1, 1, 0, 0, 0, 0)
+
+
+def test_nothing_synchronizes(writer, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)).cuda()
+    ones = torch.ones(10_000_000, device="cuda")
+    model(ones[:4]).sum().backward()
+    with no_synchronization():
+        for step in range(3):
+            log_both(writer, ones, step)
+            writer.add_scalar("loss", ones[0], step)
+            writer.add_model_histograms(model, step)
+    assert_logged(writer, tmp_path, [1, 1, 1])
+    assert writer.counts()["gradients/1.weight"] == Counts(48)
+
+
+def test_a_change_right_after_logging_is_not_seen(writer, tmp_path):
+    tensor = torch.ones(9, device="cuda")
+    log_both(writer, tensor, 0)  # loading kernels and pinning memory may wait
+    keep_the_gpu_busy()
+    log_both(writer, tensor, 1)
+    tensor.fill_(math.nan)
+    assert not torch.cuda.current_stream().query()
+    assert_logged(writer, tmp_path, [1, 1])
+
+
+def test_values_reach_the_file_with_no_further_call(writer, tmp_path):
+    tensor = torch.ones((), device="cuda")
+    keep_the_gpu_busy()
+    writer.add_scalar("x", tensor, 0)
+    assert wait_for(lambda: read_scalars(tmp_path)) == {"x": [(0, 1)]}
+
+
+def test_side_streams_keep_call_order(writer, tmp_path):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        keep_the_gpu_busy()
+        log_both(writer, torch.ones(9, device="cuda"), 0)
+    log_both(writer, torch.full((9,), 2.0, device="cuda"), 1)
+    assert_logged(writer, tmp_path, [1, 2])
+
+
+def test_logging_around_a_graph_capture_and_replay(writer, tmp_path):
+    tensor, graph = torch.zeros(9, device="cuda"), torch.cuda.CUDAGraph()
+    keep_the_gpu_busy()
+    log_both(writer, tensor, 0)
+    with torch.cuda.graph(graph):
+        wait_for(lambda: read_histograms(tmp_path))  # the thread works during the capture
+        tensor += 1
+        with pytest.raises(ValueError, match="graph capture"):
+            writer.add_scalar("captured", tensor[0])
+    for step in (1, 2):
+        graph.replay()
+        log_both(writer, tensor, step)
+    assert_logged(writer, tmp_path, [0, 1, 2])
+
+
+def test_deterministic_mode(writer, tmp_path):
+    torch.use_deterministic_algorithms(True)
+    try:
+        log_both(writer, torch.ones(9, device="cuda"), 0)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_logged(writer, tmp_path, [1])
+
+
+def test_inference_mode(writer, tmp_path):
+    with torch.inference_mode():
+        tensor = torch.ones(9, device="cuda")
+        log_both(writer, tensor, 0)
+    log_both(writer, tensor, 1)
+    assert_logged(writer, tmp_path, [1, 1])
+
+
+def test_a_call_inside_a_compiled_function(writer, tmp_path):
+    @torch.compile
+    def work(tensor, step):
+        log_both(writer, tensor + 1, step)
+        return tensor + 1
+
+    tensor = torch.zeros(9, device="cuda")
+    for step in range(3):
+        tensor = work(tensor, step)
+    assert_logged(writer, tmp_path, [1, 2, 3])
+
+
+def test_the_watchdog_lags_by_one_update(writer):
+    nan = torch.full((), math.nan, device="cuda")
+    for step in range(2):
+        writer.add_scalar("loss", nan, step)
+    with pytest.raises(NonFiniteLossError) as caught:
+        writer.add_scalar("loss", nan, 2)
+    assert caught.value.step == 1
+
+
+def test_values_from_before_a_cuda_error_reach_the_file(tmp_path):
+    program = """
+        import sys, torch, trainhealth
+        writer = trainhealth.SummaryWriter(sys.argv[1])
+        ones = torch.ones(3, device="cuda")
+        writer.add_scalar("x", ones[0], 0)
+        out_of_range = ones[(ones * 99).long()]
+        writer.add_scalar("x", out_of_range[0], 1)
+        writer.add_scalar("x", 2.0, 2)
+        torch.cuda.synchronize()
+    """
+    assert "device-side assert" in run_code(program, tmp_path, check=False).stderr
+    assert read_scalars(tmp_path) == {"x": [(0, 1), (2, 2)], "nonfinite/x/invalid": [(1, 1)]}
