@@ -206,6 +206,27 @@ def test_the_start_of_the_present_trouble_is_known():
     assert feed(watchdog, [9.0] * 20 + [NAN])._trouble_since() == 53
 
 
+def test_a_rise_is_suspect_before_it_is_trouble():
+    watchdog = feed(Watchdog(), [1.0] * 200)
+    judge = watchdog._judge_of("loss")
+    assert judge.suspect_since is None
+    feed(watchdog, [1.3] * 10)
+    assert (judge.trouble_since, judge.suspect_since) == (None, 200)
+    feed(watchdog, [NAN])
+    assert (judge.trouble_since, judge.suspect_since) == (210, 200)
+
+
+@pytest.mark.parametrize("values", [[1.0, NAN], DIVERGING[:57]])
+def test_a_callbacks_advice_replaces_the_usual_in_error_and_alert(values):
+    alerts = []
+    watchdog = Watchdog(1, divergence="raise", alerts=[alerts.append])
+    watchdog._advise = lambda verdict: "Load last.ckpt."
+    message = str(stop(watchdog, values))
+    assert message.endswith("\nLoad last.ckpt.")
+    assert "Resume" not in message
+    assert alerts[-1].message.startswith(message)
+
+
 def test_a_new_tag_at_every_step_is_bounded_and_the_real_loss_stays_watched(monkeypatch, logged):
     monkeypatch.setattr(tracks, "MAX_TAGS", 10)
     watchdog = Watchdog(50)

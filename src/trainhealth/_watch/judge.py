@@ -56,6 +56,14 @@ class Judge:
         since = self._high_since()
         return self.streak.first_step if since is None and self.streak else since
 
+    @property
+    def suspect_since(self) -> int | None:
+        """As `trouble_since`, or earlier: the step to which a divergence would now be dated."""
+        steps = [self.trouble_since]
+        if self._trends and self._trends.trend.away:
+            steps.append(self._trends.trend.left_at)
+        return min((step for step in steps if step is not None), default=None)
+
     def _high_since(self) -> int | None:
         if self._trends and self.diverged_since is None:
             return self._trends.trend.spike_at

@@ -9,14 +9,17 @@ from .herald import Feeder
 from .verdict import Verdict
 
 
-def error_for(verdict: Verdict, feeders: Iterable[Feeder]) -> TrainingHealthError:
+def error_for(
+    verdict: Verdict, feeders: Iterable[Feeder], advice: str | None
+) -> TrainingHealthError:
+    """`advice` takes the place of the message's usual last line."""
     tag, first_step, step = verdict.tag, verdict.first_step, verdict.step
     if verdict.kind == "divergence":
-        advice = f"Resume from a checkpoint before step {first_step}, with a lower learning rate."
-        message = f"{verdict.message}\n{advice}"
+        usual = f"Resume from a checkpoint before step {first_step}, with a lower learning rate."
+        message = f"{verdict.message}\n{advice or usual}"
         return DivergenceError(message, tag=tag, first_step=first_step, step=step)
     return NonFiniteLossError(
-        _explain_streak(verdict, feeders),
+        _explain_streak(verdict, feeders, advice),
         tag=tag,
         first_step=first_step,
         step=step,
@@ -25,7 +28,7 @@ def error_for(verdict: Verdict, feeders: Iterable[Feeder]) -> TrainingHealthErro
     )
 
 
-def _explain_streak(verdict: Verdict, feeders: Iterable[Feeder]) -> str:
+def _explain_streak(verdict: Verdict, feeders: Iterable[Feeder], advice: str | None) -> str:
     if verdict.last_finite is None:
         last_step = None
         facts = ["It has never been finite."]
@@ -46,13 +49,13 @@ def _explain_streak(verdict: Verdict, feeders: Iterable[Feeder]) -> str:
         suspects.append(verdict.rising_since)
 
     if last_step is None:
-        advice = "Check the data and the weights that the run started from"
+        usual = "Check the data and the weights that the run started from"
     else:
-        advice = f"Resume from a checkpoint before step {min(suspects)}"
+        usual = f"Resume from a checkpoint before step {min(suspects)}"
     return "\n".join(
         [
             verdict.message,
             " ".join(facts),
-            f"{advice}; trainhealth.Guard can name the sample or module.",
+            advice or f"{usual}; trainhealth.Guard can name the sample or module.",
         ]
     )

@@ -4,7 +4,7 @@ The desk judges under its lock. Verdicts are delivered here, outside it, so a si
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
@@ -21,6 +21,7 @@ from .._values.scalars import read_scalar, read_step
 from .._values.tensors import describe, explain
 from .desk import Desk, Entry
 from .herald import Feeder, Herald
+from .judge import Judge
 from .obituary import error_for
 from .ranks import Vote, VoteFailed
 from .tracks import Tracks
@@ -81,6 +82,8 @@ class Watchdog:
         self._desk = Desk(tracks, fatal_kinds)
         #: The process to warn if no value comes. A copy, as in a worker, is idle by nature.
         self._idle_in: int | None = os.getpid()
+        #: For a callback that knows the checkpoints: gives the last line of an error's message.
+        self._advise: Callable[[Verdict], str] | None = None
         if group is not None:
             self._join(group)
 
@@ -148,6 +151,11 @@ class Watchdog:
                 " and more" if len(tags) > _TAGS_SHOWN else "",
             )
 
+    def _judge_of(self, tag: str) -> Judge:
+        """The tag's judge, until `load_state_dict` replaces it."""
+        with self._desk.lock:
+            return self._desk.tracks[tag].judge
+
     def _trouble_since(self, tag: str = "loss") -> int | None:
         """The first step of the present streak or episode, going by the values judged so far."""
         track = self._desk.tracks.get(tag)
@@ -176,8 +184,9 @@ class Watchdog:
             self._stop(*fatal)
 
     def _stop(self, verdict: Verdict, *others: Verdict) -> NoReturn:
+        advice = self._advise(verdict) if self._advise else None
         # What one rank's writer knows stays out of an error that must be the same on all.
-        error = error_for(verdict, () if self._vote else self._herald.feeders())
+        error = error_for(verdict, () if self._vote else self._herald.feeders(), advice)
         for other in others:
             error.add_note(f"Also: {other.message}")
         self._announce("stopped", verdict, str(error))
