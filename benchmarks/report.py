@@ -7,6 +7,7 @@ and keeps a sample of them; the report also judges every value of the loss.
 import argparse
 import os
 import random
+import struct
 import subprocess
 import sys
 import tempfile
@@ -34,7 +35,7 @@ def write_run(directory, events, tags):
     with open(directory / "events.out.tfevents.0", "wb") as file:
         file.write(encode.file_header())
         for step in range(events // tags):
-            value = encode.float32(2 + 1 / (1 + step / 1000) + noise.gauss(0, 0.05))
+            value = struct.pack("<f", 2 + 1 / (1 + step / 1000) + noise.gauss(0, 0.05))
             file.writelines(encode.record(it + value, step, 1.7e9 + step) for it in prefixes)
     return directory
 

@@ -114,7 +114,7 @@ def test_fuzzed_events_never_crash_and_the_shortcut_agrees_with_protobuf(tmp_pat
         *scalars(DEAD, start=120),
         *scalars(DEAD[:9], "negative_loss", start=-5),
         *scalars([1, 2, 3], "nonfinite/loss/nan", start=146),
-        *(event(2**n, "t/loss", tensor=tensor(x), metadata=SCALARS) for n, x in enumerate(DEAD)),
+        *(event(3**n, "t/loss", tensor=tensor(x), metadata=SCALARS) for n, x in enumerate(DEAD)),
         event(3, "h", histo={"max": INF, "bucket_limit": [1, INF], "bucket": [1, 1], "num": 2}),
     ]
     payloads = [it.SerializeToString() for it in events]

@@ -13,7 +13,8 @@ def strict(path):
 
 
 def test_bare_numbers_get_quotes_and_nothing_else_changes(tmp_path):
-    text = '{"a NaN \\" NaN":  [1.10, NaN, nan, -Infinity, 1e999, 1e100, 18446744073709551617],\r\n"b": 1}'
+    text = '{"a NaN \\" NaN":  [1.10, NaN, nan, -Infinity, 1e999, 1e100],\r\n'
+    text += f'"b": {10**30}}}'
     (tmp_path / "in.json").write_bytes(text.encode())
     done = cli("repair", tmp_path / "in.json", "-o", tmp_path / "out.json")
     assert done.status == 0

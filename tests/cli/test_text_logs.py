@@ -26,6 +26,7 @@ SAME_RUN = {
     "thousands points.csv": GERMAN.replace("000;", ".000;").replace("1234", "1.234"),
     "thousands spaces.csv": GERMAN.replace("000;", "\u00a0000;"),
     "quoted commas.csv": CSV.replace("1234.5", '"1,234.5"').replace("2000", '"2,000"'),
+    "exponents.csv": CSV.replace("000,", ".000e+03,"),
     "title.csv": "Training loss, by step\nRows,8\n\n" + CSV,
     "sep line.csv": "sep=;\n" + GERMAN,
     "units.csv": CSV.replace("loss\n", "loss\n#,nats\n"),
@@ -93,6 +94,12 @@ def test_values_without_steps_are_counted(tmp_path, text):
     run = only_run(saved(tmp_path, "log", text))
     assert gist(run) == ("dead", 2, [(3, 5)])
     assert run["watched"][0]["last_finite_value"] == 1.125
+
+
+def test_a_header_may_be_longer_than_a_cell_may(tmp_path):
+    names = "".join(f"layer {number:0100}," for number in range(1500))
+    path = saved(tmp_path, "wide.csv", f"{names}loss\n{'1,' * 1500}2.5\n")
+    assert only_run(path)["watched"][0]["last_finite_value"] == 2.5
 
 
 def test_an_empty_cell_is_not_logged(tmp_path):

@@ -35,9 +35,9 @@ def test_a_dead_run_reads_the_same_from_every_writer(tmp_path, make):
 def test_scattered_bad_values_of_add_scalars_are_no_streak(tmp_path, make):
     with make(str(tmp_path)) as writer:
         for step in range(20):
-            writer.add_scalars("m/x", {"loss": 1.0 if step % 2 else NAN, "acc": 0.5}, step)
+            writer.add_scalars("A/x", {"loss": 1.0 if step % 2 else NAN, "acc": 0.5}, step)
     run = only_run(tmp_path)
-    assert [it["tag"] for it in run["watched"]] == ["m/x/loss"]
+    assert [it["tag"] for it in run["watched"]] == ["A/x/loss"]
     assert gist(run) == ("healthy", 19, [(0, 10)])
 
 

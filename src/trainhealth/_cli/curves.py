@@ -48,7 +48,7 @@ def judge_series(run: Run, tag: str, rules: Rules, progress: Progress) -> Curve:
     norms = gradient_norm_beside(run, tag)
     hidden_at = next(hidden_steps(logged, norms), None) if norms else None
     if norms and hidden_at is not None:
-        series = Series.of(unmasked(logged, norms, rules.patience), run.spool)
+        series = Series.of(unmasked(logged, norms), run.spool)
 
     judge = Judge(tag, rules.patience, rules.sensitivity)
     alerts: deque[Verdict] = deque(maxlen=MAX_ALERTS)

@@ -70,7 +70,7 @@ def files_at(path: str, on_error: Callable[[OSError], None]) -> list[File]:
 
 
 def natural_order(path: str) -> list[str]:
-    """A key that puts `run9` before `run10`, and a directory just before what is in it."""
+    """A key that puts `run9` before `run10`."""
     return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), path).split(os.sep)
 
 

@@ -8,6 +8,7 @@ from .diagnosis import Diagnosis
 from .prose import describe, describe_alert, resume_advice
 from .report import Examiner, Report, present
 from .schema import to_json
+from .survey import Problem
 from .terminal import complain, show
 
 _POLL_SECONDS = 1.0
@@ -46,7 +47,7 @@ class _Teller:
         self._as_json = as_json
         self._told: dict[str, set[tuple[str, str, int]]] = {}
         self._healths: dict[str, str] = {}
-        self._problems: set[object] = set()
+        self._problems: set[Problem] = set()
 
     def tell_first(self, report: Report) -> None:
         """Of what happened before the command started, the sink hears only of a failure."""

@@ -11,6 +11,9 @@ from collections.abc import Iterator
 from .logs.run import Run
 from .logs.series import Point, Series
 
+#: The most steps that one hidden loss stands for, since steps may count tokens.
+_MAX_SPELLED_OUT = 100
+
 
 def gradient_norm_beside(run: Run, tag: str) -> Series | None:
     """`grad_norm` for `loss`, and `train/grad_norm` for `train/loss`."""
@@ -32,17 +35,14 @@ def hidden_steps(losses: Series, norms: Series) -> Iterator[int]:
             yield step
 
 
-def unmasked(losses: Series, norms: Series, patience: int) -> Iterator[Point]:
-    """The losses as they were. A hidden one stands for a NaN at each step since the last log.
-
-    Of those steps, only as many are spelled out as it takes to use up `patience`.
-    """
+def unmasked(losses: Series, norms: Series) -> Iterator[Point]:
+    """The losses as they were. A hidden one stands for a NaN at each step since the last log."""
     hidden = hidden_steps(losses, norms)
     next_hidden, last_step = next(hidden, None), None
     for step, loss in losses:
         if step == next_hidden and loss == 0:
             first = step if last_step is None else last_step + 1
-            yield from ((it, math.nan) for it in range(first, step)[: min(patience, 1000)])
+            yield from ((it, math.nan) for it in range(first, step)[:_MAX_SPELLED_OUT])
             next_hidden, loss = next(hidden, None), math.nan
         yield step, loss
         last_step = step

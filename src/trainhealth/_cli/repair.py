@@ -50,7 +50,7 @@ def repair(path: str, output: str, *, force: bool) -> int:
         else:
             _tell(file, target, changes)
     if others := len(files) - len(logs):
-        show(f"Not copied: {counted(others, 'file')} that held neither events nor JSON.")
+        show(f"Not copied: {counted(others, 'file')} other than event files and JSON.")
     for failure in failures:
         complain(f"cannot repair {failure}")
     return 2 if failures else 0

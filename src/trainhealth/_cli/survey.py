@@ -76,12 +76,11 @@ class Survey:
                     fruitful.add(file.path)
                 progress(file.size)
         barren = [path for path in found if not any(it.path in fruitful for it in found[path])]
+        explained = {problem.path for problem in problems}
         problems += [
             Problem(path, "it holds no event files, and no JSON or CSV with a watched tag")
             for path in barren
-            if not any(
-                problem.path in (path, *(f.path for f in found[path])) for problem in problems
-            )
+            if explained.isdisjoint([path, *(file.path for file in found[path])])
         ]
         return Sighting(runs, problems, barren)
 
@@ -125,9 +124,7 @@ class Survey:
         """A file that was only come across counts if it has a watched tag, or seems to."""
         if not file.named and file.size > MAX_UNNAMED_TEXT_BYTES:
             limit = MAX_UNNAMED_TEXT_BYTES >> 20
-            return Problem(
-                file.path, f"a file of more than {limit} MiB is read only if it is named"
-            )
+            return Problem(file.path, f"a file over {limit} MiB is read only if it is named")
         text = ""
         try:
             text = read_text(file.read_whole())

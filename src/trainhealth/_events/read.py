@@ -95,7 +95,7 @@ def starts_with_record(data: bytes) -> bool:
 
 def _whole_records(data: bytes, at: int) -> tuple[list[bytes], int]:
     """The payloads of the sound records that follow one another from `at`, and where they end."""
-    batch = []
+    batch: list[bytes] = []
     lengths: dict[bytes, int] = {}  # a file has few different headers, so each is checked once
     header_size, footer_size, read_footer = HEADER.size, FOOTER.size, FOOTER.unpack_from
     last_end = len(data) - footer_size

@@ -13,8 +13,8 @@ _RESPELLED = str.maketrans(
 )
 #: The shapes that show which mark is the decimal one.
 _SHAPES = {
-    ".": re.compile(r"[+-]?(?:\d*|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d*)?(?:[eE][+-]?\d+)?"),
-    ",": re.compile(r"[+-]?(?:\d*|[1-9]\d{0,2}(?:\.\d{3})+)(?:,\d+)?(?:[eE][+-]?\d+)?"),
+    ".": re.compile(r"[+-]?(?:\d*(?:\.\d*)?(?:e[+-]?\d+)?|[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?)"),
+    ",": re.compile(r"[+-]?(?:\d*(?:,\d+)?(?:e[+-]?\d+)?|[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?)"),
 }
 _OTHER = {".": ",", ",": "."}
 

@@ -1,9 +1,11 @@
 """CSV and its relatives: finding the separator and the header among whatever else is there."""
 
+import contextlib
 import csv
 import io
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from operator import itemgetter
@@ -34,7 +36,7 @@ class _Header(NamedTuple):
 
 def read_table(text: str, path: str, notes: list[str]) -> Table:
     header = _find_header(text)
-    if twice := [name for name in header.names if name and header.names.count(name) > 1]:
+    if twice := [name for name, times in Counter(header.names).items() if name and times > 1]:
         raise Refusal(f"line {header.line}: two columns are called {quoted(twice[0])}")
     columns: list[Column] = [{} for _ in header.names]
     lines: list[int] = []
@@ -83,7 +85,12 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
 
 def _find_header(text: str) -> _Header:
     start = text[: 2**20]
-    candidates = [it for separator in _SEPARATORS for it in _candidates(start, separator)]
+    candidates: list[tuple[tuple[int, ...], _Header]] = []
+    for separator in _SEPARATORS:
+        # With a wrong separator, a wide row is one cell that is too long. With the right one, the
+        # same error comes again when the table is read.
+        with contextlib.suppress(Refusal):
+            candidates.extend(_candidates(start, separator))
     if candidates:
         return max(candidates, key=itemgetter(0))[1]
     lines = start.split()[:_HEADER_WITHIN]

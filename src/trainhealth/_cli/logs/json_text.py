@@ -54,6 +54,7 @@ class Documents:
         self.lines: list[int] = []
         self.torn_line: int | None = None
         text = re.sub(r"\r\n?", "\n", strict_text)
+        _check_depth(text[: 2**16])  # refuses most without a pass over a large file
         _check_depth(text)
         try:
             self.values.append(loads(text))

@@ -16,9 +16,9 @@ from .summaries import scalar_in
 
 _FLOAT32 = struct.Struct("<f")
 _PROBE = 1234.5677490234375  # a float32 of four different bytes
-#: The wire keys of the wall time and of the step, which are nine bytes apart.
-_KEYS = b"\x09\x10"
-_STEP_AT = 10
+#: The wire key of the wall time, which is skipped, that of the step, and four bytes of its varint.
+_START = struct.Struct("<B8xB4B")
+_WALL_TIME_KEY, _STEP_KEY = 0x09, 0x10
 
 
 class Shortcut:
@@ -29,41 +29,44 @@ class Shortcut:
         self._series: dict[bytes, Series] = {}
         #: How far the number is from the end. A tensor's metadata follows it, a plain one is last.
         self._from_end = _FLOAT32.size
-        #: The body of the event that `take` has just yielded.
+        #: The body of the event that `take` has just yielded, if it is one to learn from.
         self._unknown = b""
 
     def take(self, payloads: list[bytes]) -> Iterator[bytes]:
         """Add the scalars that are known to their series, and yield all other events in turn."""
-        known, read_number = self._series.get, _FLOAT32.unpack_from
-        with_marks = self.may_have_marks
+        known, with_marks = self._series.get, self.may_have_marks
+        read_start, read_number = _START.unpack_from, _FLOAT32.unpack_from
         for payload in payloads:
-            if payload[:_STEP_AT:9] != _KEYS:
-                self._unknown = b""
+            try:
+                first_key, second_key, a, b, c, d = read_start(payload)
+            except struct.error:
+                first_key = 0
+            if first_key != _WALL_TIME_KEY or second_key != _STEP_KEY or a & b & c & d > 127:
                 yield payload
                 continue
-            step, shift, at = 0, 0, _STEP_AT
-            for byte in payload[_STEP_AT:19]:  # a longer varint is negative, and finds no body
-                step |= (byte & 127) << shift
-                at += 1
-                if byte < 128:
-                    break
-                shift += 7
+            if a < 128:
+                step, at = a, 11
+            elif b < 128:
+                step, at = a & 127 | b << 7, 12
+            elif c < 128:
+                step, at = a & 127 | (b & 127) << 7 | c << 14, 13
+            else:
+                step, at = a & 127 | (b & 127) << 7 | (c & 127) << 14 | d << 21, 14
             cut = len(payload) - self._from_end
             series = known(payload[at:cut] + payload[cut + 4 :])
             if series is None or cut < at:
                 self._unknown = payload[at:]
                 yield payload
-            elif (number := read_number(payload, cut)[0]) != number and series in with_marks:
                 self._unknown = b""
+            elif (number := read_number(payload, cut)[0]) != number and series in with_marks:
                 yield payload
             else:
                 series.add(step, number)
 
     def notice(self, series: Series, number: float) -> None:
         """Learn from the event just yielded, in which protobuf found `number` for `series`."""
-        body, self._unknown = self._unknown, b""
         try:
-            before, found, after = body.rpartition(_FLOAT32.pack(number))
+            before, found, after = self._unknown.rpartition(_FLOAT32.pack(number))
             event = Event.FromString(before + _FLOAT32.pack(_PROBE) + after) if found else Event()
         except (OverflowError, DecodeError):
             return

@@ -11,16 +11,17 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import PurePath
 
+from ..files import natural_order
 from .events import EventLog
 from .run import Run
 from .series import Point, Series, is_bad
 
 
 def joined(logs: dict[str, EventLog]) -> list[Run]:
-    """The runs in some directories, which are given parents first. The logs stay as they are."""
+    """The runs in some directories, parents first. The logs stay as they are."""
     runs: dict[PurePath, Run] = {}
-    for directory, log in logs.items():
-        path = PurePath(directory)
+    for directory in sorted(logs, key=lambda it: list(map(natural_order, PurePath(it).parts))):
+        path, log = PurePath(directory), logs[directory]
         for parent in filter(runs.__contains__, path.parents):
             if names := _full_names(log.run, path.relative_to(parent).as_posix()):
                 _adopt(runs[parent], log, names)
