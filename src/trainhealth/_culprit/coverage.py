@@ -1,6 +1,7 @@
 """The batches that take a scan through a whole dataset, whatever its sampler leaves out."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sized
 from typing import Any
 
@@ -19,20 +20,29 @@ _CHOOSERS = (
 
 
 def whole_dataset(loader: data.DataLoader[Any]) -> Iterator[list[Any]]:
-    """In the order of the indices, unless the user's own sampler may know better."""
+    """Batches of the loader's size, unless the user's own sampler may know better."""
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     count = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
     size, inner = 1, sampler
     if type(sampler) is data.BatchSampler:
         size, inner = sampler.batch_size, sampler.sampler
     if count is not None and type(inner) in _CHOOSERS:
-        # The last batch overlaps the one before it: a small one may fail for being small.
-        starts = (max(0, min(start, count - size)) for start in range(0, count, size))
-        return (list(range(start, min(start + size, count))) for start in starts)
+        return _each_index(count, size, mixed=type(inner) is not data.SequentialSampler)
     draws = map(list, sampler) if draws_lists(loader) else ([key] for key in sampler)
     if type(sampler) is data.BatchSampler:
         draws = map(list, data.BatchSampler(inner, size, drop_last=False))
     return draws if count is None else _completed(draws, count)
+
+
+def _each_index(count: int, size: int, *, mixed: bool) -> Iterator[list[int]]:
+    """Neighbours are often alike, so a loader that shuffles meets faults that they hide."""
+    # Steps of the golden section spread evenly, and need no table of the order.
+    strides = itertools.count(round(count * 0.618)) if mixed else [1]
+    stride = next(it for it in strides if math.gcd(it, count) == 1)
+    for start in range(0, count, size):
+        # The last batch overlaps the one before it: a small one may fail for being small.
+        end = min(start + size, count)
+        yield [position * stride % count for position in range(max(0, end - size), end)]
 
 
 def _completed(draws: Iterator[list[Any]], count: int) -> Iterator[list[Any]]:

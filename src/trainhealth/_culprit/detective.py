@@ -23,6 +23,7 @@ _SECONDS = 240
 _BURST = 16
 _STEPS_PER_INVESTIGATION = 200
 
+_NOT_THE_BATCH = "this error depends on the machine's state as much as on the batch"
 NO_BUDGET = "It was not investigated, because there have been many failures of late."
 
 
@@ -62,7 +63,7 @@ class Detective:
             return opening(case.failure, NO_BUDGET)
         self.budget.pay()
         if error is not None and is_environmental(error):
-            lost = "the CUDA context is lost" if is_device_lost(error) else "it would only recur"
+            lost = "the CUDA context is lost" if is_device_lost(error) else _NOT_THE_BATCH
             return opening(case.failure, f"It was not replayed, because {lost}.")
         replayer = self._new_replayer()
         with _refetcher(case.exhibit) as refetcher:

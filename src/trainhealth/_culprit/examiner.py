@@ -31,7 +31,7 @@ class Examiner:
         self._tally = tally
         self._backward = backward
         self._strikes = 0
-        self.good: Exhibit | None = None
+        self._good: Exhibit | None = None
 
     def examine(self, exhibit: Exhibit, odd: Sequence[Any] = ()) -> None:
         """`odd` are samples of the batch that are to be tried by themselves too."""
@@ -51,9 +51,9 @@ class Examiner:
     def _run(self, exhibit: Exhibit, conditions: Conditions, odd: Sequence[Any]) -> None:
         failure = self._replayer.run(exhibit.batch, conditions, backward=self._backward).failure
         if failure:
-            self._investigate(Case(failure, exhibit, conditions, self.good))
+            self._investigate(Case(failure, exhibit, conditions, self._good))
         else:
-            self.good, self._strikes = exhibit, 0
+            self._good, self._strikes = exhibit, 0
         for key in odd:
             self._try_alone(key, exhibit, conditions, odd)
         if self._refetcher and (failure or odd):
@@ -66,7 +66,7 @@ class Examiner:
         finding = investigation.run()
         for part in investigation.each_sample(finding):
             self._tally.add(case.exhibit.annotate(replace(part, _reason=finding._reason)))
-        is_general = finding.verdict in ("model", "weights") and self.good is None
+        is_general = finding.verdict in ("model", "weights") and self._good is None
         self._strikes = self._strikes + 1 if is_general else 0
         if self._strikes >= _PATIENCE:
             self._set_aside("loss_fn fails on every batch")

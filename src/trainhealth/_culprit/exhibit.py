@@ -40,10 +40,9 @@ class Exhibit:
         """Add what is known about the batch without any experiment."""
         origin, reason = self.origin, finding._reason
         if origin.keys is None and not finding.samples:
-            reason += (
-                f" Dataset indices are unknown, because {origin.why_unknown};"
-                f" the position of the batch is {origin.position}, counting from 0."
-            )
+            reason += f" Dataset indices are unknown, because {origin.why_unknown}."
+            if not finding.positions:
+                reason += f" The position of the batch is {origin.position}, counting from 0."
         elif self.delivered is not None and not finding.samples:
             reason += " The indices below are those of the batch that track() gave last."
         return replace(

@@ -120,7 +120,9 @@ class Investigation:
     def _decide(self) -> Finding:
         case = self._case
         outcome = self._replay(case.exhibit.batch, trace=True)
-        if not outcome.failure or not _are_alike(outcome.failure, case.failure):
+        if not _recurs(case.failure, outcome):  # some kernels refuse to be traced
+            outcome = replace(self._replay(case.exhibit.batch), was_random=True)
+        if not _recurs(case.failure, outcome):
             instead = f"ended otherwise ({outcome.failure})" if outcome.failure else "passed"
             return self.without_replay(
                 f"Replayed with the same random state, the batch {instead}. The cause is outside "
@@ -262,9 +264,10 @@ class Investigation:
 _DIVERGED = "The run has diverged: resume from an earlier checkpoint, with a lower learning rate."
 
 
-def _are_alike(replayed: Failure, original: Failure) -> bool:
+def _recurs(original: Failure, outcome: Outcome) -> bool:
     """The line may differ: a compiled model raises elsewhere than its eager replay."""
-    return replayed.symptom.partition(" (")[0] == original.symptom.partition(" (")[0]
+    replayed = outcome.failure.symptom if outcome.failure else ""
+    return replayed.partition(" (")[0] == original.symptom.partition(" (")[0]
 
 
 def _has_pole(op: str) -> bool:

@@ -8,13 +8,14 @@ A sample is named only if stand-ins that pass by themselves fail once it joins t
 one among n in 2 log2(n) trials, and finds several as surely as one.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 Lineup: TypeAlias = tuple[int, ...]
 
-#: How many of the batch's own samples are tried, one by one, as the stand-in for all the others.
+#: How many of the batch's own samples are tried as the only stand-in.
 _SINGLES = 8
 
 
@@ -36,7 +37,7 @@ class Isolation:
     all_failed: int = 0
 
 
-def isolate(size: int, fails: Callable[[Lineup], bool], outsiders: Iterable[Lineup]) -> Isolation:
+def isolate(size: int, fails: Callable[[Lineup], bool], outsiders: Sequence[Lineup]) -> Isolation:
     """`outsiders` are groups of samples that may be healthy. The batch's own are tried next."""
     known: dict[Lineup, bool] = {}
 
@@ -47,7 +48,7 @@ def isolate(size: int, fails: Callable[[Lineup], bool], outsiders: Iterable[Line
 
     result = Isolation()
     tried: set[int] = set()
-    for stand_ins in (*outsiders, *_insiders(size)):
+    for stand_ins in _candidates(size, outsiders):
         search = _Search(size, remembered, stand_ins)
         try:
             if remembered(search.lineup(())):
@@ -67,12 +68,15 @@ def isolate(size: int, fails: Callable[[Lineup], bool], outsiders: Iterable[Line
     return result
 
 
-def _insiders(size: int) -> Iterator[Lineup]:
+def _candidates(size: int, outsiders: Sequence[Lineup]) -> Iterator[Lineup]:
+    """Stand-ins, from the most telling to the likeliest to pass where most samples are bad."""
+    yield from outsiders
     if size > 2:
         yield tuple(range(size // 2))
         yield tuple(range(size // 2, size))
     if size > 1:
         yield from ((sample,) for sample in range(0, size, -(-size // _SINGLES)))
+        yield from itertools.islice(((it,) for group in outsiders for it in group), 2 * _SINGLES)
 
 
 class _Search:
@@ -103,9 +107,11 @@ class _Search:
                     yield half[0]
 
     def _is_confirmed(self, suspect: int) -> bool:
-        if self._stand_ins[0] >= self._size:
-            return self._size == 1 or self._is_not_mere_absence(suspect)
-        # The batch's own samples have failed together before, so the stand-ins may be accomplices.
+        if self._size == 1:
+            return True
+        if self._stand_ins[0] >= self._size and len(self._stand_ins) > 1:
+            return self._is_not_mere_absence(suspect)
+        # One sample, or a part of a batch that failed, may be an accomplice.
         if self._fails((suspect,) * self._size):
             return True
         halves = self._stand_ins[::2], self._stand_ins[1::2]

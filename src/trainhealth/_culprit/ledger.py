@@ -10,7 +10,7 @@ from torch import nn
 from .batches import cloned, mapped, tensors
 from .conditions import Conditions
 from .exhibit import Exhibit, version
-from .modules import STEP_BUFFER_LIMIT, Buffers, devices_of
+from .modules import STEP_BUFFER_LIMIT, Buffers, devices_of, walk
 from .replay import one_number
 
 #: Bounds the memory of a long accumulation, or of a loop that never steps.
@@ -41,7 +41,7 @@ class Ledger:
         self._versions = [(tensor, version(tensor)) for tensor in tensors(batch).values()]
         # New containers in any case: `batch.pop("labels")` is common.
         kept = mapped(batch, _itself) if self._spoils_batches is False else cloned(batch)
-        buffers = Buffers(self._model.modules(), STEP_BUFFER_LIMIT)
+        buffers = Buffers(walk(self._model), STEP_BUFFER_LIMIT)
         return Call(exhibit.holding(kept), Conditions.capture(self._devices), buffers)
 
     def close(self, call: Call, loss: torch.Tensor) -> None:

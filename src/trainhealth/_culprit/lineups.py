@@ -147,6 +147,6 @@ def outsiders(exhibit: Exhibit, good: Exhibit | None) -> list[Keys]:
         return []
     size = len(indices)
     count = size * max(2, _MIN_OUTSIDERS // size)
-    picked = random.Random(0).sample(range(len(dataset)), min(count + size, len(dataset)))
+    picked = random.Random(indices[0]).sample(range(len(dataset)), min(count + size, len(dataset)))
     others = [index for index in picked if index not in indices][:count]
     return [others[start : start + size] for start in range(0, len(others), size)]

@@ -25,7 +25,9 @@ def investigate_loading(
     batches = [origin.keys] if origin.keys else origin.in_flight
     if not (batches and refetcher):
         return finding
-    others = [key for group in outsiders(exhibit, good) for key in group]
+    others = [
+        key for group in outsiders(exhibit, None) or outsiders(exhibit, good) for key in group
+    ]
     keys = [key for batch in batches for key in batch]
     for seed in range(_ATTEMPTS if origin.keys else 1):
         guilty = unloadable(keys, others, refetcher, seed, together=len(batches) == 1)

@@ -26,6 +26,14 @@ def devices_of(model: nn.Module | None) -> tuple[str, ...]:
     return tuple(str(device) for device in found if device.type not in ("cpu", "meta"))
 
 
+def walk(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()` in a tenth of the time. A shared module comes up more than once."""
+    modules = [model]
+    for module in modules:
+        modules.extend(child for child in module._modules.values() if child is not None)
+    return modules
+
+
 class Names:
     """Modules' names as the author of the model knows them, without DDP's or compile's prefix.
 

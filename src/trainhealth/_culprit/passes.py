@@ -36,7 +36,6 @@ class DatasetPass:
         self._examiner = examiner
         self._tally = tally
         self._in_flight: deque[Keys] = deque()
-        self._good: Exhibit | None = None
 
     def run(self) -> Generator[int, None, None]:
         """Yields how many samples are done, batch by batch."""
@@ -75,16 +74,12 @@ class DatasetPass:
         exhibit = self._exhibit(loaded.batch, loaded.keys)
         if isinstance(loaded.batch, Failure):
             self._tally.add(exhibit.annotate(opening(loaded.batch, "No sample stands out.")))
-        elif loaded.keys:
-            self._good = exhibit.holding(None)
-            if self._examiner:
-                self._examiner.examine(exhibit, loaded.odd)
+        elif loaded.keys and self._examiner:
+            self._examiner.examine(exhibit, loaded.odd)
 
     def _rebuilt(self, keys: Keys) -> Loaded:
         """Name the samples that keep a batch from being made, and make it of the others."""
-        others = [
-            key for group in outsiders(self._exhibit(None, keys), self._good) for key in group
-        ]
+        others = [key for group in outsiders(self._exhibit(None, keys), None) for key in group]
         for key, failure in unloadable(keys, others, self._refetcher):
             self._tally.add_fault(key, failure)
         self._refetcher.forget()

@@ -34,7 +34,7 @@ class Tally:
         samples = [sample for sample in finding.samples if not self.has(sample)]
         if finding.samples and not samples:
             return
-        cause = finding.verdict, finding._symptom, finding.module, finding.op
+        cause = finding.verdict, finding._symptom, finding._source
         group = self._groups.setdefault(cause, _Group(finding))
         group.samples += samples
         group.positions += finding.positions

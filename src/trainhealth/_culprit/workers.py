@@ -155,14 +155,17 @@ class Refetcher:
 
     def run(self, job: Callable[[Recipe], _Result]) -> _Result | Failure:
         """The job's result, or a `Failure` if the worker dies or hangs."""
-        try:
-            return self._request(job)
-        except RuntimeError as error:
-            if not is_worker_lost(error):
-                raise
-            self.close()
-            fate = "timed out" if "timed out" in str(error) else "died"
-            return Failure("error", f"A worker {fate} while loading")
+        # Twice, because the death of another loader's worker is raised here just the same.
+        for _ in range(2):
+            try:
+                return self._request(job)
+            except RuntimeError as error:
+                if not is_worker_lost(error):
+                    raise
+                self.close()
+                if "timed out" in str(error):
+                    return Failure("error", "A worker timed out while loading")
+        return Failure("error", "A worker died while loading")
 
     def forget(self) -> None:
         """Drop the samples that `build` has kept."""

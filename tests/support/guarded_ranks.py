@@ -1,0 +1,100 @@
+"""Guards on two ranks over gloo. Usage: guarded_ranks.py DIRECTORY, where rank<N>.json appear."""
+
+import json
+import logging
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+
+from support.culprits import NAN, Net, Run, mse, table
+from trainhealth import NonFiniteLossError, SummaryWriter, Watchdog
+
+
+def share_of(dataset):
+    """Rank 0 gets the even samples and rank 1 the odd ones, eight in each step."""
+    return DataLoader(dataset, 4, sampler=DistributedSampler(dataset, shuffle=False))
+
+
+def sharded(model):
+    mesh = init_device_mesh("cpu", (2,))
+    fully_shard(model.hidden, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def kinked(model, batch):
+    return (model(batch[0]) * batch[0][:, 1:2]).square().sqrt().mean()
+
+
+def gathering(model, batch):
+    dist.all_reduce(torch.ones(1))
+    return mse(model, batch)
+
+
+def outcome(model, loss=None, bad=(11,), value=NAN, **options):
+    run, steps, stop = Run(model, loss, **options), [], None
+    try:
+        for batch in run.guard.track(share_of(table(bad=bad, value=value))):
+            steps.append(run.step(batch))
+    except NonFiniteLossError as error:
+        stop = {"step": error.step, "ranks": error.ranks, "notes": error.__notes__}
+    fields = ("verdict", "samples", "batch", "rank", "module", "path")
+    state = [getattr(t, "full_tensor", t.detach)() for t in model.state_dict().values()]
+    return {
+        "steps": steps,
+        "stop": stop,
+        "finite": all(bool(tensor.isfinite().all()) for tensor in state),
+        "weights": state[0].tolist(),
+        "findings": [
+            {"text": str(finding), **{name: getattr(finding, name) for name in fields}}
+            for finding in run.guard.findings
+        ],
+    }
+
+
+def unguarded(model):
+    optimizer = torch.optim.Adam(model.parameters())
+    for batch in share_of(table()):
+        mse(model, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    first = next(model.parameters())
+    return getattr(first, "full_tensor", first.detach)().tolist()
+
+
+def main(rank, directory):
+    logging.disable()
+    dist.init_process_group(
+        "gloo", f"file://{directory}/store", timedelta(seconds=60), world_size=2, rank=rank
+    )
+    ddp, alerts, streak = DistributedDataParallel, [], (11, 19)
+    writer = SummaryWriter(directory / "run") if rank == 0 else None
+    spoilt = Net()
+    spoilt.hidden.bias.data[0] = NAN
+    results = {
+        "ddp": outcome(ddp(Net()), writer=writer, watchdog=Watchdog(alerts=alerts.append)),
+        "ddp gradient": outcome(ddp(nn.Linear(4, 1), find_unused_parameters=True), kinked, value=0),
+        "ddp weights": outcome(ddp(spoilt)),
+        "ddp collective": outcome(ddp(Net()), gathering),
+        "ddp stop": outcome(ddp(Net()), bad=streak, watchdog=Watchdog(2)),
+        "ddp group": outcome(ddp(Net()), bad=streak, watchdog=Watchdog(2, group=dist.group.WORLD)),
+        "ddp healthy": [outcome(ddp(Net()), bad=())["weights"], unguarded(ddp(Net()))],
+        "fsdp": outcome(sharded(Net())),
+        "fsdp gradient": outcome(sharded(Net()), kinked, value=0),
+        "fsdp healthy": [outcome(sharded(Net()), bad=())["weights"], unguarded(sharded(Net()))],
+        "alerts": [alert.kind for alert in alerts],
+    }
+    (directory / f"rank{rank}.json").write_text(json.dumps(results))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    method = "fork" if sys.platform == "linux" else "spawn"  # a fork need not import torch again
+    torch.multiprocessing.start_processes(main, (Path(sys.argv[1]),), 2, start_method=method)
