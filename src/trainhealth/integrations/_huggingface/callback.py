@@ -1,0 +1,162 @@
+"""The Trainer's events, turned into the monitor's calls.
+
+The loss is what `Trainer.training_step` returns: after any `compute_loss`, and before
+`logging_nan_inf_filter`. A step's number is `global_step` as the step ends, as in the logs.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from ..._errors import TrainingHealthError
+from ..._paths import StrPath
+from ..._watch.watchdog import Watchdog
+from ..._writer.writer import SummaryWriter
+from .._monitor import Monitor
+from .._run import Run
+from .._weights import Weights
+from .._wrappers import Wrappers
+from . import caller, keeper, saved
+from .board import Board
+from .loaders import Loaders
+
+_TAG = "train/loss"
+_IF_BLIND = (
+    "It sees what Trainer.training_step returns. To show it the raw loss, call "
+    "callback.watchdog.update(loss, self.state.global_step + 1) in compute_loss."
+)
+
+
+class HealthCallback(TrainerCallback):
+    """Logs to TensorBoard, shows the watchdog every step's loss, and keeps checkpoints usable.
+
+    Args:
+        watchdog: By default `Watchdog()`. Its patience counts optimizer steps, and under DDP it
+            is given the process group.
+        log_dir: By default the directory that `report_to="tensorboard"` logs to.
+        writer_options: For the `SummaryWriter`, such as `nonfinite` and `history`.
+    """
+
+    __module__ = "trainhealth.integrations.huggingface"
+
+    def __init__(
+        self,
+        watchdog: Watchdog | None = None,
+        *,
+        log_dir: StrPath | None = None,
+        **writer_options: Any,
+    ) -> None:
+        self._monitor = Monitor(watchdog, _TAG, _IF_BLIND)
+        self._board = Board(log_dir, writer_options)
+        self._wrappers = Wrappers()
+
+    @property
+    def watchdog(self) -> Watchdog:
+        return self._monitor.watchdog
+
+    @property
+    def writer(self) -> SummaryWriter | None:
+        """None until something is logged, and on all processes but the main one."""
+        return self._board.writer
+
+    # A run's life. After `add_callback`, any of the first three events may be the first.
+
+    def on_init_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._board.take_over(caller.calling_trainer(args))
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        saved.make_strict(state)
+        is_first = args is not self._board.args
+        if is_first and (newcomer := self._board.take_over(caller.calling_trainer(args))):
+            newcomer.on_log(args, state, control, **kwargs)
+        # By itself this means nothing: with fp16 it is how the scaler finds its scale.
+        norm = kwargs["logs"].get("grad_norm")
+        if isinstance(norm, float) and not math.isfinite(norm):
+            self._monitor.weights_are_sound()
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._end()  # no event tells of an exception in the last run
+        trainer = caller.calling_trainer(args)
+        if newcomer := self._board.take_over(trainer):
+            newcomer.on_train_begin(args, state, control, **kwargs)
+        self._board.begin_run()
+        saved.make_strict(state)
+        resumed_from = caller.resume_path(args)
+        run = Run(
+            weights=Weights(kwargs["model"]),
+            last_step=state.global_step,
+            ranks=args.world_size,
+            writer=self.writer,
+            resumed_from=resumed_from,
+            exists=os.path.isdir if args.should_save else None,
+            on_judged=self._board.note_loss,
+        )
+        self._monitor.begin(run, saved.restore(resumed_from, state) if resumed_from else None)
+
+        loaders, wrap = Loaders(), partial(self._wrappers.wrap, trainer)
+        wrap("get_batch_samples", loaders.fetch)
+        wrap("training_step", partial(self._training_step, loaders))
+        wrap("_save_checkpoint", partial(keeper.save_checkpoint, trainer, self._monitor))
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._monitor.weights_are_sound()
+        self._end()
+
+    def _end(self) -> None:
+        self._wrappers.remove()
+        self._monitor.end()
+
+    # Steps.
+
+    def _training_step(
+        self,
+        loaders: Loaders,
+        training_step: Callable[..., Any],
+        model: Any,
+        inputs: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        loss = training_step(model, inputs, *args, **kwargs)
+        if isinstance(loss, torch.Tensor):
+            self._monitor.add_batch(loss, loaders.sources_of(inputs))
+        return loss
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        with self._verdicts():
+            self._monitor.end_step(state.global_step, mean=False)  # the Trainer has divided them
+            # These wait for the GPU anyway, and what they do depends on the last loss.
+            if control.should_log or control.should_evaluate or control.should_save:
+                self._monitor.settle()
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        with self._verdicts():
+            self._monitor.settle()
+
+    @contextmanager
+    def _verdicts(self) -> Iterator[None]:
+        try:
+            yield
+        except TrainingHealthError:
+            self._end()
+            if self.writer is not None:
+                self.writer.close()
+            raise

@@ -1,0 +1,46 @@
+"""One class for two packages.
+
+`lightning.pytorch` and `pytorch_lightning` hold the same code as unrelated classes. Installing the
+first brings the second, so which is there does not tell which the user's Trainer comes from.
+"""
+
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+
+def _installed() -> list[ModuleType]:
+    packages, failures = [], []
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            packages.append(import_module(name))
+        except ImportError as error:
+            failures.append(error)
+    if not packages:
+        raise ModuleNotFoundError(
+            "trainhealth.integrations.lightning needs Lightning: "
+            'pip install "trainhealth[lightning]"',
+            name="lightning",
+        ) from failures[0]
+    return packages
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+    from lightning.pytorch.loggers import TensorBoardLogger as StockLogger
+else:
+    _packages = _installed()
+
+    class Callback(*(package.Callback for package in _packages)):
+        pass
+
+    # Two loggers cannot be bases of one class: each constructor would call the other's.
+    StockLogger = _packages[0].loggers.TensorBoardLogger
+
+__all__ = ["Callback", "StockLogger", "accepted_by_all"]
+
+
+def accepted_by_all(logger: type) -> None:
+    """Make `isinstance` take a subclass of `StockLogger` for the other package's logger too."""
+    for package in _installed():
+        package.loggers.TensorBoardLogger.register(logger)

@@ -1,0 +1,57 @@
+"""One rank of a DDP job that runs both frameworks, stops, and resumes. It reports as JSON."""
+
+import os
+
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from support import lightning_toys, trainer_toys
+from support.stops import named_checkpoint
+from trainhealth import NonFiniteLossError, Watchdog, save_json
+
+RANK = int(os.environ["RANK"])
+#: On rank 1 alone. A spoiled gradient then reaches rank 0, and a spoiled loss never does.
+FAULTS = {"gradient": "factors", "loss": "shown"}
+
+
+def run_lightning(folder, watchdog, fault, checkpoint=None):
+    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=2)
+    trainer = lightning_toys.make_trainer(folder, watchdog, saver, strategy="ddp", devices=2)
+    module = lightning_toys.Module(**fault)
+    try:
+        trainer.fit(module, lightning_toys.make_loader(), ckpt_path=checkpoint)
+    except NonFiniteLossError as error:
+        return error, module.seen[5]
+    return trainer.global_step
+
+
+def run_trainer(folder, watchdog, fault, checkpoint=None):
+    options = {"save_steps": 2, "save_total_limit": 1, "max_steps": 16, "ddp_backend": "gloo"}
+    trainer = trainer_toys.make_trainer(folder, watchdog, **fault, **options)
+    try:
+        return trainer.train(checkpoint and str(checkpoint)).global_step
+    except NonFiniteLossError as error:
+        return error, trainer.seen[4]
+
+
+def report(run, folder, fault):
+    alerts = []
+    watchdog = Watchdog(5, alerts=alerts.append)
+    error, batch = run(folder, watchdog, {fault: trainer_toys.from_step(5)} if RANK else {})
+    checkpoint = named_checkpoint(error)
+    return {
+        "message": str(error),
+        "steps": [error.first_step, error.step],
+        "ranks": error.ranks,
+        "batch": batch,
+        "alerts": [alert.kind for alert in alerts],
+        "resumed_to": run(folder, watchdog, {}, checkpoint),
+    }
+
+
+if __name__ == "__main__":
+    reports = {
+        f"{name}-{spoiled}": report(run, f"{name}-{spoiled}", fault)
+        for name, run in {"lightning": run_lightning, "trainer": run_trainer}.items()
+        for spoiled, fault in FAULTS.items()
+    }
+    save_json(reports, f"rank-{RANK}.json")
