@@ -98,6 +98,28 @@ def test_a_sample_that_spoils_only_the_gradient_is_found_unless_backward_is_off(
     assert scan(loader, loss, model=model, backward=False) == []
 
 
+def test_a_sample_whose_neighbour_fails_to_load_is_not_run_through_batchnorm_alone():
+    samples, model = dict(enumerate(table(12, bad=[7]))), Net()
+    samples[100], samples[101] = samples.pop(2), samples.pop(6)
+    findings = scan(DataLoader(samples, 2), loss_of(model), model=model)
+    assert by_cause(findings) == {"KeyError while loading": (2, 6), "Non-finite loss.": (7,)}
+
+
+@pytest.mark.parametrize("batch_size", [2, 8])
+def test_a_wrong_length_is_found_though_its_sample_is_never_the_longest(batch_size):
+    sizes = [9 if i % 2 else 5 for i in range(24)]
+    samples = [(torch.ones(size), size - (i in (0, 14))) for i, size in enumerate(sizes)]
+
+    def collate(samples):
+        return max(len(x) for x, _ in samples), max(length for _, length in samples)
+
+    def loss(batch):
+        assert batch[0] == batch[1]
+        return torch.zeros(())
+
+    assert named(scan(DataLoader(samples, batch_size, collate_fn=collate), loss)) == [0, 14]
+
+
 def test_a_nan_that_the_loss_copes_with_is_no_finding():
     model = Net(front=torch.nan_to_num)
     assert scan(shuffled(table(bad=[9])), loss_of(model), model=model) == []

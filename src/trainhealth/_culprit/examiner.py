@@ -1,5 +1,6 @@
 """The model's part in a scan: run each batch, and investigate those that fail."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,11 +10,11 @@ from .._values.tensors import explain
 from .conditions import Conditions
 from .exhibit import Exhibit
 from .failure import Failure, is_device_lost, is_out_of_memory
-from .finding import Finding
 from .investigation import Case, Investigation, opening, traced
 from .loading import distinct
 from .replay import Replayer
 from .tally import Tally
+from .tracking import as_index
 from .workers import Refetcher
 
 #: After this many batches in a row that fail through no fault of the data, the model is set aside.
@@ -31,6 +32,8 @@ class Examiner:
         self._tally = tally
         self._backward = backward
         self._strikes = 0
+        #: The key of a sample that is not odd, to be tried in the same way as those that are.
+        self._usual: Sequence[Any] = ()
         self._good: Exhibit | None = None
 
     def examine(self, exhibit: Exhibit, odd: Sequence[Any] = ()) -> None:
@@ -54,8 +57,11 @@ class Examiner:
             self._investigate(Case(failure, exhibit, conditions, self._good))
         else:
             self._good, self._strikes = exhibit, 0
+        keys, suspects = exhibit.origin.keys or (), distinct(odd)
+        usual = (it for it in keys if as_index(it) not in suspects and not self._tally.has(it))
+        self._usual = list(itertools.islice(usual, 1)) or self._usual
         for key in odd:
-            self._try_alone(key, exhibit, conditions, odd)
+            self._try_alone(key, len(keys), conditions)
         if self._refetcher and (failure or odd):
             self._refetcher.forget()
 
@@ -71,22 +77,16 @@ class Examiner:
         if self._strikes >= _PATIENCE:
             self._set_aside("loss_fn fails on every batch")
 
-    def _try_alone(
-        self, key: Any, exhibit: Exhibit, conditions: Conditions, odd: Sequence[Any]
-    ) -> None:
-        keys, refetcher = exhibit.origin.keys or (), self._refetcher
-        if refetcher is None or self._tally.has(key):
+    def _try_alone(self, key: Any, size: int, conditions: Conditions) -> None:
+        if self._refetcher is None or not self._usual or self._tally.has(key):
             return
-        suspects = distinct(odd)
-        usual = [it for it in keys if distinct([it])[0] not in suspects and not self._tally.has(it)]
-        batches = [refetcher.build([it] * len(keys)) for it in (key, *usual[:1])]
-        if not usual or any(isinstance(batch, Failure) for batch in batches):
+        batches = [self._refetcher.build([it] * size) for it in (key, *self._usual)]
+        if any(isinstance(batch, Failure) for batch in batches):
             return
         run, backward = self._replayer.run, self._backward
         outcome = run(batches[0], conditions, backward=backward, trace=True)
         if outcome.failure and not run(batches[1], conditions, backward=backward).failure:
-            finding: Finding = traced(outcome)
-            self._tally.add(replace(finding, verdict="sample", samples=distinct([key])))
+            self._tally.add(replace(traced(outcome), verdict="sample", samples=distinct([key])))
 
     def _set_aside(self, why: str) -> None:
         self._strikes = _PATIENCE

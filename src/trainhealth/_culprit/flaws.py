@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,12 +10,10 @@ import numpy as np
 import torch
 
 from .._counts import KINDS, Kind, kind_of
-from .batches import ARRAYS, Path, leaves, spelled
+from .batches import leaves, spelled
 from .failure import Failure
 from .finite import bad_kinds
 from .workers import Keys, Recipe
-
-_SAMPLES_COMPARED = 3
 
 
 @dataclass(slots=True)
@@ -26,7 +24,7 @@ class Loaded:
     #: A `Failure` if these samples could not be made into one.
     batch: Any = None
     faults: list[tuple[Any, Failure]] = field(default_factory=list)
-    #: Samples that contradict themselves, as `odd_ones` sees it.
+    #: Samples that contradict themselves, as `StatedLengths` sees it.
     odd: list[Any] = field(default_factory=list)
 
 
@@ -42,7 +40,7 @@ def load(recipe: Recipe, keys: Keys, *, for_model: bool) -> Loaded:
         return loaded
     samples = recipe.as_samples(fetched, len(loaded.keys))
     if for_model:
-        loaded.odd = [loaded.keys[i] for i in odd_ones(samples or [])]
+        loaded.odd = [loaded.keys[i] for i in recipe.lengths.odd_ones(samples or [])]
     elif not recipe.stacks:  # before collate_fn, which may pad or change them
         _inspect(recipe, loaded, samples)
     try:
@@ -113,30 +111,3 @@ def _bad_kind(leaf: Any) -> Kind | None:
         if isinstance(item, float | np.floating) and not math.isfinite(item):
             return kind_of(float(item))
     return None
-
-
-def odd_ones(samples: Sequence[Any]) -> list[int]:
-    """Where an integer gives the size of an array in most samples: those in which it does not.
-
-    Such a sample may fail only when it is the longest of its batch, which one pass cannot arrange.
-    It is merely a suspect, to be tried by itself.
-    """
-    first = [set(_stated_sizes(sample)) for sample in samples[:_SAMPLES_COMPARED]]
-    if not any(first):
-        return []
-    found = first + [set(_stated_sizes(sample)) for sample in samples[_SAMPLES_COMPARED:]]
-    enough = max(1, len(samples) // 2)
-    rules = {rule for rule in set().union(*first) if sum(rule in it for it in found) > enough}
-    return [position for position, it in enumerate(found) if not rules <= it]
-
-
-def _stated_sizes(sample: Any) -> Iterator[tuple[Path, Path, int]]:
-    """Each integer, array and dimension such that the first is the size of the last."""
-    parts = list(leaves(sample))
-    shapes = [(path, leaf.shape) for path, leaf in parts if isinstance(leaf, ARRAYS) and leaf.ndim]
-    for path, leaf in parts:
-        is_tensor = isinstance(leaf, torch.Tensor) and not leaf.ndim
-        if is_tensor or isinstance(leaf, int | np.integer):
-            stated = leaf.item() if is_tensor else leaf
-            for array, shape in shapes:
-                yield from ((path, array, dim) for dim, size in enumerate(shape) if size == stated)

@@ -75,12 +75,7 @@ class Guard:
         _require(isinstance(model, nn.Module), "model", "a torch.nn.Module", model)
         _require(hasattr(optimizer, "param_groups"), "optimizer", "an optimizer", optimizer)
         _require(callable(loss_fn), "loss_fn", "a function from a batch to its loss", loss_fn)
-        _require(
-            isinstance(writer, SummaryWriter | None),
-            "writer",
-            "a trainhealth.SummaryWriter",
-            writer,
-        )
+        _require(isinstance(writer, SummaryWriter | None), "writer", "trainhealth's own", writer)
         _require(isinstance(watchdog, Watchdog | None), "watchdog", "a Watchdog", watchdog)
         if watchdog is None and writer is not None:
             watchdog = writer._watchdog

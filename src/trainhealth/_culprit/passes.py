@@ -49,7 +49,7 @@ class DatasetPass:
                     raise
             while self._in_flight:
                 keys = self._in_flight.popleft()
-                self._take(self._rebuilt(keys))
+                self._take(self._rebuilt(keys), len(keys))
                 yield len(keys)
 
     def _with_workers(self, batches: Iterator[Keys]) -> Iterator[int]:
@@ -61,26 +61,40 @@ class DatasetPass:
         results = iter(job_loader(self._loader, jobs(), self._loader.num_workers))
         try:
             for loaded in results:
-                self._take(loaded)
+                self._take(loaded, len(self._in_flight[0]))
                 yield len(self._in_flight.popleft())
         finally:
             stop_workers(results)
 
-    def _take(self, loaded: Loaded) -> None:
+    def _take(self, loaded: Loaded, size: int) -> None:
+        """`size` is how many samples were asked for."""
         for key, failure in loaded.faults:
             self._tally.add_fault(key, failure)
         if isinstance(loaded.batch, Failure):
             loaded = self._rebuilt(loaded.keys)
+        if self._examiner and len(loaded.keys) == 1 < size:
+            loaded = self._in_company(loaded)
         exhibit = self._exhibit(loaded.batch, loaded.keys)
         if isinstance(loaded.batch, Failure):
             self._tally.add(exhibit.annotate(opening(loaded.batch, "No sample stands out.")))
         elif loaded.keys and self._examiner:
             self._examiner.examine(exhibit, loaded.odd)
 
+    def _in_company(self, survivor: Loaded) -> Loaded:
+        """By itself, a sample may fail for that reason only."""
+        for other in self._others(survivor.keys):
+            keys = [*survivor.keys, other]
+            if not isinstance(batch := self._refetcher.build(keys), Failure):
+                self._refetcher.forget()
+                return Loaded(keys, batch)
+        return survivor
+
+    def _others(self, keys: Keys) -> list[Any]:
+        return [key for group in outsiders(self._exhibit(None, keys), None) for key in group]
+
     def _rebuilt(self, keys: Keys) -> Loaded:
         """Name the samples that keep a batch from being made, and make it of the others."""
-        others = [key for group in outsiders(self._exhibit(None, keys), None) for key in group]
-        for key, failure in unloadable(keys, others, self._refetcher):
+        for key, failure in unloadable(keys, self._others(keys), self._refetcher):
             self._tally.add_fault(key, failure)
         self._refetcher.forget()
         rest = [key for key in keys if not self._tally.has(key)]

@@ -23,6 +23,7 @@ from torch.utils.data import (
 from .batches import cloned
 from .conditions import OwnGenerators, RandomState, reseed
 from .failure import Failure, is_out_of_memory, is_worker_lost
+from .lengths import StatedLengths
 from .tracking import as_index, draws_lists
 
 _Result = TypeVar("_Result")
@@ -38,6 +39,8 @@ class Recipe(Dataset[Any]):
         self._batches_itself = loader.batch_sampler is None
         self._draws_lists = draws_lists(loader)
         self._worker_init_fn = loader.worker_init_fn
+        #: What this process has learnt about the samples during a scan.
+        self.lengths = StatedLengths()
         self._seed = 0
         self._samples: dict[str, Any] = {}
         #: Whether the dataset takes all keys at once. A `Subset` only passes that on.
