@@ -48,8 +48,8 @@ def loss_of(model):
     return lambda batch: model(batch).square().mean()
 
 
-def step_times(build, steps=25):
-    """Plain and guarded steps take turns, and the median of each is returned."""
+def step_times(build, steps=30):
+    """Plain and guarded steps take turns, and are compared pair by pair."""
     model, shape, size = build()
     optimizer, loss_fn = torch.optim.AdamW(model.parameters()), loss_of(model)
     guard = Guard(model, optimizer, loss_fn, watchdog=Watchdog(divergence="ignore"))
@@ -63,7 +63,8 @@ def step_times(build, steps=25):
             step()
             optimizer.zero_grad()
             spent.append(time.process_time() - start)
-    return map(statistics.median, times)
+    ratios = [guarded / plain for plain, guarded in zip(*times, strict=True)]
+    return statistics.median(times[0]), statistics.median(ratios)
 
 
 def scan_times(build):
@@ -120,10 +121,10 @@ def peak_memory(length):
 def main():
     torch.set_num_threads(1)
     logging.getLogger("trainhealth").setLevel(logging.ERROR)
-    print_header("Training step", "Plain", "With Guard", "Cost (target: under 5%)")
+    print_header("Training step", "Plain", "Cost of Guard (target: under 5%)")
     for name, build in MODELS.items():
-        plain, guarded = step_times(build)
-        print_row(name, duration(plain), duration(guarded), f"{guarded / plain - 1:+.1%}")
+        plain, ratio = step_times(build)
+        print_row(name, duration(plain), f"{ratio - 1:+.1%}")
 
     print_header("Clean pass", "By hand", "scan", "Ratio (target: under 1.2)")
     passes = {name: scan_times(build) for name, build in MODELS.items()}
