@@ -19,7 +19,13 @@ def directory(tmp_path_factory):
 @pytest.fixture
 def ranks(directory):
     results = [json.loads((directory / f"rank{rank}.json").read_text()) for rank in (0, 1)]
-    return lambda scenario: [result[scenario] for result in results]
+
+    def of(scenario):
+        if scenario.startswith("fsdp") and scenario not in results[0]:
+            pytest.skip("this torch cannot run FSDP2 on a CPU")
+        return [result[scenario] for result in results]
+
+    return of
 
 
 @pytest.mark.parametrize(

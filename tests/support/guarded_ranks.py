@@ -86,11 +86,14 @@ def main(rank, directory):
         "ddp stop": outcome(ddp(Net()), bad=streak, watchdog=Watchdog(2)),
         "ddp group": outcome(ddp(Net()), bad=streak, watchdog=Watchdog(2, group=dist.group.WORLD)),
         "ddp healthy": [outcome(ddp(Net()), bad=())["weights"], unguarded(ddp(Net()))],
-        "fsdp": outcome(sharded(Net())),
-        "fsdp gradient": outcome(sharded(Net()), kinked, value=0),
-        "fsdp healthy": [outcome(sharded(Net()), bad=())["weights"], unguarded(sharded(Net()))],
         "alerts": [alert.kind for alert in alerts],
     }
+    if hasattr(torch.cpu.Stream, "record_event"):  # which FSDP2 needs, and torch 2.6 lacks
+        results |= {
+            "fsdp": outcome(sharded(Net())),
+            "fsdp gradient": outcome(sharded(Net()), kinked, value=0),
+            "fsdp healthy": [outcome(sharded(Net()), bad=())["weights"], unguarded(sharded(Net()))],
+        }
     (directory / f"rank{rank}.json").write_text(json.dumps(results))
     dist.destroy_process_group()
 
