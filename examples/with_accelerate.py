@@ -2,6 +2,8 @@
 
 python examples/with_accelerate.py
 torchrun --standalone --nproc-per-node 2 examples/with_accelerate.py
+
+Without GPUs, the second needs ACCELERATE_USE_CPU=1.
 """
 
 import torch

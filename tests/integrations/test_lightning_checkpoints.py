@@ -157,6 +157,18 @@ def test_validating_an_old_checkpoint_does_not_turn_the_counts_back(tmp_path):
     assert trainer.logger.experiment.counts()["training_step/loss"].nan == 1
 
 
+def test_a_state_loaded_in_the_middle_of_a_run_does_not_go_stale(tmp_path):
+    class RollingBack(Module):
+        def on_train_batch_start(self, *_):
+            if self.global_step == 2:  # as a learning rate finder does
+                callback.load_state_dict(callback.state_dict())
+
+    trainer = make_trainer(tmp_path, max_steps=8)
+    [callback] = trainer.callbacks
+    trainer.fit(RollingBack(shown={5: NAN}), make_loader())
+    assert callback.state_dict()["writer"]["counts"]["training_step/loss"]["nan"] == 1
+
+
 class Restored(HealthCallback):
     def __init__(self, state):
         super().__init__()

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
-from transformers.integrations.integration_utils import TensorBoardCallback, default_logdir
+from transformers.integrations import integration_utils
+from transformers.integrations.integration_utils import TensorBoardCallback
 
 from ..._paths import StrPath
 from ..._writer.writer import SummaryWriter
@@ -59,8 +60,8 @@ class Board:
 
     def _open(self, board: Any, args: TrainingArguments, log_dir: str | None) -> SummaryWriter:
         """An `evaluate()` after training asks again, and gets the same writer with its counts."""
-        default = os.path.join(args.output_dir or "", default_logdir())
-        log_dir = board.logging_dir = os.fspath(self._log_dir or log_dir or default)
+        chosen = self._log_dir or log_dir
+        log_dir = board.logging_dir = os.fspath(chosen or _default_directory(args))
         if self.writer is None or os.fspath(self.writer.log_dir) != log_dir:
             self.writer = SummaryWriter(log_dir, **self._options)
         return self.writer
@@ -95,6 +96,11 @@ class Board:
             elif mean.has_gap:
                 del honest[key]
         return type(board).on_log(board, args, state, control, logs=honest, **kwargs)
+
+
+def _default_directory(args: TrainingArguments) -> str:
+    """transformers 5 chooses this only when training begins, and before that logs to ./runs."""
+    return os.path.join(args.output_dir or "", integration_utils.default_logdir())
 
 
 def _number(value: Any) -> Any:

@@ -19,7 +19,12 @@ from . import saved
 
 
 def save_checkpoint(
-    trainer: Trainer, monitor: Monitor, save: Callable[..., None], model: Any, trial: Any
+    trainer: Trainer,
+    monitor: Monitor,
+    save: Callable[..., None],
+    model: Any,
+    trial: Any,
+    **kwargs: Any,
 ) -> None:
     """Wraps `Trainer._save_checkpoint`."""
     args, state = trainer.args, trainer.state
@@ -37,7 +42,7 @@ def save_checkpoint(
             for path in set(map(os.path.realpath, needed)) - in_use:
                 if os.path.dirname(path) == os.path.realpath(run_folder):
                     stack.enter_context(_hidden(path))
-        save(model, trial)
+        save(model, trial, **kwargs)
     monitor.checkpoints.add(coming)
 
 

@@ -57,7 +57,9 @@ class HealthCallback(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Only for when training begins: `test(ckpt_path="best")` must not turn the counts back.
-        self._loaded = state_dict
+        # Nor must a learning rate finder's rollback in the middle of a run.
+        if not self._keeper:
+            self._loaded = state_dict
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_keeper": None, "_backward_losses": []}
