@@ -21,6 +21,8 @@ from .records import frame
 #: Names the writer in each file's first event, with the version of our conventions for tags.
 SOURCE = "trainhealth:1"
 
+_one_byte = struct.Struct("B").pack
+_two_bytes = struct.Struct("BB").pack
 _stamp = struct.Struct("<BdB").pack
 _statistics = struct.Struct("<" + "Bd" * 5).pack
 _float32 = struct.Struct("<f").pack
@@ -56,19 +58,17 @@ class Histogram(NamedTuple):
 
 
 def _varint(number: int) -> bytes:
-    if 0 <= number < 1 << 21:
-        if number < 1 << 7:
-            return bytes((number,))
-        if number < 1 << 14:
-            return bytes((number & 127 | 128, number >> 7))
-        return bytes((number & 127 | 128, number >> 7 & 127 | 128, number >> 14))
-    number &= (1 << 64) - 1
-    low = bytes((number & 127 | 128, number >> 7 & 127 | 128, number >> 14 & 127 | 128))
-    return low + _varint(number >> 21)
+    if 0 <= number < 1 << 7:
+        return _one_byte(number)
+    if 0 <= number < 1 << 14:
+        return _two_bytes(number & 127 | 128, number >> 7)
+    rest = number >> 14 & (1 << 50) - 1  # a negative number is its 64-bit two's complement
+    low = _two_bytes(number & 127 | 128, number >> 7 & 127 | 128)
+    return low + (_one_byte(rest) if rest < 1 << 7 else _varint(rest))
 
 
 def _field(number: int, payload: bytes) -> bytes:
-    return bytes((number << 3 | 2,)) + _varint(len(payload)) + payload
+    return _one_byte(number << 3 | 2) + _varint(len(payload)) + payload
 
 
 def _value_body(tag: str, content: bytes) -> bytes:

@@ -10,7 +10,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 from .._log import log
 from .._text import printable, quoted
@@ -199,9 +199,8 @@ class Spool:
 
 def _take(records: deque[bytes], limit: int) -> list[bytes]:
     """The first records, up to and including the one that reaches `limit` bytes."""
-    sizes = accumulate(map(len, records))
-    count = next((index + 1 for index, size in enumerate(sizes) if size >= limit), len(records))
-    return [records.popleft() for _ in range(count)]
+    ends = list(takewhile(limit.__gt__, accumulate(map(len, records))))
+    return [records.popleft() for _ in range(min(len(ends) + 1, len(records)))]
 
 
 def _weight(records: Collection[bytes]) -> int:

@@ -40,10 +40,10 @@ class Recorder:
     def __init__(self, destination: Destination, history: Globs, mark: bool) -> None:
         self.destination = destination
         self._settings = (destination, history, mark)
-        self._scribe = Scribe(history, mark, self._emit)
         self._writes_through = False
         self._purge: tuple[int, dict[tuple[str, Kind], float]] = (0, {})
         self._reset_flow()
+        self._scribe = Scribe(history, mark, self.pump.spool.put)
         lifecycle.enrol(self)
 
     def _reset_flow(self) -> None:
@@ -98,16 +98,13 @@ class Recorder:
     def record(self, run: str, record: bytes, reserve: int = 0) -> None:
         """Write an event that has no numbers to count."""
         with self._working():
-            self._emit(run, record, reserve)
+            self.pump.spool.put(run, record, reserve)
 
     def _put(self, entry: Entry) -> None:
         if len(self._fifo) >= CAPACITY:
             self._settle(self._fifo.awaited()[: CAPACITY // 2])
         with self._working():
             self._fifo.put(entry)
-
-    def _emit(self, run: str, record: bytes, reserve: int) -> None:
-        self.pump.spool.put(run, record, reserve)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -199,7 +196,7 @@ class Recorder:
     def after_fork(self) -> None:
         """The parent's waiting values and events are the parent's to write."""
         self._reset_flow()
-        self._scribe.quiet = QuietLog()
+        self._scribe.emit, self._scribe.quiet = self.pump.spool.put, QuietLog()
         self.write_through()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -54,7 +54,7 @@ class Scribe:
         """`emit` takes a run, a record, and how far the record may overfill the buffer."""
         self._history = history
         self._mark = mark
-        self._emit = emit
+        self.emit = emit
         self._series: dict[tuple[str, ScalarStyle, SubRun | None], _Series] = {}
         self.quiet = QuietLog()
         self.ledger = Ledger(self._warn_of_tags)
@@ -86,14 +86,14 @@ class Scribe:
             if not self._mark:
                 return
             value = math.nan
-        self._emit(series.run, encode.record(series.prefix + series.pack(value), step, walltime), 0)
+        self.emit(series.run, encode.record(series.prefix + series.pack(value), step, walltime), 0)
 
     def histogram(self, tag: str, reading: Reading, step: int, walltime: float) -> None:
         histogram, census = reading.finish()
         self._count(self.ledger.tally(tag), census, step, walltime)
         if histogram:
             body = encode.histogram_body(self._charts.claim(tag, "histograms"), histogram)
-            self._emit("", encode.record(body, step, walltime), 0)
+            self.emit("", encode.record(body, step, walltime), 0)
 
     def summary(self, tag: str, summary: Any, census: Census, step: int, walltime: float) -> None:
         """Count a value that is sanitized already, and write its `Summary`, if it has one."""
@@ -101,14 +101,14 @@ class Scribe:
         if summary is not None:
             for value in summary.value:
                 value.tag = self._charts.claim(value.tag, chart_of(value))
-            self._emit("", encode.record(encode.summary_body(summary), step, walltime), 0)
+            self.emit("", encode.record(encode.summary_body(summary), step, walltime), 0)
 
     def unusable(self, tag: str, refusal: str | None, step: int | None, walltime: float) -> None:
         self._count(self.ledger.tally(tag), _UNUSABLE, step, walltime, refusal)
 
     def counter(self, tag: str, kind: Kind, count: float, step: int, walltime: float) -> None:
         body = encode.scalar_body(counter_tag(tag, kind), count)
-        self._emit("", encode.record(body, step, walltime), RESERVE_BYTES)
+        self.emit("", encode.record(body, step, walltime), RESERVE_BYTES)
 
     def restore(self, saved: Saved) -> None:
         self.ledger.tallies, self.ledger.histories = saved

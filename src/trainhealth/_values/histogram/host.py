@@ -23,7 +23,7 @@ from .chunks import chunks
 
 Elements: TypeAlias = torch.Tensor | NDArray[Any]
 
-_CHUNK = 1 << 15  # a chunk and its temporaries stay in the L2 cache
+_CHUNK = 1 << 16  # a chunk and its temporaries stay in the L2 cache
 _PATTERN_CHUNK = 1 << 18
 _PATTERNS = 1 << 16
 # Bits grow with a negative number's magnitude, so its slot is stored mirrored, as `_MIRROR - slot`.
@@ -100,7 +100,7 @@ def _float_chunks(elements: Elements) -> Iterator[NDArray[Any]]:
 def _codes(chunk: NDArray[Any]) -> NDArray[np.intp]:
     offsets, shift = _table(chunk.itemsize)
     bits = chunk.view(offsets.dtype)
-    codes: NDArray[Any] = offsets.take((bits >> shift).astype(np.intp), mode="wrap")
+    codes: NDArray[Any] = offsets.take((bits >> shift).astype(np.intp), mode="clip")
     codes += bits
     codes >>= shift
     return codes.astype(np.intp)
