@@ -161,6 +161,14 @@ def test_any_curve_can_be_plotted(tmp_path, values):
     assert "|*" in cli("report", tmp_path / "a.json").out
 
 
+def test_a_final_explosion_does_not_flatten_the_rest_of_the_plot(tmp_path):
+    write_events(tmp_path, scalars([3 - step / 100 for step in range(200)] + [1e17]))
+    top, *_, bottom = [line for line in cli("report", tmp_path).out.splitlines() if " |" in line]
+    assert top.split()[0] == "3+"
+    assert top.endswith(" *")
+    assert 0 < bottom.count("*") < 20
+
+
 def test_a_tree_gives_each_run_once_and_ignores_what_is_no_log(tmp_path):
     write_events(tmp_path / "run10", scalars(DEAD))
     write_events(tmp_path / "run9", scalars(FALLING))

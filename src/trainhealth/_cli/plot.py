@@ -12,6 +12,8 @@ WIDTH = 60
 HEIGHT = 6
 #: Positive values that span more than this ratio get a logarithmic axis.
 _LOG_RATIO = 100
+#: A few columns that are this many times taller than the others are cut off, to show the others.
+_TOWER_RATIO = 100
 
 
 @dataclass(slots=True)
@@ -30,7 +32,8 @@ def plot(series: Series, alerts: list[Verdict]) -> list[str]:
             column = columns[_column_of(alert.first_step, first_step, last_step)]
             column.mark = "^" if column.mark == " " else column.mark
 
-    low, high = min(it.low for it in columns), max(it.high for it in columns)
+    low = min(it.low for it in columns)
+    high = _ceiling(columns, low)
     is_log = low > 0 and high > _LOG_RATIO * low
     lines = _canvas(columns, low, high, is_log) if low <= high else []
     marks = [column.mark for column in columns]
@@ -73,6 +76,12 @@ def _columns(series: Series, first_step: int) -> list[_Column]:
     return columns
 
 
+def _ceiling(columns: list[_Column], low: float) -> float:
+    highs = sorted(it.high for it in columns if it.low <= it.high) or [-math.inf]
+    usual = highs[len(highs) * 9 // 10] - low
+    return max(it for it in highs if not 0 < _TOWER_RATIO * usual < it - low)
+
+
 def _canvas(columns: list[_Column], low: float, high: float, is_log: bool) -> list[str]:
     if low == high:
         return [
@@ -83,12 +92,14 @@ def _canvas(columns: list[_Column], low: float, high: float, is_log: bool) -> li
         return math.log(value) if is_log else value / max(abs(low), abs(high))
 
     def level(value: float) -> int:
-        return round((scaled(value) - scaled(low)) / (scaled(high) - scaled(low)) * (HEIGHT - 1))
+        share = (scaled(min(value, high)) - scaled(low)) / (scaled(high) - scaled(low))
+        return round(share * (HEIGHT - 1))
 
     spans = [
         range(level(it.low), level(it.high) + 1) if it.low <= it.high else () for it in columns
     ]
-    labels = {0: f"{low:.4g}", HEIGHT - 1: f"{high:.4g}"}
+    is_cut = any(it.high > high for it in columns)
+    labels = {0: f"{low:.4g}", HEIGHT - 1: f"{high:.4g}{'+' * is_cut}"}
     return [
         f"{labels.get(row, ''):>10} |" + "".join("*" if row in it else " " for it in spans).rstrip()
         for row in reversed(range(HEIGHT))
