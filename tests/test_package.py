@@ -1,0 +1,109 @@
+"""The package as a whole: its layers, its public names, its wheel and its demo."""
+
+import ast
+import json
+import os
+import shutil
+import zipfile
+
+import pytest
+
+import trainhealth
+from support.events import read_histograms, read_scalars, read_texts
+from support.processes import ROOT, run_code, run_python
+
+SOURCE = ROOT / "src/trainhealth"
+LAYERS = ["__main__", "__init__", "integrations", "_cli", "_culprit", "_writer", "_watch"]
+LAYERS += ["_values", "_alerts", "_events", "_json"]
+
+
+def depth(name):
+    """Lower layers are deeper. The small shared modules are the deepest."""
+    return LAYERS.index(name) if name in LAYERS else len(LAYERS)
+
+
+def imported_layers(path):
+    package = path.relative_to(SOURCE.parent).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, module = getattr(node, "level", 0), getattr(node, "module", None)
+            base = [
+                *(package[: len(package) - level + 1] if level else ()),
+                *filter(None, [module]),
+            ]
+            for alias in node.names:
+                root, *rest = ".".join([*base, alias.name]).split(".")
+                if root == "trainhealth" and rest != ["__version__"]:
+                    yield rest[0] if rest and rest[0] not in trainhealth.__all__ else "__init__"
+
+
+def test_imports_point_down_only():
+    edges = {
+        (path.relative_to(SOURCE).parts[0].removesuffix(".py"), layer)
+        for path in SOURCE.rglob("*.py")
+        for layer in imported_layers(path)
+    }
+    assert ("_writer", "_events") in edges
+    assert {(user, used) for user, used in edges if depth(used) < depth(user)} == set()
+
+
+def test_the_root_the_json_functions_alerts_and_the_command_line_need_no_torch():
+    program = """
+        import importlib, pkgutil, sys, trainhealth
+        assert not {"numpy", "orjson"} & set(sys.modules)
+        trainhealth.dumps, trainhealth.Webhook, trainhealth.Counts, trainhealth.NonFiniteLossError
+        for name in ("_cli", "_alerts", "_events", "_json"):
+            package = importlib.import_module(f"trainhealth.{name}")
+            for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+                importlib.import_module(module.name)
+        print("torch" in sys.modules)
+    """
+    assert run_code(program).stdout == "False\n"
+
+
+def test_the_public_names_resolve_and_there_are_no_others():
+    assert all(getattr(trainhealth, name).__name__ == name for name in trainhealth.__all__)
+    public = {name for name in dir(trainhealth) if not name.startswith("_")}
+    assert public - {"integrations"} == set(trainhealth.__all__)
+    modules = {path.relative_to(SOURCE).as_posix() for path in SOURCE.rglob("*.py")}
+    assert {name for name in modules if "/_" not in f"/{name}"} == {
+        "integrations/lightning.py",
+        "integrations/huggingface.py",
+    }
+    with pytest.raises(AttributeError, match="Summarywriter"):
+        trainhealth.Summarywriter  # noqa: B018
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("dist")
+    run_python("-m", "build", "--wheel", "--no-isolation", "--outdir", directory, ROOT)
+    with zipfile.ZipFile(next(directory.glob("*.whl"))) as opened:
+        yield opened
+
+
+def test_the_wheel_carries_types_a_licence_and_the_command(wheel):
+    names = {name.rpartition("/")[2]: name for name in wheel.namelist()}
+    assert {"py.typed", "LICENSE"} <= names.keys()
+    assert b"trainhealth = trainhealth._cli:main" in wheel.read(names["entry_points.txt"])
+
+
+def test_the_demo_runs_from_the_wheel_outside_the_checkout(wheel, tmp_path):
+    wheel.extractall(tmp_path / "site")
+    shutil.copy(ROOT / "examples/demo.py", tmp_path)
+    options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(tmp_path / "site")}}
+    where = run_code("import trainhealth; print(trainhealth.__file__)", **options).stdout
+    assert where.startswith(str(tmp_path))
+    output = run_python("demo.py", **options).stdout
+
+    (run,) = (tmp_path / "runs").iterdir()
+    saved = json.loads((run / "metadata.json").read_text(), parse_constant=pytest.fail)
+    losses = [float(value) for value in saved["trainhealth"]["histories"]["train/loss"]["values"]]
+    assert min(losses[:-5]) < losses[0] / 2, "the model learns before it dies"
+    assert all(not loss < float("inf") for loss in losses[-5:])
+    assert len(read_scalars(run)["train/loss"]) == len(losses) - 5 == saved["stopped_at"] - 4
+    assert "weights/0.weight" in read_histograms(run)
+    assert "alerts/stopped/text_summary" in read_texts(run)
+    assert "5 steps in a row" in output
+    assert f"--logdir runs/{run.name}" in output
+    assert "dead" in run_python("-m", "trainhealth", "report", run, check=False, **options).stdout
