@@ -143,6 +143,15 @@ def test_a_bad_gradient_is_traced_to_its_batch_within_an_accumulation():
     assert run.finding.samples == (9,)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_model_gets_its_buffers_back_and_its_sample_named():
+    run = Run(torch.jit.script(nn.Sequential(nn.Linear(4, 1), nn.BatchNorm1d(1))))
+    before = snapshot(run.model)
+    assert run.epoch(DataLoader(table(8, bad=[2]), 8)) == [False]
+    assert run.finding.samples == (2,)
+    assert_identical(snapshot(run.model), before)
+
+
 def test_huge_finite_gradients_and_sparse_ones_are_stepped():
     model = nn.Embedding(8, 4, sparse=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-38)
@@ -188,6 +197,18 @@ def test_a_scaler_that_collapses_stops_the_run():
         list(scaled_steps(run, scaler, run.guard.track(shuffled(table(400)))))
     assert raised.value.step == 16 + 2
     assert "'middle' (SqrtBackward0)" in raised.value.__notes__[0]
+
+
+def test_an_overflow_that_no_scale_above_one_avoids_is_traced_and_the_scale_is_given():
+    scaler = GradScaler("cpu", init_scale=2.0)
+    run = Run(nn.Linear(4, 1), lambda model, it: model(it[0]).float().sum() * 1e5, scaler=scaler)
+    for batch in run.guard.track(DataLoader(table(16), 8)):
+        with torch.autocast("cpu", torch.float16):
+            scaler.scale(run.guard.loss(batch)).backward()
+        assert not run.guard.step()
+        run.optimizer.zero_grad()
+    assert (run.finding.verdict, run.finding.op) == ("model", "ToCopyBackward0")
+    assert "scale is down to 1" in str(run.finding)
 
 
 @pytest.mark.parametrize("value", [0, NAN])
@@ -273,6 +294,24 @@ def test_endless_failures_cost_bounded_replays_files_and_log_lines(tmp_path, log
     assert run.calls < 2 * len(steps)
     assert len(list((tmp_path / "findings").iterdir())) == 10
     assert len(logged()) < 30
+
+
+def test_what_stops_the_run_is_investigated_even_when_the_budget_is_spent():
+    run = Run(nn.Linear(4, 1), watchdog=Watchdog(patience=2))
+    loader = DataLoader(table(4, bad=[1]), 2)
+    for _ in range(17):
+        run.epoch(loader)
+    run.model.weight.data[0, 0] = NAN
+    with pytest.raises(NonFiniteLossError) as raised:
+        run.epoch(loader)
+    assert [finding.verdict for finding in run.guard.findings] == ["sample"] * 16 + ["weights"]
+    assert raised.value.__notes__ == [str(run.guard.findings[-1])]
+
+    run.model.reset_parameters()
+    run.optimizer.zero_grad()
+    with pytest.raises(NonFiniteLossError):
+        run.epoch([GOOD, BAD, BAD])
+    assert len(run.guard.findings) == 17, "a loop that goes on after each stop is still bounded"
 
 
 def test_batches_are_not_kept_beyond_the_last_good_one():

@@ -141,6 +141,14 @@ def test_model_gradients_and_random_state_are_left_untouched(is_given):
     assert model.training
 
 
+@pytest.mark.parametrize("is_given", [True, False])
+def test_weights_that_the_forward_pass_changes_are_put_back(is_given):
+    model = nn.Embedding(8, 16, max_norm=0.1)
+    before, loader = snapshot(model), DataLoader(torch.arange(8), 4)
+    assert not scan(loader, lambda it: model(it).sum(), model=model if is_given else None)
+    assert_identical(snapshot(model), before)
+
+
 def test_a_model_that_fails_on_everything_gets_one_finding_and_is_soon_set_aside(logged):
     model, calls = Net(middle=lambda x: x * NAN), itertools.count()
     (finding,) = scan(shuffled(table(4000)), lambda it: mse(model, it) + next(calls), model=model)
@@ -231,9 +239,10 @@ def test_the_whole_dataset_is_covered_whatever_the_sampler(kind):
     assert named(scan(make(), loss_of(model), model=model)) == [2, 13, 22]
 
 
-def test_keys_need_not_be_integers():
+@pytest.mark.parametrize("sampler", [list, torch.utils.data.SubsetRandomSampler])
+def test_keys_need_not_be_integers(sampler):
     dataset = {f"u{i}": sample for i, sample in enumerate(table(12, bad=[7]))}
-    model, loader = Net(), DataLoader(dataset, 4, sampler=list(dataset))
+    model, loader = Net(), DataLoader(dataset, 4, sampler=sampler(list(dataset)))
     assert named(scan(loader)) == named(scan(loader, loss_of(model), model=model)) == ["u7"]
 
 

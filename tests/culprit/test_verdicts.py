@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -187,6 +188,34 @@ def test_a_sample_that_fails_only_when_padded_is_named_and_its_neighbours_are_no
     assert run.finding.samples == (10,)
 
 
+def test_a_model_that_cannot_bear_padding_is_not_blamed_on_the_samples_that_need_it():
+    lengths = [5] * 4 + [2 + i % 7 for i in range(28)]
+    loader = DataLoader([torch.ones(n, 4) for n in lengths], 4, collate_fn=pad_sequence)
+    run = Run(nn.Linear(4, 2, bias=False), lambda model, x: model(x).square().sum(2).sqrt().mean())
+    assert [run.step(it) for it in itertools.islice(run.guard.track(loader), 2)] == [True, False]
+    assert (run.finding.verdict, run.finding.samples) == ("model", ())
+    assert "padding" in str(run.finding)
+
+
+def test_a_nan_that_stays_in_a_plain_attribute_is_not_blamed_on_the_models_code():
+    def normalised(model, batch):
+        loss = mse(model, batch)
+        model.level = 0.9 * getattr(model, "level", 1.0) + 0.1 * loss.item()
+        return loss / model.level
+
+    run = Run(nn.Linear(4, 1), normalised)
+    run.epoch(DataLoader(table(16, bad=[9]), 8))
+    assert run.finding.verdict == "inconclusive"
+    assert "may have stayed in the model" in str(run.finding)
+
+
+def test_a_bad_value_is_said_to_enter_where_it_is_used_and_not_where_it_is_viewed():
+    run = Run(nn.Linear(4, 1))
+    run.model.weight.data[0, 0] = NAN
+    run.epoch(DataLoader(table(8), 8))
+    assert run.finding.op == "aten.addmm"
+
+
 def test_a_sample_whose_labels_are_all_ignored_is_not_named_beside_the_real_culprit():
     labels = torch.zeros(8, dtype=torch.long)
     labels[[0, 4]] = -100
@@ -219,6 +248,24 @@ def test_without_indices_the_position_is_reported_and_called_so(make):
 def test_batches_fetched_ahead_of_their_use_keep_their_indices():
     run = Run()
     for batch in reversed(list(run.guard.track(shuffled(Augmented(13))))):
+        run.step(batch)
+    assert run.finding.samples == (13,)
+
+
+def test_a_row_of_one_loader_is_not_given_the_index_of_another():
+    run = Run(nn.Linear(4, 1), lambda model, pair: sum(mse(model, it) for it in pair))
+    clean, dirty = shuffled(table(16)), DataLoader(table(16, bad=[10]), 8)
+    for pair in zip(run.guard.track(clean), run.guard.track(dirty), strict=True):
+        run.step(pair)
+    assert (run.finding.samples, run.finding.positions) == ((), ((1, 2),))
+    assert "several tracked batches" in str(run.finding)
+
+
+def test_a_tensor_that_is_part_of_every_batch_does_not_cost_the_indices():
+    constant = torch.ones(())
+    loader = shuffled(table(bad=[13]), collate_fn=lambda it: [*data.default_collate(it), constant])
+    run = Run(nn.Linear(4, 1), lambda model, it: mse(model, it[:2]) * it[2])
+    for batch in list(run.guard.track(loader)):
         run.step(batch)
     assert run.finding.samples == (13,)
 

@@ -16,7 +16,7 @@ from .._watch.watchdog import Watchdog
 from .._writer.writer import SummaryWriter
 from . import saved
 from .conditions import Conditions
-from .detective import NO_BUDGET
+from .detective import was_passed_over
 from .finding import Finding
 
 #: Not "loss": the user may give the watchdog that tag too, and a step would count twice in it.
@@ -49,7 +49,7 @@ class Casebook:
     def save(
         self, finding: Finding, batch: Any, conditions: Conditions | None, directory: str | None
     ) -> Finding:
-        is_wanted = self._is_news(finding) and not finding._reason.startswith(NO_BUDGET)
+        is_wanted = self._is_news(finding) and not was_passed_over(finding)
         if directory is None or self._saved >= _MAX_SAVED or not is_wanted:
             return finding
         self._saved += 1
@@ -66,7 +66,7 @@ class Casebook:
 
     def record(self, finding: Finding, *, to_sinks: bool = True) -> None:
         """Keep a finding, and announce it unless the same cause has been announced before."""
-        if finding._reason.startswith(NO_BUDGET):
+        if was_passed_over(finding):
             self._pass_over(finding.step)
             return
         if self._is_news(finding):

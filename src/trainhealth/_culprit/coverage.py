@@ -9,7 +9,7 @@ from torch.utils import data
 
 from .tracking import as_index, draws_lists
 
-#: These only choose among `range(len(dataset))`, and say nothing about which samples go together.
+#: These only choose among the samples, and say nothing about which of them go together.
 _CHOOSERS = (
     data.SequentialSampler,
     data.RandomSampler,
@@ -26,12 +26,18 @@ def whole_dataset(loader: data.DataLoader[Any]) -> Iterator[list[Any]]:
     size, inner = 1, sampler
     if type(sampler) is data.BatchSampler:
         size, inner = sampler.batch_size, sampler.sampler
-    if count is not None and type(inner) in _CHOOSERS:
+    if count is not None and _chooses_among(inner, count):
         return _each_index(count, size, mixed=type(inner) is not data.SequentialSampler)
     draws = map(list, sampler) if draws_lists(loader) else ([key] for key in sampler)
     if type(sampler) is data.BatchSampler:
         draws = map(list, data.BatchSampler(inner, size, drop_last=False))
     return draws if count is None else _completed(draws, count)
+
+
+def _chooses_among(sampler: Any, count: int) -> bool:
+    """A `SubsetRandomSampler` may also hold the keys of a dataset that is a mapping."""
+    keys = map(as_index, getattr(sampler, "indices", ()))
+    return type(sampler) in _CHOOSERS and all(isinstance(i, int) and i < count for i in keys)
 
 
 def _each_index(count: int, size: int, *, mixed: bool) -> Iterator[list[int]]:

@@ -24,7 +24,11 @@ _BURST = 16
 _STEPS_PER_INVESTIGATION = 200
 
 _NOT_THE_BATCH = "this error depends on the machine's state as much as on the batch"
-NO_BUDGET = "It was not investigated, because there have been many failures of late."
+_NO_BUDGET = "It was not investigated, because there have been many failures of late."
+
+
+def was_passed_over(finding: Finding) -> bool:
+    return finding._reason.startswith(_NO_BUDGET)
 
 
 class Budget:
@@ -32,9 +36,13 @@ class Budget:
 
     def __init__(self) -> None:
         self._credit = _BURST * _STEPS_PER_INVESTIGATION
+        self._debt = 0
 
     def earn(self) -> None:
-        self._credit = min(self._credit + 1, _BURST * _STEPS_PER_INVESTIGATION)
+        if self._debt:
+            self._debt -= 1
+        else:
+            self._credit = min(self._credit + 1, _BURST * _STEPS_PER_INVESTIGATION)
 
     def can_pay(self) -> bool:
         return self._credit >= _STEPS_PER_INVESTIGATION
@@ -42,16 +50,23 @@ class Budget:
     def pay(self) -> None:
         self._credit -= _STEPS_PER_INVESTIGATION
 
+    def borrow(self) -> bool:
+        """Make one investigation affordable, unless the last loan is still owed."""
+        if self._debt:
+            return False
+        self._debt = _STEPS_PER_INVESTIGATION
+        self._credit += self._debt
+        return True
+
 
 class Detective:
     def __init__(
         self,
         model: nn.Module,
         loss_fn: LossFn,
-        grad_scale: float,
         muted: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._new_replayer = partial(Replayer, model, loss_fn, grad_scale)
+        self._new_replayer = partial(Replayer, model, loss_fn)
         self._muted = muted
         self.budget = Budget()
 
@@ -60,12 +75,12 @@ class Detective:
 
     def investigate(self, case: Case, error: Exception | None = None) -> Finding:
         if not self.budget.can_pay():
-            return opening(case.failure, NO_BUDGET)
+            return opening(case.failure, _NO_BUDGET)
         self.budget.pay()
         if error is not None and is_environmental(error):
             lost = "the CUDA context is lost" if is_device_lost(error) else _NOT_THE_BATCH
             return opening(case.failure, f"It was not replayed, because {lost}.")
-        replayer = self._new_replayer()
+        replayer = self._new_replayer(case.grad_scale)
         with _refetcher(case.exhibit) as refetcher:
             investigation = Investigation(
                 case,
@@ -91,7 +106,7 @@ class Detective:
         self, failure: Failure, exhibit: Exhibit, good: Exhibit | None
     ) -> Finding:
         if not self.budget.can_pay():
-            return opening(failure, NO_BUDGET)
+            return opening(failure, _NO_BUDGET)
         self.budget.pay()
         try:
             with _refetcher(exhibit) as refetcher:
@@ -101,7 +116,7 @@ class Detective:
 
     def first_bad_gradient(self, cases: Sequence[Case]) -> Case | None:
         """Gradients are summed over batches and ranks, so only a replay tells whose was bad."""
-        replayer = self._new_replayer()
+        replayer = self._new_replayer(cases[0].grad_scale)
         with contextlib.suppress(Exception), self._muted(), replayer.session():
             for case in cases:
                 failure = replayer.run(case.exhibit.batch, case.conditions, backward=True).failure

@@ -56,7 +56,13 @@ class Exhibit:
 class _Mark(NamedTuple):
     serial: int
     version: int
+    #: Whether an earlier batch held the tensor too, as each batch may hold one constant.
+    is_reused: bool
     exhibit: Exhibit  # without its batch, which would keep the marked tensor alive
+
+    def is_of_another_batch_than(self, older: "_Mark") -> bool:
+        is_constant = self.is_reused and self.exhibit.loader is older.exhibit.loader
+        return self.serial != older.serial and not is_constant
 
 
 class Register:
@@ -72,8 +78,10 @@ class Register:
         self._newest = exhibit
         self._serial += 1
         empty = exhibit.holding(None)
-        for tensor in tensors(exhibit.batch).values():
-            self._marks[tensor] = _Mark(self._serial, version(tensor), empty)
+        parts = tensors(exhibit.batch).values()
+        seen = {tensor for tensor in parts if tensor in self._marks}
+        for tensor in parts:
+            self._marks[tensor] = _Mark(self._serial, version(tensor), tensor in seen, empty)
 
     def identify(self, batch: Any) -> Exhibit:
         if self._newest is None:
@@ -86,6 +94,9 @@ class Register:
             return replace(self._newest, batch=batch, delivered=self._newest.batch)
         # A tensor that is part of every batch carries the newest mark, so the oldest one counts.
         oldest = min(known, key=lambda mark: mark.serial)
+        if any(mark.is_of_another_batch_than(oldest) for mark in known):
+            why = "loss_fn was given several tracked batches at once"
+            return Exhibit(batch, Origin(oldest.exhibit.origin.position, why_unknown=why))
         if any(mark and mark.version != now for mark, now in marks):
             return replace(oldest.exhibit, batch=batch, delivered=())
         if len(known) == len(marks):

@@ -22,9 +22,9 @@ from .._watch.watchdog import Watchdog
 from .._writer.writer import SummaryWriter
 from .casebook import TAG, Casebook
 from .conditions import Conditions
-from .detective import Detective
+from .detective import Detective, was_passed_over
 from .exhibit import Exhibit, Register
-from .failure import BAD_GRADIENT, BAD_LOSS, Failure
+from .failure import BAD_LOSS, Failure
 from .finding import Describe, Finding
 from .investigation import Case
 from .ledger import Call, Ledger
@@ -86,8 +86,7 @@ class Guard:
         self._ledger = Ledger(model)
         self._stepper = Stepper(optimizer, scaler)
         self._casebook = Casebook(writer, watchdog)
-        scale = PROBE_SCALE if self._stepper.scaler else 1.0
-        self._detective = Detective(model, loss_fn, scale, self._casebook.muted)
+        self._detective = Detective(model, loss_fn, self._casebook.muted)
         self._step = int(start_step)
         self._good: Exhibit | None = None
         self._first_loss: float | None = None
@@ -129,16 +128,16 @@ class Guard:
         else:
             health = _HEALTHY if self._stepper.gradients_are_finite() else _BAD_GRADIENT
         votes = self._ranks.poll(health)
-        stepped = not any(votes.values())
+        stepped, case = not any(votes.values()), None
         if stepped:
             self._stepper.step()
             self._good, self._onset = calls[-1][0].exhibit, []
             self._first_loss = loss if self._first_loss is None else self._first_loss
         else:
-            loss = self._skip(calls, loss, votes)
+            loss, case = self._skip(calls, loss, votes)
         self._step += 1
         self._detective.budget.earn()
-        self._feed_watchdog(loss, self._step - 1)
+        self._feed_watchdog(loss, self._step - 1, case)
         return stepped
 
     @eager
@@ -159,7 +158,7 @@ class Guard:
             exhibit = Exhibit(None, batches.origin, loader, describe)
             failure = Failure.of(error, during="while loading")
             finding = self._detective.investigate_loading(failure, exhibit, self._good)
-            self._add_note(error, finding, exhibit, None)
+            error.add_note(str(self._file(finding, exhibit, None, self._step)))
             raise
         self._register.add(Exhibit(batch, batches.origin, loader, describe))
         return batch
@@ -172,41 +171,45 @@ class Guard:
             call.buffers_before.restore()
         case = self._case(self._detective.failure_of(error), call)
         finding = self._detective.investigate(case, error)
-        self._add_note(error, finding, call.exhibit, call.conditions)
+        error.add_note(str(self._file(finding, call.exhibit, call.conditions, self._step)))
 
-    def _add_note(
-        self, error: Exception, finding: Finding, exhibit: Exhibit, conditions: Conditions | None
-    ) -> None:
-        finding = replace(exhibit.annotate(finding), step=self._step, rank=self._ranks.rank)
+    def _file(
+        self, finding: Finding, exhibit: Exhibit, conditions: Conditions | None, step: int
+    ) -> Finding:
+        finding = replace(exhibit.annotate(finding), step=step, rank=self._ranks.rank)
         finding = self._casebook.save(finding, exhibit.batch, conditions, self._casebook.directory)
         self._casebook.record(finding)
-        error.add_note(str(finding))
+        return finding
 
     # Steps that are not finite. All ranks take the same path through these collectives.
 
-    def _skip(self, calls: list[tuple[Call, float]], loss: float, votes: dict[int, int]) -> float:
-        """Returns the value for the watchdog."""
+    def _skip(
+        self, calls: list[tuple[Call, float]], loss: float, votes: dict[int, int]
+    ) -> tuple[float, Case | None]:
+        """Returns the value for the watchdog, and the failure if it may be this rank's."""
         stepper = self._stepper
         if _BAD_LOSS in votes.values():
             bad = [call for call, value in calls if not math.isfinite(value)]
             case = self._case(BAD_LOSS, bad[0]) if bad else None
             is_proven = True
         else:
-            cases = [self._case(BAD_GRADIENT, call) for call, _ in calls]
+            failure = stepper.bad_gradient()
+            cases = [self._case(failure, call) for call, _ in calls]
             case = self._detective.first_bad_gradient(cases) if self._should_probe() else None
             is_proven = any(self._ranks.poll(case is not None).values())
             if not is_proven and not stepper.has_collapsed():
                 stepper.skip(lower_scale=True)
                 self._onset = []
-                return loss  # an overflow, which is how a GradScaler finds its scale
-            case = case if is_proven else cases[-1]
+                return loss, None  # an overflow, which is how a GradScaler finds its scale
+            if not is_proven:  # a collapsed scaler's overflow recurs only at its own scale
+                case = replace(cases[-1], grad_scale=stepper.scale())
 
         stepper.skip(lower_scale=not is_proven)
         calls[0][0].buffers_before.restore()
         self._investigate_together(case, [] if is_proven else [call for call, _ in calls])
         # A watchdog with a group names the ranks that give it a bad value.
         is_bystander = case is None and self._watchdog is not None and self._watchdog._vote
-        return loss if is_bystander or not math.isfinite(loss) else math.nan
+        return (loss if is_bystander or not math.isfinite(loss) else math.nan), case
 
     def _should_probe(self) -> bool:
         if self._stepper.scaler and self._stepper.has_stepped:
@@ -231,15 +234,21 @@ class Guard:
         self._onset = self._onset or findings
 
     def _case(self, failure: Failure, call: Call) -> Case:
-        optimizer = self._stepper.optimizer
-        return Case(failure, call.exhibit, call.conditions, self._good, self._first_loss, optimizer)
+        history = self._good, self._first_loss, self._stepper.optimizer
+        scale = PROBE_SCALE if self._stepper.scaler else 1.0
+        return Case(failure, call.exhibit, call.conditions, *history, scale)
 
-    def _feed_watchdog(self, loss: float, step: int) -> None:
+    def _feed_watchdog(self, loss: float, step: int, case: Case | None) -> None:
         if self._watchdog is None:
             return
         try:
             self._watchdog.update(loss, step, TAG)
         except NonFiniteLossError as error:
+            # What ends the run is worth a diagnosis, whatever lesser failures have cost. It is
+            # made without a collective, since other ranks may have no watchdog.
+            if case and all(map(was_passed_over, self._onset)) and self._detective.budget.borrow():
+                finding = self._detective.investigate(case)
+                self._onset = [self._file(finding, case.exhibit, case.conditions, step)]
             for finding in self._onset:
                 error.add_note(str(finding))
             raise

@@ -9,6 +9,7 @@ Samples are accused last, because every other cause can make an innocent one loo
 5. Isolate samples. Where chance plays a part, they must also raise the rate of failure.
 """
 
+import contextlib
 import math
 import time
 from collections.abc import Iterator
@@ -52,6 +53,8 @@ class Case:
     good: Exhibit | None = None
     first_loss: float | None = None
     optimizer: Optimizer | None = None
+    #: What a replay multiplies the loss by for its backward pass.
+    grad_scale: float = 1.0
 
 
 def opening(failure: Failure, reason: str = "") -> Finding:
@@ -128,7 +131,8 @@ class Investigation:
                 f"Replayed with the same random state, the batch {instead}. The cause is outside "
                 "loss_fn, or depends on something besides batch, weights and random state."
             )
-        self.finding = replace(traced(outcome), _symptom=case.failure.symptom)
+        symptom, message = case.failure.symptom, case.failure.message
+        self.finding = replace(traced(outcome), _symptom=symptom, _message=message)
         if finding := self._blame_weights(outcome):
             return finding
 
@@ -147,6 +151,8 @@ class Investigation:
         if by_chance and not (search and self._raises_the_rate(search)):
             return self._blame_chance()
         if search and search.isolation.proofs:
+            if self._is_commonplace(lineups, search):
+                return self._conclude("model", _IN_COMPANY)
             return self._blame_samples(search)
         if lineups.fails_at_this_size_only():
             size = len(case.exhibit.origin.indices)
@@ -195,6 +201,8 @@ class Investigation:
             return self._conclude("weights", f"{fact} {weight} reaches {size:.3g}. {_DIVERGED}")
         if weights.spoiled(self._replayer.names):
             return self.without_replay("")
+        if source and source.nature == "batch":
+            return self._conclude("inconclusive", _LINGERS)
         reason = f"{fact} The weights are finite, so look at the code of the model or the loss."
         return self._conclude("model", reason)
 
@@ -216,6 +224,14 @@ class Investigation:
                 " may have changed the order of the rows."
             )
         return self._naming(self._conclude("sample", reason), search, list(proofs))
+
+    def _is_commonplace(self, lineups: Lineups, search: Search) -> bool:
+        if search.keys is not None:
+            with contextlib.suppress(OutOfBudget):  # the proofs stand
+                return lineups.fails_for_most_pairs(
+                    [search.keys[i] for i in search.isolation.proofs]
+                )
+        return False
 
     def _naming(self, finding: Finding, search: Search, members: list[int]) -> Finding:
         if search.keys is not None:
@@ -262,6 +278,13 @@ class Investigation:
 
 
 _DIVERGED = "The run has diverged: resume from an earlier checkpoint, with a lower learning rate."
+_IN_COMPANY = (
+    "Samples pass by themselves and most pairs of them fail, so look at how padding is treated."
+)
+_LINGERS = (
+    "A batch that passed before now fails too. The bad value may have stayed in the model, in a "
+    "large buffer or a plain attribute, which a skipped step does not put back."
+)
 
 
 def _recurs(original: Failure, outcome: Outcome) -> bool:

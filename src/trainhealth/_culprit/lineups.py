@@ -8,6 +8,8 @@ There are two ways to make one, and each is blind where the other sees:
   `collate_fn` keeps the order.
 """
 
+import itertools
+import math
 import random
 from collections.abc import Callable, Sized
 from dataclasses import dataclass
@@ -23,6 +25,8 @@ from .workers import Keys, Refetcher
 
 _FETCHES = 3
 _MIN_OUTSIDERS = 8
+#: How many random pairs of samples are tried, at least and at most, to see what is usual.
+_MIN_PAIRS, _MAX_PAIRS = 4, 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +79,24 @@ class Lineups:
             return False
         few, many = self._anew(healthy[:size], 0), self._anew(healthy, 0)
         return few is not None and many is not None and self._fails(few) and not self._fails(many)
+
+    def fails_for_most_pairs(self, accused: Keys) -> bool:
+        """Whether the accused pass by themselves, and others fail in company just as they do.
+
+        A model that cannot bear padding passes only where lengths happen to agree, and stand-ins
+        from such a batch make nearly every sample look guilty.
+        """
+
+        def fails(keys: Keys) -> bool | None:
+            batch = self._anew([keys[row % len(keys)] for row in range(len(self._keys))], 0)
+            return None if batch is None else self._fails(batch)
+
+        others = _picked(self._exhibit, 2 * _MAX_PAIRS)
+        pairs = list(zip(others[::2], others[1::2], strict=False))
+        if len(pairs) < _MIN_PAIRS or any(fails([key]) is not False for key in accused):
+            return False
+        passing, half = (pair for pair in pairs if not fails(pair)), math.ceil(len(pairs) / 2)
+        return len(list(itertools.islice(passing, half))) < half
 
     def _anew(self, keys: Keys, seed: int) -> Any:
         batch = self._refetcher.build(keys, seed) if self._refetcher else None
@@ -143,10 +165,16 @@ def outsiders(exhibit: Exhibit, good: Exhibit | None) -> list[Keys]:
         own = set(map(repr, indices))
         if others := [key for key in good.origin.keys if repr(as_index(key)) not in own]:
             return [others]
+    size = len(indices)
+    others = _picked(exhibit, size * max(2, _MIN_OUTSIDERS // size))
+    return [others[start : start + size] for start in range(0, len(others), size)]
+
+
+def _picked(exhibit: Exhibit, count: int) -> list[int]:
+    """Up to `count` random samples from outside the batch, the same ones each time."""
+    dataset, indices = exhibit.loader.dataset, exhibit.origin.indices
     if not isinstance(dataset, Sized) or not all(isinstance(index, int) for index in indices):
         return []
-    size = len(indices)
-    count = size * max(2, _MIN_OUTSIDERS // size)
-    picked = random.Random(indices[0]).sample(range(len(dataset)), min(count + size, len(dataset)))
-    others = [index for index in picked if index not in indices][:count]
-    return [others[start : start + size] for start in range(0, len(others), size)]
+    drawn = min(count + len(indices), len(dataset))
+    picked = random.Random(indices[0]).sample(range(len(dataset)), drawn)
+    return [index for index in picked if index not in indices][:count]

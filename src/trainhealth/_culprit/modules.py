@@ -14,6 +14,8 @@ from .conditions import OwnGenerators
 STEP_BUFFER_LIMIT = 2**18
 #: And a second copy of these might not fit in memory.
 _REPLAY_BUFFER_LIMIT = 2**26
+#: How many elements of all parameters together are copied to the host before replays.
+_REPLAY_PARAMETER_LIMIT = 2**26
 
 
 def devices_of(model: nn.Module | None) -> tuple[str, ...]:
@@ -82,10 +84,7 @@ class Buffers:
             (module._buffers, key, buffer)
             for module in modules
             for key, buffer in module._buffers.items()
-            if type(buffer) is torch.Tensor
-            and buffer.layout == torch.strided
-            and buffer.numel() <= limit
-            and 0 not in buffer.stride()  # an expanded constant cannot be written to
+            if buffer is not None and _is_plain(buffer) and buffer.numel() <= limit
         ]
         # Through `.data`, since a buffer whose version changes breaks a pending backward pass.
         groups = defaultdict(list)
@@ -100,8 +99,38 @@ class Buffers:
             torch._foreach_copy_(live, saved)
         for slots, key, buffer in self._slots:
             # One that has changed shape is a cache, and its module remembers the new size.
-            if getattr(slots.get(key), "shape", None) == buffer.shape:
+            if key in slots and getattr(slots[key], "shape", None) == buffer.shape:
                 slots[key] = buffer
+
+
+class Parameters:
+    """A copy of the smallest parameters, on the host. A forward pass may change them too.
+
+    `Embedding(max_norm=...)` does, and so do a clamped temperature and a momentum encoder.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        found = {it for module in modules for it in module._parameters.values() if it is not None}
+        plain = sorted((it for it in found if _is_plain(it) and not it.is_meta), key=torch.numel)
+        totals = itertools.accumulate(map(torch.numel, plain))
+        self._pairs = [
+            (parameter, parameter.data.to("cpu", copy=True))
+            for parameter, total in zip(plain, totals, strict=True)
+            if total <= _REPLAY_PARAMETER_LIMIT
+        ]
+
+    def restore(self) -> None:
+        for parameter, saved in self._pairs:
+            if parameter.shape == saved.shape and not parameter.is_inference():
+                parameter.data.copy_(saved)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) in (torch.Tensor, nn.Parameter)
+        and tensor.layout == torch.strided
+        and 0 not in tensor.stride()  # an expanded constant cannot be written to
+    )
 
 
 class ModuleState:
@@ -110,7 +139,9 @@ class ModuleState:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         # A lazy module's first forward pass cannot be undone.
         ready = [module for module in modules if not hasattr(module, "_initialize_hook")]
-        self._dicts = [(live, dict(live)) for m in ready for live in (vars(m), m._buffers)]
+        tables = (table for module in ready for table in (vars(module), module._buffers))
+        # TorchScript keeps its buffers in a table that is no dict, and has fixed keys.
+        self._dicts = [(live, dict(live)) for live in tables if isinstance(live, dict)]
         self._buffers = Buffers(ready, _REPLAY_BUFFER_LIMIT)
         self._generators = OwnGenerators(ready)
 

@@ -1,7 +1,7 @@
 """Running `loss_fn` on a batch and leaving no trace of it.
 
-Inside `Replayer.session`, each `run` starts from the same model. Afterwards the weights, gradients,
-buffers, module attributes and random state are as they were, whatever was raised. A replay involves
+Inside `Replayer.session`, each `run` starts from the same buffers and module attributes. Afterwards
+these, the weights, gradients and random state are as they were, whatever was raised. A replay uses
 this rank alone: DDP's wrapper is bypassed, and any other collective is refused before it starts.
 """
 
@@ -24,7 +24,7 @@ from .conditions import Conditions, RandomState, reseed
 from .failure import BAD_GRADIENT, BAD_LOSS, Failure, is_environmental
 from .finite import all_finite, elements
 from .gradients import gradients_of
-from .modules import ModuleState, Names, devices_of
+from .modules import ModuleState, Names, Parameters, devices_of
 from .tracing import Source, Tracer
 
 LossFn: TypeAlias = Callable[[Any], Any]
@@ -73,6 +73,8 @@ class Replayer:
         self._loss_fn = loss_fn
         self._grad_scale = grad_scale
         self._states: list[ModuleState] = []
+        #: Put back once a session: doing so for each run would show in the time of a scan.
+        self._parameters: list[Parameters] = []
         self._has_run = False
 
     @contextlib.contextmanager
@@ -82,8 +84,8 @@ class Replayer:
         with contextlib.ExitStack() as stack:
             self.devices = devices_of(self._model)
             stack.callback(RandomState.capture(self.devices).restore)
-            self._states = [ModuleState(self.names.modules)]
-            stack.callback(self._states.clear)
+            stack.callback(self._end_session)
+            self._protect(list(self.names.modules))
             if "torch._dynamo" in sys.modules:  # or else nothing is compiled
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             # Hidden, not ignored: a warning that the user has made an error must stay one.
@@ -158,7 +160,7 @@ class Replayer:
             if module not in self.names.modules:
                 known = len(self.names.modules)
                 self.names.add(module, type(module).__name__)
-                self._states.append(ModuleState(list(self.names.modules)[known:]))
+                self._protect(list(self.names.modules)[known:])
             if tracer:
                 tracer.enter(module)
 
@@ -167,9 +169,18 @@ class Replayer:
             leave = register_module_forward_hook(lambda *_: tracer.leave(), always_call=True)
             stack.enter_context(leave)
 
+    def _protect(self, modules: list[nn.Module]) -> None:
+        self._states.append(ModuleState(modules))
+        self._parameters.append(Parameters(modules))
+
     def _restore(self) -> None:
         for state in self._states:
             state.restore()
+
+    def _end_session(self) -> None:
+        self._states.clear()
+        while self._parameters:  # newest first, in case a late module shares a parameter
+            self._parameters.pop().restore()
 
 
 class _NoCollectives(TorchDispatchMode):

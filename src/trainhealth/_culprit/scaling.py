@@ -1,8 +1,11 @@
 """Taking or skipping an optimizer's step, with or without a GradScaler."""
 
+from dataclasses import replace
+
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from .failure import BAD_GRADIENT, Failure
 from .finite import all_finite
 
 #: Gradients that are not finite even at this scale have not merely overflowed.
@@ -28,9 +31,19 @@ class Stepper:
         groups = self.optimizer.param_groups
         return all_finite(p.grad for g in groups for p in g["params"] if p.grad is not None)
 
+    def scale(self) -> float:
+        return self.scaler.get_scale() if self.scaler else 1.0
+
     def has_collapsed(self) -> bool:
         """At a scale of 1 or less, scaling is not what makes the gradients overflow."""
-        return self.scaler is None or self.scaler.get_scale() <= 1
+        return self.scale() <= 1
+
+    def bad_gradient(self) -> Failure:
+        if self.scaler and self.has_collapsed():
+            return replace(
+                BAD_GRADIENT, message=f"the GradScaler's scale is down to {self.scale():g}"
+            )
+        return BAD_GRADIENT
 
     def step(self) -> None:
         if self.scaler:
@@ -45,7 +58,7 @@ class Stepper:
         if not self.scaler:
             return
         if not lower_scale:
-            self.scaler.update(new_scale=float(self.scaler.get_scale()))
+            self.scaler.update(new_scale=float(self.scale()))
             return
         if not self.scaler._found_inf_per_device(self.optimizer):
             self.scaler.unscale_(self.optimizer)

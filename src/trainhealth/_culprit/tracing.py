@@ -106,7 +106,8 @@ class Tracer(TorchDispatchMode):
             # The node of this operation, if it has one, is the newest.
             self._node_modules.setdefault(torch._C._autograd._get_sequence_nr() - 1, module)
 
-        if "empty" in op or (node is not None and not in_backward):
+        # A view shares its base's entry, and is no place for a bad value to be said to enter.
+        if "empty" in op or func.is_view or (node is not None and not in_backward):
             return result
         for output in tree_leaves(result):
             if isinstance(output, torch.Tensor) and (kinds := bad_kinds(output)):
