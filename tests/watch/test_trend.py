@@ -92,6 +92,18 @@ def test_a_slow_climb_is_a_divergence(slope):
     assert 2000 < verdict.first_step < verdict.step
 
 
+def test_a_climb_cannot_hide_in_noise_that_grows_with_it():
+    rng = random.Random(0)
+    values = [5 ** (i / 6000) * rng.lognormvariate(0, 0.4) for i in range(6000)]
+    assert kinds(values)[:1] == ["divergence"]
+
+
+def test_the_noise_of_the_first_high_losses_does_not_hide_a_later_rise():
+    rng = random.Random(0)
+    levels = raised([0.5 + 3 * math.exp(-i / 30) for i in range(300)], 180, 300, 0.5)
+    assert kinds((x * rng.lognormvariate(0, 0.2) for x in levels), every=100) == ["divergence"]
+
+
 @pytest.mark.parametrize("healthy", [2, 1000])
 @pytest.mark.parametrize("blow_up", [[40.0, 300.0, 9000.0], [1e3, 1e20]])
 def test_a_blow_up_is_reported_before_its_nan(healthy, blow_up):
@@ -130,6 +142,11 @@ def test_a_long_run_of_very_noisy_batches_is_silent(draw):
 
 def test_a_solved_problem_may_wobble_near_zero():
     assert kinds([0.9**i for i in range(300)] + [1e-5] * 100) == []
+
+
+def test_a_solved_problem_may_scatter_widely_between_sparse_values():
+    rng = random.Random(0)
+    assert kinds((0.8**i + abs(rng.gauss(0, 0.01)) for i in range(100)), every=1000) == []
 
 
 def test_a_term_that_is_switched_on_late_is_silent():

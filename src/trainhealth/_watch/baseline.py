@@ -18,6 +18,8 @@ _GROWTH = 8
 _SPARSE_STEPS = 500
 _SPARSE_GROWTH = 64
 _SPARSE_SCATTER = 1.25
+#: Near zero any scatter is wide beside the level, so it may also be this share of the progress.
+_SPARSE_SCATTER_OF_PROGRESS = 0.1
 
 #: A change of schedule or of data moves a healthy loss by up to a third or so.
 _RELATIVE_RISE = 0.4
@@ -30,6 +32,7 @@ _NEGLIGIBLE = 0.002
 #: values. It is doubled at `_NOISE_DOUBT` values, when the noise is still poorly known.
 _NOISE_RISE = 5.5
 _NOISE_DOUBT = 20
+#: Noise is a mean over about the last quarter of the series, but over no more values than this.
 _NOISE_MEMORY = 300
 
 
@@ -58,10 +61,12 @@ class Baseline:
         insort(ordered, value)
         recent.append(value)
         self.count += 1
-        room = _MIN_WINDOW + self.count // (_SPARSE_GROWTH if self.sparse else _GROWTH)
-        if len(recent) > room or len(recent) > _MAX_WINDOW:
+        if len(recent) > _MAX_WINDOW or len(recent) > self._room():
             del ordered[bisect_left(ordered, recent.pop(0))]
         self.level = ordered[(len(ordered) - 1) // 2]
+
+    def _room(self) -> int:
+        return _MIN_WINDOW + self.count // (_SPARSE_GROWTH if self.sparse else _GROWTH)
 
     def learn(self, step: int, sensitivity: float) -> None:
         """Take the value just followed as normal."""
@@ -69,13 +74,21 @@ class Baseline:
         if count >= 3:
             # Only a zigzag is noise: how far a value sticks out from both of its neighbours.
             # A climb, a descent and a lasting jump all measure 0.
-            low, middle, high = self.recent[-3:]
+            recent = self.recent
+            low, middle, high = recent[-3], recent[-2], recent[-1]
             if low > high:
                 low, high = high, low
             zigzag = middle - high if middle > high else low - middle if middle < low else 0.0
             if zigzag > self.margin:
                 zigzag = self.margin  # or one spike would hide all that follows
-            memory = count - 2 if count < _NOISE_MEMORY else _NOISE_MEMORY
+            # Noise follows the loss. It is quick to do so on the way down, and slow on the way
+            # up, where the margin would keep ahead of a noisy climb.
+            if self.level - self.best > 0.5 * self.margin:
+                memory = count - 2
+            elif count < 4 * _NOISE_MEMORY:
+                memory = min(count - 2, _NOISE_DOUBT + count // 4, _NOISE_MEMORY)
+            else:
+                memory = _NOISE_MEMORY
             self.noise += (zigzag - self.noise) / memory
         if self.level < self.best or count <= 3:
             self.best = self.level
@@ -96,5 +109,6 @@ class Baseline:
         drift = size * _RELATIVE_RISE * (1 + settling)
         scatter = self.noise * _NOISE_RISE * (1 + _NOISE_DOUBT / self.count)
         if self.sparse and self.best > 0 and self.ordered[0] > 0:
-            scatter = min(scatter, size * _SPARSE_SCATTER)
+            excused = max(size * _SPARSE_SCATTER, progress * _SPARSE_SCATTER_OF_PROGRESS)
+            scatter = min(scatter, excused)
         return max(drift, scatter, progress * max(settling, _NEGLIGIBLE))

@@ -68,7 +68,8 @@ class TrendRule:
             return self._await_recovery(base, trend.diverged_at, value, step)
 
         excess, margin = value - base.best, base.margin
-        if excess > margin / 2:
+        is_away = excess > 0.5 * margin
+        if is_away:
             if not trend.away:
                 trend.left_at = step
             trend.away = min(trend.away + 1, len(base.recent))
@@ -76,7 +77,7 @@ class TrendRule:
             trend.away -= 1
         if (trend.climb or excess > margin) and self._climbs_away(base, value):
             return self._diverge(base, value, step, "and climbing")
-        if excess > margin / 2 and base.level - base.best > margin and base.established:
+        if is_away and base.level - base.best > margin and base.established:
             now = median(base.recent[-1 - len(base.recent) // 2 :])
             return self._diverge(base, now, step, "and staying there")
 
