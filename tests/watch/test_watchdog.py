@@ -105,6 +105,17 @@ def test_the_message_says_where_it_began_and_what_to_do(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("step", "ending"), [(70, " First tag to go bad: 'norm' (NaN) at step 70."), (71, "")]
+)
+def test_another_tag_is_named_last_and_only_if_it_did_not_follow_the_loss(tmp_path, step, ending):
+    watchdog = feed(Watchdog(2), DIVERGING)
+    with SummaryWriter(tmp_path, watchdog=watchdog) as writer:
+        writer.add_scalar("norm", NAN, step)
+        facts = str(stop(watchdog, [NAN, NAN])).splitlines()[1]
+    assert facts == f"Last finite value: 5 at step 69. It had been high since step 50.{ending}"
+
+
 def test_the_advice_goes_back_to_before_a_divergence():
     assert "checkpoint before step 50;" in str(stop(Watchdog(1), [*DIVERGING, NAN]))
 
@@ -166,13 +177,6 @@ def test_the_run_is_the_directory_of_a_writer_that_is_still_alive(tmp_path):
     assert list(read_texts(tmp_path / "a")) == ["alerts/divergence/text_summary"]
 
 
-def test_a_finding_goes_the_way_of_any_alert(logged):
-    alerts = []
-    Watchdog(alerts=[alerts.append])._emit("finding", "loss", 3, "Sample 17.")
-    assert [(alert.kind, alert.step) for alert in alerts] == [("finding", 3)]
-    assert logged()[0].startswith("Sample 17.")
-
-
 def test_a_failing_sink_stops_neither_training_nor_the_other_sinks(logged):
     alerts = []
     watchdog = Watchdog(1, alerts=[lambda alert: 1 / 0, alerts.append])
@@ -200,10 +204,9 @@ def test_only_matching_tags_are_fed_and_an_idle_watchdog_says_so_once(tmp_path, 
 
 def test_the_start_of_the_present_trouble_is_known():
     watchdog = Watchdog()
-    assert feed(watchdog, [1.0] * 50)._trouble_since() is None
-    assert feed(watchdog, [NAN, NAN])._trouble_since() == 50
-    assert feed(watchdog, [1.0])._trouble_since() is None
-    assert feed(watchdog, [9.0] * 20 + [NAN])._trouble_since() == 53
+    stages = [[1.0] * 50, [NAN, NAN], [1.0], [9.0] * 20 + [NAN]]
+    starts = [feed(watchdog, values)._judge_of("loss").trouble_since for values in stages]
+    assert starts == [None, 50, None, 53]
 
 
 def test_a_rise_is_suspect_before_it_is_trouble():

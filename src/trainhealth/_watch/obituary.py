@@ -37,16 +37,17 @@ def _explain_streak(verdict: Verdict, feeders: Iterable[Feeder], advice: str | N
         facts = [f"Last finite value: {value:.4g} at step {last_step}."]
     # The update made from the last finite loss is the likeliest to have spoilt the weights.
     suspects = [verdict.first_step if last_step is None else last_step]
+    if verdict.rising_since is not None:
+        facts.append(f"It had been high since step {verdict.rising_since}.")
+        suspects.append(verdict.rising_since)
 
     culprits = [found for feeder in feeders if (found := feeder.first_bad(last_step))]
     if culprits:
         tag, kind, step = min(culprits, key=lambda found: found[2])
-        if tag != verdict.tag:
+        # A loss that was given to `update` is not in the writer's books, and may have come first.
+        if tag != verdict.tag and step <= verdict.first_step:
             facts.append(f"First tag to go bad: {quoted(tag)} ({KINDS[kind]}) at step {step}.")
             suspects.append(step)
-    if verdict.rising_since is not None:
-        facts.append(f"It had been high since step {verdict.rising_since}.")
-        suspects.append(verdict.rising_since)
 
     if last_step is None:
         usual = "Check the data and the weights that the run started from"

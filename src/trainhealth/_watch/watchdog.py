@@ -30,8 +30,6 @@ from .verdict import Verdict
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-__all__ = ["Feeder", "Watchdog"]
-
 _TAGS_SHOWN = 20
 _NO_WRITER_WITH_GROUP = (
     "A writer cannot feed a Watchdog that has a group: a writer often lives on rank 0 alone, and "
@@ -155,15 +153,6 @@ class Watchdog:
         """The tag's judge, until `load_state_dict` replaces it."""
         with self._desk.lock:
             return self._desk.tracks[tag].judge
-
-    def _trouble_since(self, tag: str = "loss") -> int | None:
-        """The first step of the present streak or episode, going by the values judged so far."""
-        track = self._desk.tracks.get(tag)
-        return track.judge.trouble_since if track else None
-
-    def _emit(self, kind: AlertKind, tag: str, step: int, text: str) -> None:
-        """Announce something that only this rank knows, so its sinks are called on any rank."""
-        self._herald.announce(kind, tag, step, text)
 
     # Delivering verdicts.
 
