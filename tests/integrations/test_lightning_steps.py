@@ -97,6 +97,18 @@ def test_manual_optimization_need_not_return_its_loss(tmp_path):
     assert stop(make_trainer(tmp_path), Manual(from_step(2)), make_loader()).first_step == 2
 
 
+def test_the_batch_that_spoils_a_step_accumulated_by_hand_is_the_one_named(tmp_path):
+    class Accumulating(Manual):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            if batch_idx % 3 == 2:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+    error = stop(make_trainer(tmp_path, Watchdog(2)), Accumulating(), make_loader(bad=[1]))
+    assert named_indices(error) == [[0, 1, 2, 3]]
+
+
 def test_accumulation_gives_one_value_a_step_even_for_a_short_last_one(tmp_path):
     watchdog = Recording()
     trainer = make_trainer(tmp_path, watchdog, accumulate_grad_batches=7, max_steps=6)

@@ -62,6 +62,17 @@ def test_it_says_so_when_compute_loss_hides_a_bad_loss(tmp_path, logged, logging
     assert "callback.watchdog.update(loss" in warning
 
 
+def test_it_says_so_when_a_zero_stands_in_for_the_loss_and_spares_the_weights(tmp_path, logged):
+    class Skipping(Trainer):
+        def compute_loss(self, *_, **__):
+            return torch.zeros((), requires_grad=True)
+
+    make_trainer(tmp_path, kind=Skipping).train()
+    [warning] = logged()
+    assert "exactly 0 for 10 training steps" in warning
+    assert "callback.watchdog.update(loss" in warning
+
+
 def test_the_way_that_it_offers_stops_the_run(tmp_path):
     class Telling(OwnLoss):
         def compute_loss(self, *arguments, **options):

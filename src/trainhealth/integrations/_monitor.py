@@ -56,6 +56,8 @@ class Monitor:
         self._recent: deque[Step] = deque(maxlen=2)
         self._judged = 0
         self._blind_steps = 0
+        self._zeros = 0
+        self._last_bad_step = -math.inf
         self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -135,13 +137,24 @@ class Monitor:
         if streak := judge.streak:
             step = next((it for it in self._recent if it.number == streak.last_step), Step())
             value = step.bad_value() or _VALUES[streak.kinds[-1]]
-            if streak.count == 1:
+            # Where a module accumulates by hand, finite batches come between the bad one and the
+            # streak that its gradient starts in the next step.
+            if streak.count == 1 and streak.last_step > self._last_bad_step + 1:
                 self._first_bad = self._name_bad_batch(step)
+            self._last_bad_step = streak.last_step
             if self._writer is not None:  # past `add_scalar`, which would feed a writer's watchdog
                 recorder = self._writer._recorder
                 recorder.scalar(self._tag, PLAIN, None, value, streak.last_step, time.time())
         else:
             value = judge.last_finite[1] if judge.last_finite else math.nan
+        self._zeros = self._zeros + 1 if value == 0 else 0
+        if self._zeros == _BLIND_AFTER:
+            self._warn_once(
+                "The loss has been exactly 0 for %d training steps. If that stands in for a bad "
+                "loss, the watchdog cannot stop this run. %s",
+                self._zeros,
+                self._if_blind,
+            )
         if self._run:
             self._run.on_judged(value)
 
