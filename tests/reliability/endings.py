@@ -10,6 +10,8 @@ import atexit
 last_of_all = []
 atexit.register(lambda: [call() for call in last_of_all])  # before trainhealth's, so it runs after
 
+import gc
+import itertools
 import json
 import math
 import os
@@ -53,6 +55,47 @@ def exception(directory):
 def ctrl_c(directory):
     start(directory)
     signal.raise_signal(signal.SIGINT)
+
+
+def ctrl_c_anywhere(directory):
+    """Each round is interrupted one function call later, until one gets through untouched."""
+    writer = start(directory, 0)
+
+    def interrupt(frame, event, argument):
+        if event in ("call", "c_return") and not next(countdown):
+            raise KeyboardInterrupt
+
+    for calls in itertools.count():
+        countdown = itertools.count(calls, -1)
+        writer.add_scalar("x", calls, calls)
+        try:
+            sys.setprofile(interrupt)
+            writer.add_text("interrupted", "")
+            writer.flush()
+            sys.setprofile(None)
+            break
+        except KeyboardInterrupt:
+            writer.flush()
+    for step in range(calls + 1, 1000):
+        writer.add_scalar("x", step, step)
+
+
+class Farewell:
+    """Logs while the interpreter tears its modules down, when no thread can run any more."""
+
+    def __init__(self, writer):
+        self.writer = writer
+
+    def __del__(self):
+        self.writer.add_scalar("x", 999, 999)
+        self.writer.close()
+
+
+def destructor(directory):
+    gc.unfreeze()  # frozen modules are emptied before their objects die
+    writer = start(directory, 998)
+    last_of_all.append(lambda: writer.add_scalar("x", 998, 998))  # leaves a thread on duty
+    kept.append(Farewell(writer))
 
 
 def late_at_exit(directory):
@@ -115,6 +158,15 @@ def size_limit(directory):
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+def projector(directory):
+    writer = start(directory, 0)
+    writer.add_embedding([[1.0]], tag="first")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (9, limits[1]))
+    writer.add_embedding([[1.0]], tag="second")
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
 def hung(directory):
     files.os = disk = FaultyDisk()
     writer = start(directory, 0, timeout=0.2)
@@ -134,11 +186,13 @@ def forked(directory):
 
 
 SCENARIOS = [no_close, exception, ctrl_c, late_at_exit, exit_handler, signal_handler]
-SCENARIOS += [killed, killed_while_writing, size_limit, hung, forked]
+SCENARIOS += [ctrl_c_anywhere, destructor]
+SCENARIOS += [killed, killed_while_writing, size_limit, projector, hung, forked]
 
 
 def main(root):
     statuses = {}
+    gc.freeze()  # or each exit spends seconds collecting torch
     for scenario in SCENARIOS:
         name = scenario.__name__
         if not (child := os.fork()):

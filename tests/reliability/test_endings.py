@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
 
 from support.events import event_files, read_scalars
 from support.processes import ROOT, run_python
@@ -34,9 +35,18 @@ def endings(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("name", ["no_close", "late_at_exit", "exit_handler", "signal_handler"])
+@pytest.mark.parametrize(
+    "name", ["no_close", "late_at_exit", "exit_handler", "signal_handler", "ctrl_c_anywhere"]
+)
 def test_a_quiet_exit_loses_nothing(endings, name):
     status, stderr, directory = endings[name]
+    assert (status, stderr) == (0, "")
+    assert read_scalars(directory) == {"x": ALL}
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its compiler.disable imports at each call")
+def test_a_destructor_can_log_while_the_interpreter_shuts_down(endings):
+    status, stderr, directory = endings["destructor"]
     assert (status, stderr) == (0, "")
     assert read_scalars(directory) == {"x": ALL}
 
@@ -68,6 +78,12 @@ def test_the_kernels_own_short_write_is_completed_later(endings):
     assert (status, stderr.count("\n")) == (0, 1)
     assert "File too large" in stderr
     assert read_scalars(directory) == {"x": ALL}
+
+
+def test_a_failing_disk_leaves_the_list_of_earlier_embeddings_whole(endings):
+    status, _, directory = endings["projector"]
+    config = (directory / "projector_config.pbtxt").read_text()
+    assert (status, "first" in config, "second" in config) == (0, True, False)
 
 
 def test_exit_gives_up_on_a_hung_file_system_and_says_what_is_unwritten(endings):

@@ -1,6 +1,7 @@
 import errno
 import math
 import shutil
+import time
 import tracemalloc
 
 import pytest
@@ -114,6 +115,23 @@ def test_a_hung_file_system_costs_bounded_memory_and_time(tmp_path, disk, logged
     writer.close()
     assert "takes over 0.2 s" in logged()[0]
     assert f"{writer.counts()['x'].total + 2:,} events are unwritten" in logged()[-1]
+
+
+def test_a_file_system_that_is_slow_but_never_hangs_costs_bounded_memory(
+    tmp_path, disk, monkeypatch
+):
+    monkeypatch.setattr(spool, "BUFFER_BYTES", 1_000_000)
+    with SummaryWriter(tmp_path, timeout=0.2) as writer:
+        with monkeypatch.context() as slow:
+            write = disk.write
+            slow.setattr(disk, "write", lambda *it: time.sleep(0.02) or write(*it))
+            writer.add_scalars("many", dict.fromkeys(range(200), 1.0))
+            writer.flush()  # gives up long before the last of them
+            for step in range(6):
+                writer.add_text("big", "x" * 600_000, step)
+        assert writer.events_lost >= 3
+        wait_for(lambda: read_texts(tmp_path))
+        wait_for(lambda: log(writer, [0]) or steps_in(tmp_path))
 
 
 def test_a_healthy_disk_loses_nothing_however_fast_events_come(tmp_path, small_buffer):

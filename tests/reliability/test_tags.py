@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 import threading
@@ -41,6 +42,7 @@ def test_no_tag_leads_outside_the_log_directory_or_loses_its_value(tmp_path, tag
 
 @pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="counts open descriptors")
 def test_two_thousand_keys_take_one_thread_and_hold_no_descriptor(tmp_path):
+    gc.collect()  # an S3 client of another test opens an event loop when it is collected
     threads, descriptors = set(threading.enumerate()), len(os.listdir("/dev/fd"))
     with SummaryWriter(tmp_path) as writer:
         for step in range(2):

@@ -56,6 +56,7 @@ class Spool:
         self._refused = 0
         self._retired = 0
         self._abandoned = 0
+        self._overdue = 0  # until `_retired` reaches this, the file system counts as broken
         #: When the file operation that is under way began.
         self.busy_since: float | None = None
         self.failing = False
@@ -102,7 +103,7 @@ class Spool:
 
     @property
     def broken(self) -> bool:
-        return self.failing or self.hung
+        return self.failing or self.hung or self._retired < self._overdue
 
     @property
     def lost(self) -> int:
@@ -114,12 +115,17 @@ class Spool:
         """The events that still wait."""
         return len(self._incoming) + sum(map(_unwritten, list(self._backlogs.values())))
 
+    def note_timeout(self) -> None:
+        """A wait was in vain. If the buffer is still full, it takes no more until it has room."""
+        self._overdue = self.accepted - BUFFER_BYTES
+        self._warn_of_delay("slow", f"it takes over {self._destination.timeout:g} s")
+
     def warn_once(self, cause: object, message: str) -> None:
         if cause not in self._warned:
             self._warned.add(cause)
             log.warning("%s", message)
 
-    def warn_of_delay(self, cause: object, reason: str) -> None:
+    def _warn_of_delay(self, cause: object, reason: str) -> None:
         self.warn_once(
             cause,
             f"Cannot write events to {quoted(self._destination.root)}: {reason}. "
@@ -144,7 +150,7 @@ class Spool:
             log.info("Writing to %s works again.", quoted(self._destination.root))
         self.failing = bool(errors)
         for error in errors:
-            self.warn_of_delay(getattr(error, "errno", None) or type(error), _reason(error))
+            self._warn_of_delay(getattr(error, "errno", None) or type(error), _reason(error))
 
     def end(self) -> None:
         """Give up what `write` left over. Later records go to new files, and purge nothing."""

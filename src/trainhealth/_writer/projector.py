@@ -7,6 +7,7 @@ from tensorboard.compat import tf
 from tensorboard.plugins.projector.projector_config_pb2 import ProjectorConfig
 from torch.utils.tensorboard import _embedding as files
 
+from .._atomic import replacing
 from .._events.destination import Destination, run_name
 from .._values.embedding import Embedding
 
@@ -29,4 +30,6 @@ class Projector:
         files.make_mat(matrix, directory)
         self._entries[folder] = files.get_embedding_info(labels, images, folder, step, tag)
         config = ProjectorConfig(embeddings=self._entries.values())
-        files.write_pbtxt(destination.root, text_format.MessageToString(config))
+        # It lists the earlier embeddings too, so a full disk must not leave it cut short.
+        with replacing(destination.directory("projector_config.pbtxt")) as file:
+            file.write(text_format.MessageToString(config).encode())

@@ -8,11 +8,13 @@ work once more after letting `_duty` go. No state is "closed", so a value that r
 from another thread or around a signal handler, simply goes to the next file.
 """
 
+import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
 
 from .._events.destination import Destination
 from .._events.pace import Urgency
@@ -28,11 +30,26 @@ _LINGER_SECONDS = 10.0
 _STEP_ASIDE_BYTES = 1 << 19
 
 
+class _Bell:
+    """Wakes one waiter. It is a bare lock: a Ctrl-C can leave an `Event` locked for good."""
+
+    def __init__(self) -> None:
+        self._silence = threading.Lock()
+        self._silence.acquire()
+
+    def ring(self) -> None:
+        with suppress(RuntimeError):  # it is ringing already
+            self._silence.release()
+
+    def wait(self, seconds: float) -> bool:
+        return self._silence.acquire(timeout=seconds)
+
+
 @dataclass(slots=True)
 class _Request:
     urgency: Urgency
     closes: bool = False
-    done: threading.Event = field(default_factory=threading.Event)
+    done: _Bell = field(default_factory=_Bell)
     served_by: threading.Thread | None = None
 
 
@@ -42,7 +59,8 @@ class Pump:
         self.spool = Spool(destination)
         self._destination = destination
         self._poll = poll
-        self._requests: SimpleQueue[_Request] = SimpleQueue()  # safe in a signal handler
+        self._requests: deque[_Request] = deque()
+        self._requested = _Bell()
         self._duty = threading.Lock()
         self._on_duty: threading.Thread | None = None
         self._checkpoint = _STEP_ASIDE_BYTES
@@ -64,7 +82,7 @@ class Pump:
     def flush(self, urgency: Urgency) -> None:
         """Wait for one attempt to write all that has been put, or until the time is up."""
         if not self.spool.empty and not self._wait(_Request(urgency), self._patience()):
-            self.spool.warn_of_delay("slow", f"it takes over {self._destination.timeout:g} s")
+            self.spool.note_timeout()
 
     def close(self) -> None:
         """Write what can be written in time, end the files and the thread, and report the rest."""
@@ -88,20 +106,27 @@ class Pump:
     def _wait(self, request: _Request, seconds: float) -> bool:
         """False if the time ran out."""
         if seconds or request.closes:  # requests must not pile up behind a hung write
-            self._requests.put(request)
-        if not self._duty.locked():
+            self._requests.append(request)
+            self._requested.ring()
+        if not self._duty.locked() or sys.is_finalizing():
             self._start()
         # The garbage collector or a logging handler can get here on the thread itself.
         return threading.current_thread() is self._on_duty or request.done.wait(seconds)
 
     def _start(self) -> None:
+        if sys.is_finalizing():
+            # For a `__del__` that logs. No other thread will run again: not one on duty, not a new
+            # one (Python 3.11 would wait for it for ever), and not a remote file system's.
+            if self.spool.busy_since is None and not self._destination.remote:
+                self._serve(self._take_requests())
+            return
         lifecycle.cover_exit(remote=self._destination.remote)
-        begun = threading.Event()
+        begun = _Bell()
         try:
             threading.Thread(
                 target=self._run, args=[begun], name="trainhealth", daemon=True
             ).start()
-        except RuntimeError:  # the interpreter is shutting down, or is out of threads
+        except RuntimeError:  # exit handlers are running, or the process is out of threads
             self._serve_inline()
         else:
             begun.wait(self._destination.timeout)
@@ -109,20 +134,21 @@ class Pump:
     def _serve_inline(self) -> None:
         if self._take_duty():
             try:
-                self._serve(self._take_requests(0))
+                self._serve(self._take_requests())
             finally:
                 self._leave_duty()
 
-    def _run(self, begun: threading.Event) -> None:
+    def _run(self, begun: _Bell) -> None:
         # The thread takes the duty itself, so an interrupted start cannot leave it held by nobody.
         alone = self._take_duty()
-        begun.set()
+        begun.ring()
         if not alone:
             return
         try:
             worked_at = time.monotonic()
             while time.monotonic() < worked_at + _LINGER_SECONDS:
-                requests = self._take_requests(_TICK_SECONDS)
+                self._requested.wait(_TICK_SECONDS)
+                requests = self._take_requests()
                 if self._has_work() or requests:
                     self._serve(requests)
                     worked_at = time.monotonic()
@@ -130,7 +156,7 @@ class Pump:
                     break
         finally:
             self._leave_duty()
-        if self._has_work() or not self._requests.empty():
+        if self._has_work() or self._requests:
             self._start()
 
     def _take_duty(self) -> bool:
@@ -142,14 +168,8 @@ class Pump:
         self._on_duty = None
         self._duty.release()
 
-    def _take_requests(self, timeout: float) -> list[_Request]:
-        requests = []
-        try:
-            requests.append(self._requests.get(timeout=timeout))
-            while True:
-                requests.append(self._requests.get_nowait())
-        except Empty:
-            return requests
+    def _take_requests(self) -> list[_Request]:
+        return [self._requests.popleft() for _ in range(len(self._requests))]
 
     def _has_work(self) -> bool:
         return self._guarded(self._poll) or not self.spool.empty
@@ -160,8 +180,8 @@ class Pump:
         if any(request.closes for request in requests):
             self.spool.end()
         for request in requests:
-            request.served_by = self._on_duty
-            request.done.set()
+            request.served_by = threading.current_thread()
+            request.done.ring()
 
     def _guarded(self, work: Callable[[], bool | None]) -> bool:
         try:

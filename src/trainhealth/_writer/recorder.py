@@ -10,7 +10,7 @@ through on the caller's thread; one that did is delivered by whichever thread ne
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -56,9 +56,10 @@ class Recorder:
         self.pump.spool.open(purge_step)
         if purge_step is not None and self.destination.enabled:
             self._purge = (purge_step, abandoned_counters(self.destination.root, purge_step))
-            with self._working():
+            with self._lock:
                 for (tag, kind), count in self._purge[1].items():
                     self._scribe.counter(tag, kind, count, purge_step, time.time())
+            self._attend()
 
     # Taking values. None of these waits for a device, unless the FIFO is full.
 
@@ -75,13 +76,9 @@ class Recorder:
             with self._lock:  # the hot path: what `_put` would come to, less its allocations
                 self._scribe.scalar(tag, style, where, value, step, walltime)
             self._attend()
-            return
-
-        def deliver() -> None:
-            number = value if isinstance(value, float) else float(value)
-            self._scribe.scalar(tag, style, where, number, step, walltime)
-
-        self._put(Entry(tag, step, value if isinstance(value, Late) else None, deliver))
+        else:
+            deliver = partial(self._scribe.scalar, tag, style, where, step=step, walltime=walltime)
+            self._put(_scalar_entry(tag, step, value, deliver))
 
     def histogram(self, tag: str, reading: Reading, step: int, walltime: float) -> None:
         deliver = partial(self._scribe.histogram, tag, reading, step, walltime)
@@ -97,23 +94,19 @@ class Recorder:
 
     def record(self, run: str, record: bytes, reserve: int = 0) -> None:
         """Write an event that has no numbers to count."""
-        with self._working():
+        with self._lock:
             self.pump.spool.put(run, record, reserve)
+        self._attend()
 
     def _put(self, entry: Entry) -> None:
         if len(self._fifo) >= CAPACITY:
             self._settle(self._fifo.awaited()[: CAPACITY // 2])
-        with self._working():
-            self._fifo.put(entry)
-
-    @contextmanager
-    def _working(self) -> Iterator[None]:
         with self._lock:
-            yield
+            self._fifo.put(entry)
         self._attend()
 
     def _attend(self) -> None:
-        """What has to be done after working, but not under the lock."""
+        """Call after each piece of work, once the lock is released."""
         if self._scribe.quiet.lines:
             self._scribe.quiet.speak()
         self.pump.nudge()
@@ -147,8 +140,9 @@ class Recorder:
                 self._scribe.unusable(entry.tag, refusal, entry.step, time.time())
             return error is not None
 
-        with self._working():
+        with self._lock:
             self._fifo.drain(hopeless)
+        self._attend()
         return not failures
 
     def settle(self, *, bounded: bool = False, ask_device: bool = True) -> bool:
@@ -165,7 +159,7 @@ class Recorder:
 
     def restore(self, saved: Saved) -> None:
         self.settle()
-        with self._working():
+        with self._lock:
             self._scribe.restore(saved)
             # Where the checkpoint knows better than the old files did, correct the counter again.
             (step, counters), self._purge = self._purge, (0, {})
@@ -173,6 +167,7 @@ class Recorder:
                 tally = self._scribe.ledger.tallies.get(tag)
                 if (count := tally.bad.get(kind, 0) if tally else 0) != written:
                     self._scribe.counter(tag, kind, count, step, time.time())
+        self._attend()
 
     def persist(self) -> None:
         """Put everything on disk now, within a bounded time."""
@@ -207,3 +202,11 @@ class Recorder:
         self._scribe.restore(read_state(state[0]))
         if state[1] != os.getpid():
             self.write_through()
+
+
+def _scalar_entry(
+    tag: str, step: int, value: float | Late, deliver: Callable[[float], None]
+) -> Entry:
+    if isinstance(value, Late):
+        return Entry(tag, step, value, lambda: deliver(float(value)))
+    return Entry(tag, step, None, partial(deliver, value))
