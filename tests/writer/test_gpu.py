@@ -122,10 +122,27 @@ def test_logging_around_a_graph_capture_and_replay(writer, tmp_path):
 def test_deterministic_mode(writer, tmp_path):
     torch.use_deterministic_algorithms(True)
     try:
-        log_both(writer, torch.ones(9, device="cuda"), 0)
+        with no_synchronization():
+            log_both(writer, torch.ones(9, device="cuda"), 0)
     finally:
         torch.use_deterministic_algorithms(False)
     assert_logged(writer, tmp_path, [1])
+
+
+def test_a_lazily_negated_tensor(writer, tmp_path):
+    tensor = torch.full((9,), -1j, dtype=torch.complex128, device="cuda").conj().imag
+    keep_the_gpu_busy()
+    log_both(writer, tensor, 0)
+    assert_logged(writer, tmp_path, [1])
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_a_tensor_on_another_gpu_than_the_current_one(writer, tmp_path):
+    with torch.cuda.device(1):
+        keep_the_gpu_busy()
+    log_both(writer, torch.ones(9, device="cuda:1"), 0)
+    log_both(writer, torch.full((9,), 2.0, device="cuda:0"), 1)
+    assert_logged(writer, tmp_path, [1, 2])
 
 
 def test_inference_mode(writer, tmp_path):

@@ -64,9 +64,11 @@ def test_every_other_torch_dtype(anywhere, histogram, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_every_16_bit_pattern(anywhere, histogram, dtype):
-    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).repeat(2)
+@pytest.mark.parametrize("first", [-(2**15), 0])  # together, the sum would be rounding noise
+def test_every_16_bit_pattern(anywhere, histogram, dtype, first):
+    values = torch.arange(first, first + 2**15).short().view(dtype).repeat(6)
     values = values[~(values.float().abs() > 9e19)]
+    assert len(values) >= 2**17  # enough to be counted by pattern
     assert_is_torchs(histogram(values), values[values.isfinite()].double())
 
 
@@ -181,6 +183,18 @@ def test_bins_that_do_not_fit_the_values_still_give_a_whole_histogram(histogram,
     assert np.isfinite(result.bucket_limit).all()
 
 
+@pytest.mark.parametrize("bins", ["tensorflow", "auto", 10])
+def test_numpys_error_state_changes_nothing(histogram, bins):
+    with np.errstate(all="raise"):
+        assert histogram(np.array([1e-200, 1, NAN], np.longdouble), bins=bins).num == 2
+
+
+def test_a_lazy_parameter_is_counted_as_unusable(writer, logged):
+    writer.add_histogram("h", torch.nn.LazyLinear(3).weight)
+    assert writer.counts()["h"].invalid == 1
+    assert "UninitializedParameter" in logged()[0]
+
+
 def test_changed_default_bins_are_used(histogram, writer):
     writer.default_bins = [0, 1, 2]
     assert_is_torchs(histogram([0.5, 1.5]), [0.5, 1.5], [0, 1, 2])
@@ -236,6 +250,7 @@ def test_model_histograms_cover_weights_and_gradients(anywhere, writer, tmp_path
         ((0.5, INF, 4, INF, INF, [0, 1, 2, INF], [0, 1, 2, 1]), {"posinf": 1}),
         ((-INF, 1e39, 5, -INF, INF, [0, 1, 2], [0, 1, 2]), {"neginf": 1, "overflow": 1}),
         ((0.5, 2, 3, 4, 6, [0, 1, 2, 3], [0, 1, 2, NAN]), {"nan": 1}),
+        ((0.5, INF, 1e300, 4, 6, [0, 1, 2], [0, 1, 2]), {"posinf": 1}),
         ((0.5, 2, 3, 4, 6, [-INF, 1, INF], [0, 1, 2]), {}),
     ],
 )
@@ -261,11 +276,16 @@ def test_dtensors_are_read_without_a_collective(writer, tmp_path, logged, monkey
         with CommDebugMode() as collectives:
             writer.add_scalar("same", DTensor.from_local(torch.tensor(2.0), mesh, [Replicate()]))
             writer.add_scalar("part", DTensor.from_local(torch.tensor(2.0), mesh, [Partial()]))
+            writer.add_scalar("two", DTensor.from_local(torch.ones(1), mesh, [Shard(0)]))
             writer.add_histogram("h", DTensor.from_local(torch.arange(3.0), mesh, [Shard(0)]))
     finally:
         distributed.destroy_process_group()
     writer.flush()
     assert collectives.get_total_counts() == 0
-    assert read_scalars(tmp_path) == {"same": [(0, 2)], "nonfinite/part/invalid": [(0, 1)]}
+    assert read_scalars(tmp_path) == {
+        "same": [(0, 2)],
+        "nonfinite/part/invalid": [(0, 1)],
+        "nonfinite/two/invalid": [(0, 1)],
+    }
     assert_is_torchs(read_histograms(tmp_path)["h"][0][1], [0, 1, 2])
     assert "partial DTensor" in logged()[0]

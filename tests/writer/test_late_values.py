@@ -101,6 +101,15 @@ def test_slots_made_in_inference_mode_work_outside_it(device, monkeypatch):
     assert float(inside) == 1
 
 
+def test_a_refused_copy_retires_no_slot(device, writer):
+    def refuse(source, slot):
+        raise RuntimeError("not inside this transform")
+
+    device.send, retired = refuse, len(late._retired)
+    writer.add_scalar("x", torch.tensor(1.0))
+    assert (writer.counts()["x"].invalid, len(late._retired)) == (1, retired)
+
+
 def test_a_device_failure_costs_only_the_values_that_it_held(device, writer, tmp_path, logged):
     writer.add_scalar("x", torch.tensor(1.0), 1)
     writer.add_scalar("x", torch.tensor(2.0), 2)

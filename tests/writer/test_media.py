@@ -79,6 +79,19 @@ def test_a_tensor_loses_its_bad_elements(writer, written, tmp_path):
     assert writer.counts()["none"].nan == 1
 
 
+def test_a_tensor_of_a_type_that_tensorboard_lacks_keeps_its_values(writer, written):
+    writer.add_tensor("unsigned", np.array([1, 2**63], np.uint64))
+    writer.add_tensor("long", np.array([1, 1e300, NAN], np.longdouble))
+    assert make_ndarray(written("unsigned").tensor).tolist() == [1, 2**63]
+    assert make_ndarray(written("long").tensor).tolist() == [1, 1e300]
+
+
+def test_numpys_error_state_changes_nothing(writer):
+    with np.errstate(all="raise"):
+        writer.add_image("dark", np.full((3, 2, 2), 1e-200))
+    assert writer.counts()["dark"] == Counts(12)
+
+
 def test_a_bad_prediction_is_dropped_with_its_label(writer, written):
     writer.add_pr_curve(
         "a", [1, 0, 1, NAN, 0], [0.9, 0.2, NAN, 0.5, 0.4], weights=[1, 2, 1, 1, INF]

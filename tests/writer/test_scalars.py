@@ -194,6 +194,15 @@ def test_the_callers_tensor_is_neither_changed_nor_kept(writer):
     assert alive() is None
 
 
+def test_a_step_that_raises_anything_costs_only_its_value(writer):
+    class Step:
+        def __int__(self):
+            raise UserWarning("warnings are errors here")
+
+    writer.add_scalar("x", 1.0, Step())
+    assert writer.counts()["x"].invalid == 1
+
+
 def test_calls_inside_a_compiled_function_are_not_recompiled(writer):
     graphs = []
 

@@ -12,6 +12,16 @@ from trainhealth import SummaryWriter, load_json
 from trainhealth._writer import exports
 
 
+def test_a_subclass_may_assign_logdir(tmp_path):
+    class Mine(SummaryWriter):
+        def __init__(self, logdir):
+            self.logdir = logdir
+            super().__init__(logdir)
+
+    with Mine(tmp_path) as writer:
+        assert writer.logdir == writer.log_dir == tmp_path
+
+
 def program(kind, directory):
     image = np.linspace(0, 1, 48).reshape(4, 4, 3)
     with kind(logdir=directory, comet_config={"disabled": True}) as writer:

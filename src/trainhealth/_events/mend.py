@@ -106,7 +106,8 @@ def _mend_histogram(tag: str, histo: Any) -> Outcome:
     edges, kept = np.maximum.accumulate(edges[good]), counts[good]
     causes = [*(end for end in (histo.max, histo.min) if not _fits(end))]
     causes = causes or [x for x in (*counts[~storable(counts)], *sums) if not math.isfinite(x)][:1]
-    missing = histo.num - kept.sum() if math.isfinite(histo.num) else 0
+    missing = histo.num - kept.sum()
+    missing = missing if abs(missing) < 2**53 else 0  # or it is no count of anything
     bad = _share(int(missing), causes or ([math.nan] if not good.all() else []))
     census = Census(int(kept.sum()) + sum(bad.values()), bad)
     if not (kept > 0).any():

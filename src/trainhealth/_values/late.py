@@ -1,6 +1,6 @@
 """Values that arrive late: small results on their way from a GPU to the host.
 
-A copy is queued on the stream that produced the tensor, which makes it a snapshot, into a pinned
+A copy is queued on the current stream of the tensor's GPU, which makes it a snapshot, into a pinned
 slot filled with a sentinel. The value has arrived when no word of the slot is the sentinel any
 more. Any thread can see that without a CUDA call, which matters because querying an event on
 another thread breaks a graph capture on the main one. For the same reason slots are pooled and
@@ -100,9 +100,11 @@ class Late:
         """Start copying `source`, a detached tensor of any real dtype."""
         self._settled = False
         self._pool: object = None
-        self._slot = _take_slot(link, source.numel())
-        self._pool = _free
-        self._idle = link.send(source.reshape(-1).to(torch.float64), self._slot.tensor)
+        # `copy_` would apply a lazy negation on the host, before the numbers have arrived.
+        numbers = source.reshape(-1).to(torch.float64).resolve_neg()
+        self._slot = _take_slot(link, numbers.numel())
+        self._idle = link.send(numbers, self._slot.tensor)
+        self._pool = _free  # only now, or each copy that is refused would retire a slot for good
 
     def ready(self) -> bool:
         """Whether the numbers have arrived. Safe on any thread."""

@@ -35,6 +35,7 @@ def read_scalar(value: object) -> float | Late:
 def _read_tensor(value: torch.Tensor) -> float | Late:
     tensor = local_tensor(value)
     _require_one(tensor.numel())
+    _require_one(value.numel())  # a DTensor's shard may have one element of many
     tensor = dense(tensor)
     link = LINKS.get(tensor.device.type)
     if link is None:
@@ -52,7 +53,7 @@ def read_step(step: Any) -> int:
     """A step as torch's writer reads it: None is 0, and anything else goes through `int`."""
     try:
         number = 0 if step is None else int(step)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
+    except Exception:
         raise Unusable(f"its step ({describe(step)}) is not an integer") from None
     if not -STEP_LIMIT <= number < STEP_LIMIT:
         raise Unusable("its step does not fit in 64 bits")
@@ -63,7 +64,7 @@ def read_walltime(walltime: Any) -> float:
     """Seconds since the epoch. A NaN here would make TensorBoard lose the rest of the file."""
     try:
         seconds = float(walltime)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
+    except Exception:
         seconds = math.nan
     if not math.isfinite(seconds):
         raise Unusable(f"its walltime ({describe(walltime)}) is not a finite number")

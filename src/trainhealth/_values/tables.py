@@ -1,6 +1,7 @@
 """Tensors, PR curves, meshes and raw histograms. A row with a bad element is dropped."""
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -22,24 +23,31 @@ _ENCODABLE = (
 
 def tensor(tag: str, value: object) -> Encoded:
     """The tensor as it is, or if it has bad elements, the others in one dimension."""
-    if not isinstance(value, torch.Tensor):
-        array = real_array(value)
-        value = torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
-    if value.is_complex():  # the one summary that can hold it
-        whole = value.detach().resolve_conj().cpu()
-        numbers = real_array(torch.view_as_real(whole))
-        good = np.isfinite(numbers).all(-1)
-    else:
-        whole = dense(local_tensor(value).cpu())
-        if whole.dtype not in _ENCODABLE:
-            whole = widened(whole) if whole.is_floating_point() else whole.long()
-        numbers = real_array(whole)
-        good = np.isfinite(numbers)
-    census = take_census(numbers, limit=math.inf)
+    whole, numbers = _encodable(value)
+    limit = sys.float_info.max if numbers.itemsize > 8 else math.inf  # long doubles are narrowed
+    census = take_census(numbers, limit=limit)
     if not census.bad:
         return encoders.tensor_proto(tag, whole), census
-    rest = whole[torch.as_tensor(good, device="cpu")]
+    good = storable(numbers, limit).reshape(whole.numel(), -1).all(1)
+    rest = whole.reshape(-1)[torch.from_numpy(good)]
     return encoders.tensor_proto(tag, rest) if len(rest) else None, census
+
+
+def _encodable(value: object) -> tuple[torch.Tensor, NDArray[Any]]:
+    """A host tensor that torch's encoder takes, and the real numbers that it was made from."""
+    if not isinstance(value, torch.Tensor):
+        array = real_array(value)
+        native = np.float64 if array.itemsize > 8 else array.dtype.newbyteorder("=")
+        return _encodable(torch.from_numpy(array.astype(native)))[0], array
+    if value.is_complex():  # the one summary that can hold it
+        whole = value.detach().resolve_conj().cpu()
+        return whole, real_array(torch.view_as_real(whole))
+    whole = dense(local_tensor(value).cpu())
+    if whole.dtype not in _ENCODABLE and whole.is_floating_point():
+        whole = widened(whole)
+    elif whole.dtype not in _ENCODABLE:  # unsigned, and uint64's upper half would wrap around
+        whole = whole.double() if (whole.long() < 0).any() else whole.long()
+    return whole, real_array(whole)
 
 
 def histogram_raw(tag: str, statistics: tuple[Any, ...], limits: object, counts: object) -> Encoded:

@@ -21,6 +21,8 @@ def describe(value: object) -> str:
     name = type(value).__name__
     if isinstance(value, torch.Tensor) and value.is_nested:
         return f"nested {name}"
+    if isinstance(value, torch.Tensor) and torch.nn.parameter.is_lazy(value):  # it has no shape yet
+        return name
     if isinstance(value, torch.Tensor | np.ndarray):
         return f"{name} of shape {tuple(value.shape)} and dtype {value.dtype}"
     if isinstance(value, list | tuple | dict):

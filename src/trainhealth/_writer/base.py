@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, Literal, Self
 
+import numpy as np
 from torch.utils import tensorboard
 
 from .._counts import Counts
@@ -90,6 +91,8 @@ class BaseWriter(tensorboard.SummaryWriter):
         if comet_config and not comet_config.get("disabled"):
             raise NotImplementedError("Comet is not supported: leave out comet_config")
         self.log_dir: StrPath = logdir or log_dir or _default_directory(comment)
+        #: tensorboardX's name for `log_dir`. No property, since subclasses of torch's assign it.
+        self.logdir = self.log_dir
         self.purge_step = None if purge_step is None else _purge_step(purge_step)
         self.max_queue = max_queue
         self.flush_secs = flush_secs
@@ -116,11 +119,6 @@ class BaseWriter(tensorboard.SummaryWriter):
         return self
 
     @property
-    def logdir(self) -> StrPath:
-        """tensorboardX's name for `log_dir`."""
-        return self.log_dir
-
-    @property
     def write_to_disk(self) -> bool:
         return self._recorder.destination.enabled
 
@@ -140,9 +138,9 @@ class BaseWriter(tensorboard.SummaryWriter):
         self._recorder.pump.flush(Urgency.FLUSH)
         self._feed.check()
 
-    @eager
     def close(self) -> None:
         """Flush, sum up the bad values and end the thread. Logging afterwards opens a new file."""
+        # Not `eager`: in torch 2.6 that imports at each call, which fails in a `__del__` at exit.
         try:
             if self._recorder.settle(bounded=True):
                 self._feed.check()
@@ -234,7 +232,8 @@ class BaseWriter(tensorboard.SummaryWriter):
         tag = tag_text(tag)
         try:
             step, walltime = self._stamp(step, walltime)
-            summary, census = build(tag)
+            with np.errstate(all="ignore"):  # whatever the user has set: bad values are counted
+                summary, census = build(tag)
         except Exception as error:
             self._refuse(tag, given, step, error)
         else:

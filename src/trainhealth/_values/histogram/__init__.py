@@ -44,7 +44,11 @@ def read_histogram(values: object, bins: object = None, max_bins: int | None = N
     """Snapshot `values`. With the default bins, which None stands for, no GPU is waited for."""
     if max_bins is not None and not (isinstance(max_bins, int | np.integer) and max_bins > 0):
         raise Unusable(f"max_bins must be a positive integer, not {max_bins!r}")
-    elements, zeros = _elements(values)
+    with np.errstate(all="ignore"):  # whatever the user has set: bad elements are counted
+        return _read(*_elements(values), bins, max_bins)
+
+
+def _read(elements: host.Elements, zeros: int, bins: object, max_bins: int | None) -> Reading:
     if bins is not None:
         result = custom.histogram(real_array(elements), zeros, bins, max_bins)
         if result is not None:

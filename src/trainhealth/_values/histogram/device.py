@@ -19,6 +19,8 @@ from .chunks import chunks
 
 # Temporaries come to at most 16 bytes an element in float32 and 25 in float64.
 _CHUNK = 1 << 23
+# Before 2.8, deterministic mode refuses `histc` for integers too.
+_HISTC_IS_DETERMINISTIC = torch.__version__ >= "2.8"
 
 
 def reduce(link: Link, tensor: torch.Tensor) -> torch.Tensor:
@@ -79,9 +81,11 @@ def _count(link: Link, rows: torch.Tensor) -> torch.Tensor:
     # Sent each time, 6 kB, since a cached copy would have to be ordered against other streams.
     bounds = _bounds(link, rows.dtype).to(rows.device, non_blocking=True)
     slots = torch.bucketize(rows, bounds, out_int32=True)
-    if slots.is_cpu:  # which has no integer histc
-        return torch.stack([row.bincount(minlength=SLOTS) for row in slots])
-    return torch.stack([row.histc(SLOTS, 0, SLOTS) for row in slots])
+    allowed = _HISTC_IS_DETERMINISTIC or not torch.are_deterministic_algorithms_enabled()
+    if allowed and not slots.is_cpu:  # which has no integer histc
+        return torch.stack([row.histc(SLOTS, 0, SLOTS) for row in slots])
+    every = torch.arange(SLOTS + 1, dtype=slots.dtype, device=slots.device).repeat(len(slots), 1)
+    return torch.searchsorted(slots.sort().values, every).diff()
 
 
 @cache
