@@ -1,12 +1,15 @@
 """What `Guard` and `scan` cost, beside the same work without them. One thread, on the CPU."""
 
+import ctypes
 import logging
+import platform
 import statistics
 import time
 import tracemalloc
+from functools import partial
 
 import torch
-from timing import best_of, duration, print_header, print_row
+from timing import duration, print_header, print_row
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -48,28 +51,61 @@ def loss_of(model):
     return lambda batch: model(batch).square().mean()
 
 
-def step_times(build, steps=30):
-    """Plain and guarded steps take turns, and are compared pair by pair."""
+def paired(plain, ours, rounds):
+    """The median CPU time of `plain`, and the median ratio of `ours` to it.
+
+    Each round runs plain, ours, ours, plain, so that neither drift nor going second favours one,
+    and a burst of noise spoils one ratio only.
+    """
+
+    plain(), ours()  # the optimizer's state and other first-time costs
+    times = [[] for _ in range(rounds)]
+    for row in times:
+        for work in (plain, ours, ours, plain):
+            clocked(work, row)()
+    ratios = [(b + c) / (a + d) for a, b, c, d in times]
+    return statistics.median(row[0] for row in times), statistics.median(ratios)
+
+
+def clocked(function, times):
+    def call(*args):
+        start = time.process_time()
+        result = function(*args)
+        times.append(time.process_time() - start)
+        return result
+
+    return call
+
+
+def step_times(build, optimizer_class, rounds=12):
+    """A plain step's time, a guarded step's ratio to it, and the guard's own time in a step.
+
+    Whole steps vary by more than the guard costs. The last figure is steadier: it is the time
+    in `guard.loss` and `guard.step`, less that in `loss_fn` and `optimizer.step`.
+    """
     model, shape, size = build()
-    optimizer, loss_fn = torch.optim.AdamW(model.parameters()), loss_of(model)
-    guard = Guard(model, optimizer, loss_fn, watchdog=Watchdog(divergence="ignore"))
-    loader = DataLoader(Noise(steps * size, shape), size, shuffle=True)
-    ways = [(iter(loader), loss_fn, optimizer.step), (guard.track(loader), guard.loss, guard.step)]
-    times = [], []
-    for _ in range(steps):
-        for spent, (batches, loss, step) in zip(times, ways, strict=True):
-            start = time.process_time()
-            loss(next(batches)).backward()
-            step()
-            optimizer.zero_grad()
-            spent.append(time.process_time() - start)
-    ratios = [guarded / plain for plain, guarded in zip(*times, strict=True)]
-    return statistics.median(times[0]), statistics.median(ratios)
+    optimizer, loss_fn = optimizer_class(model.parameters(), lr=1e-3), loss_of(model)
+    plain_step, inner, outer = optimizer.step, [], []
+    optimizer.step = clocked(plain_step, inner)
+    guard = Guard(model, optimizer, clocked(loss_fn, inner), watchdog=Watchdog(divergence="ignore"))
+    loader = DataLoader(Noise((2 * rounds + 1) * size, shape), size, shuffle=True)
+
+    def train(batches, loss, step):
+        loss(next(batches)).backward()
+        step()
+        optimizer.zero_grad()
+
+    guarded = guard.track(loader), clocked(guard.loss, outer), clocked(guard.step, outer)
+    plain, ratio = paired(
+        partial(train, iter(loader), loss_fn, plain_step), partial(train, *guarded), rounds
+    )
+    own = [whole - part for whole, part in zip(outer, inner, strict=True)]
+    return plain, ratio, statistics.median(own[::2]) + statistics.median(own[1::2])
 
 
 def scan_times(build):
     model, shape, size = build()
-    loader, loss_fn = DataLoader(Noise(10 * size, shape), size, shuffle=True), loss_of(model)
+    loader, loss_fn = DataLoader(Noise(8 * size, shape), size, shuffle=True), loss_of(model)
 
     def by_hand():
         for batch in loader:
@@ -79,16 +115,16 @@ def scan_times(build):
     def scanning():
         assert not scan(loader, loss_fn, model=model, progress=False)
 
-    return best_of({"by hand": by_hand, "scan": scanning}).values()
+    return paired(by_hand, scanning, rounds=3)
 
 
 def load_times():
-    loader = DataLoader(Noise(4096, (3, 64, 64)), 32, shuffle=True)
+    loader = DataLoader(Noise(1024, (3, 64, 64)), 32, shuffle=True)
 
     def by_hand():
         assert all(batch.isfinite().all() for batch in loader)
 
-    return best_of({"by hand": by_hand, "scan": lambda: scan(loader, progress=False)}).values()
+    return paired(by_hand, lambda: scan(loader, progress=False), rounds=7)
 
 
 def replays(size):
@@ -118,18 +154,32 @@ def peak_memory(length):
     return f"{peak / 1024:.0f} KiB"
 
 
+def keep_freed_memory():
+    """glibc hands gradients back to the system after some steps and not others.
+
+    The page faults that follow move a step by 20%, which would drown what is measured here.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
 def main():
+    keep_freed_memory()
     torch.set_num_threads(1)
     logging.getLogger("trainhealth").setLevel(logging.ERROR)
-    print_header("Training step", "Plain", "Cost of Guard (target: under 5%)")
-    for name, build in MODELS.items():
-        plain, ratio = step_times(build)
-        print_row(name, duration(plain), f"{ratio - 1:+.1%}")
+    print_header("Training step", "Plain", "Cost of Guard (target: under 5%)", "Its own time")
+    runs = [(name, torch.optim.AdamW) for name in MODELS] + [("MLP", torch.optim.SGD)]
+    for name, optimizer_class in runs:
+        plain, ratio, own = step_times(MODELS[name], optimizer_class)
+        costs = f"{ratio - 1:+.1%}", f"{own / plain:.1%}"
+        print_row(f"{name}, {optimizer_class.__name__}", duration(plain), *costs)
 
-    print_header("Clean pass", "By hand", "scan", "Ratio (target: under 1.2)")
+    print_header("Clean pass", "By hand", "scan's ratio to it (target: under 1.2)")
     passes = {name: scan_times(build) for name, build in MODELS.items()}
-    for name, (by_hand, scanning) in {**passes, "No loss_fn, 3x64x64": load_times()}.items():
-        print_row(name, duration(by_hand), duration(scanning), f"{scanning / by_hand:.2f}")
+    for name, (by_hand, ratio) in {**passes, "No loss_fn, 3x64x64": load_times()}.items():
+        print_row(name, duration(by_hand), f"{ratio:.2f}")
 
     print_header("One bad sample in a batch of", "Replays (target: under 40 at 256)")
     for size in (8, 256):

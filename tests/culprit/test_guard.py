@@ -1,7 +1,6 @@
 """Stepping and skipping, the watchdog, and what an investigation costs and leaves behind."""
 
 import copy
-import gc
 import traceback
 import weakref
 
@@ -319,7 +318,6 @@ def test_batches_are_not_kept_beyond_the_last_good_one():
     for batch in run.guard.track(shuffled(table(80))):
         inputs.append(weakref.ref(batch[0]))
         run.step(batch)
-    gc.collect()
     assert sum(ref() is not None for ref in inputs) == 1
 
 

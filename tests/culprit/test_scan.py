@@ -143,7 +143,8 @@ def test_model_gradients_and_random_state_are_left_untouched(is_given):
 
 @pytest.mark.parametrize("is_given", [True, False])
 def test_weights_that_the_forward_pass_changes_are_put_back(is_given):
-    model = nn.Embedding(8, 16, max_norm=0.1)
+    model = nn.Sequential(nn.Embedding(2**15, 16, max_norm=0.1), nn.Linear(16, 1))
+    model[1].register_forward_pre_hook(lambda it, _: setattr(it.bias, "data", it.bias.data + 1))
     before, loader = snapshot(model), DataLoader(torch.arange(8), 4)
     assert not scan(loader, lambda it: model(it).sum(), model=model if is_given else None)
     assert_identical(snapshot(model), before)

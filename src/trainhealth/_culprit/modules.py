@@ -104,14 +104,23 @@ class Buffers:
 
 
 class Parameters:
-    """A copy of the smallest parameters, on the host. A forward pass may change them too.
+    """A copy, on the host, of the parameters that a forward pass may well change.
 
-    `Embedding(max_norm=...)` does, and so do a clamped temperature and a momentum encoder.
+    Those are the small (a clamped temperature), the frozen (a momentum encoder) and the tables of
+    `Embedding(max_norm=...)`. Copying all would show in the time of a short scan.
     """
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        found = {it for module in modules for it in module._parameters.values() if it is not None}
-        plain = sorted((it for it in found if _is_plain(it) and not it.is_meta), key=torch.numel)
+        found = {
+            it
+            for module in modules
+            for it in module._parameters.values()
+            if it is not None and _is_plain(it) and not it.is_meta
+            if it.numel() <= STEP_BUFFER_LIMIT
+            or not it.requires_grad
+            or getattr(module, "max_norm", None)
+        }
+        plain = sorted(found, key=torch.numel)
         totals = itertools.accumulate(map(torch.numel, plain))
         self._pairs = [
             (parameter, parameter.data.to("cpu", copy=True))
