@@ -23,6 +23,7 @@ SOURCE = "trainhealth:1"
 
 _one_byte = struct.Struct("B").pack
 _two_bytes = struct.Struct("BB").pack
+_three_bytes = struct.Struct("BBB").pack
 _stamp = struct.Struct("<BdB").pack
 _statistics = struct.Struct("<" + "Bd" * 5).pack
 _float32 = struct.Struct("<f").pack
@@ -62,9 +63,10 @@ def _varint(number: int) -> bytes:
         return _one_byte(number)
     if 0 <= number < 1 << 14:
         return _two_bytes(number & 127 | 128, number >> 7)
+    if 0 <= number < 1 << 21:
+        return _three_bytes(number & 127 | 128, number >> 7 & 127 | 128, number >> 14)
     rest = number >> 14 & (1 << 50) - 1  # a negative number is its 64-bit two's complement
-    low = _two_bytes(number & 127 | 128, number >> 7 & 127 | 128)
-    return low + (_one_byte(rest) if rest < 1 << 7 else _varint(rest))
+    return _two_bytes(number & 127 | 128, number >> 7 & 127 | 128) + _varint(rest)
 
 
 def _field(number: int, payload: bytes) -> bytes:
