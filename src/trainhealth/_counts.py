@@ -16,6 +16,8 @@ KINDS: dict[Kind, str] = {
 }
 
 COUNTER_PREFIX = "nonfinite/"
+#: The version of a writer's `state_dict()`, and of the "trainhealth" key in its metadata.
+STATE_VERSION = 1
 
 FLOAT32_MAX = (2 - 2**-23) * 2.0**127
 #: The smallest magnitude that rounds to infinity in float32.

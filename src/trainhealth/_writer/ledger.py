@@ -6,11 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from .._counts import KINDS, Counts, Kind
+from .._counts import KINDS, STATE_VERSION, Counts, Kind
 from .._events.census import Census
 
-#: The version of `state_dict()` and of the "trainhealth" key in metadata.
-FORMAT_VERSION = 1
 #: Further tags are written and sanitized like any other, but counted together.
 MAX_TAGS = 20_000
 OTHER_TAGS = "(other tags)"
@@ -118,7 +116,7 @@ class Ledger:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "version": FORMAT_VERSION,
+            "version": STATE_VERSION,
             "counts": {tag: asdict(counts) for tag, counts in self.counts().items()},
             "histories": {
                 tag: {"steps": history.steps.tolist(), "values": history.values.tolist()}
@@ -130,7 +128,7 @@ class Ledger:
 def read_state(state: Mapping[str, Any]) -> Saved:
     """Undo `Ledger.state_dict`, or raise ValueError."""
     try:
-        if state["version"] > FORMAT_VERSION:
+        if state["version"] > STATE_VERSION:
             raise ValueError(f"its version, {state['version']}, needs a newer trainhealth")
         return (
             {tag: _tally(tag, saved) for tag, saved in state["counts"].items()},

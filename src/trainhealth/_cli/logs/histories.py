@@ -5,15 +5,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..._counts import KINDS, Counts
+from ..._counts import KINDS, STATE_VERSION, Counts
 from ..._text import quoted
 from ..refusal import Refusal
 from .json_text import Documents
 from .series import TOO_LARGE
 from .table import EPOCH_NAMES, STEP_NAMES, Column, Runs, Table, columns_of, find_name
 
-#: The newest version of `save_metadata` and `state_dict` that is understood here.
-_METADATA_VERSION = 1
 #: Keys that say that a history follows, and nothing about it.
 _WRAPPERS = frozenset({"log_history", "history", "histories", "logs", "data"})
 
@@ -88,10 +86,10 @@ class Histories:
 
     def _read_metadata(self, state: dict[str, Any]) -> None:
         version = state["version"]
-        if isinstance(version, int) and version > _METADATA_VERSION:
+        if isinstance(version, int) and version > STATE_VERSION:
             raise Refusal(
                 f"its trainhealth data has version {version}, and this release reads "
-                f"up to version {_METADATA_VERSION}: upgrade trainhealth"
+                f"up to version {STATE_VERSION}: upgrade trainhealth"
             )
         try:
             counts = {tag: _counts(it) for tag, it in state["counts"].items()}
