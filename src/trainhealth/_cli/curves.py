@@ -59,12 +59,16 @@ def judge_series(run: Run, tag: str, rules: Rules, progress: Progress) -> Curve:
             latest[verdict.kind] = verdict
         progress(len(steps))
 
-    stops = run.series.get("alerts/stopped/text_summary")
-    stopped_at = stops.last_step if stops and rules.trust_stop else None
-    curve = _conclude(tag, judge, latest, rules.patience, stopped_at)
+    curve = _conclude(tag, judge, latest, rules.patience, own_stop(run, rules))
     curve.series, curve.last_finite = series, judge.last_finite
     curve.alerts, curve.hidden_at = list(alerts), hidden_at
     return curve
+
+
+def own_stop(run: Run, rules: Rules) -> int | None:
+    """The last step at which the run's own watchdog stopped it."""
+    stops = run.series.get("alerts/stopped/text_summary")
+    return stops.last_step if stops and rules.trust_stop else None
 
 
 def _conclude(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .._counts import Counts, Kind, kind_of
 from .._globs import Globs
 from .._text import quoted
-from .curves import HEALTHS, Curve, Health, Rules, judge_counts, judge_series
+from .curves import HEALTHS, Curve, Health, Rules, judge_counts, judge_series, own_stop
 from .files import Progress
 from .logs.run import UNNAMED, Run
 from .logs.series import Series, all_good, is_bad
@@ -59,6 +59,11 @@ def diagnose(run: Run, watched: Globs, rules: Rules, progress: Progress) -> Diag
     found += [_bad_counts(tag, counts) for tag, counts in run.counts.items()]
     bad_tags = sorted(filter(None, found), key=lambda bad: bad.first_step)
     notes = [*_hidden_notes(curves), *_resume_notes(run), *_alert_notes(run), *run.notes]
+    if (stop := own_stop(run, rules)) is not None and _ended_unexplained(curves, stop):
+        # A guard, or a callback that sees every step, knows of losses that were never logged.
+        reason = f"The run's watchdog stopped it at step {stop}, on values that are not in the log."
+        last_healthy = _last_healthy_step(curves[0], run, bad_tags) if curves else None
+        return Diagnosis(run.name, "dead", reason, curves, bad_tags, last_healthy, notes)
     if not curves:
         reason = _why_unwatched(run, watched)
         return Diagnosis(run.name, "unwatched", reason, [], bad_tags, None, notes)
@@ -67,6 +72,14 @@ def diagnose(run: Run, watched: Globs, rules: Rules, progress: Progress) -> Diag
         notes.insert(0, _survival_note(run, bad_tags))
     last_healthy = _last_healthy_step(worst, run, bad_tags)
     return Diagnosis(run.name, worst.health, worst.reason, curves, bad_tags, last_healthy, notes)
+
+
+def _ended_unexplained(curves: list[Curve], step: int) -> bool:
+    """Whether no curve goes on after `step`, and none shows why."""
+    return all(
+        curve.health not in ("dead", "diverged") and curve.series and curve.series.last_step <= step
+        for curve in curves
+    )
 
 
 def _why_unwatched(run: Run, watched: Globs) -> str:
