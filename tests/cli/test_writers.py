@@ -123,3 +123,21 @@ def test_a_repaired_run_gets_the_verdict_of_the_original(tmp_path, make):
             writer.add_scalars("losses", {"val": value}, step)
     assert cli("repair", tmp_path / "in", "-o", tmp_path / "out").status == 0
     assert gist(only_run(tmp_path / "out")) == ("dead", 19, [(20, 6), (20, 6)])
+
+
+@pytest.mark.parametrize("tag", ["loss", "accuracy"])
+def test_a_run_that_a_guard_stopped_is_dead_until_it_goes_on(tmp_path, tag):
+    import torch
+
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with trainhealth.SummaryWriter(tmp_path, watchdog=trainhealth.Watchdog(patience=1)) as writer:
+        guard = trainhealth.Guard(model, optimizer, model, writer=writer, start_step=8)
+        writer.add_scalar(tag, 1.0, 7)
+        guard.loss(torch.tensor([NAN])).backward()
+        with pytest.raises(trainhealth.NonFiniteLossError, match="These steps were skipped"):
+            guard.step()
+        run = only_run(tmp_path)
+        assert (run["verdict"], "at step 8" in run["reason"]) == ("dead", True)
+        writer.add_scalar("loss", 1.0, 9)
+    assert only_run(tmp_path)["verdict"] == "healthy"

@@ -100,3 +100,10 @@ def test_an_alert_is_literal_text_and_written_once(tmp_path):
     assert read_texts(tmp_path) == {
         "alerts/spike/text_summary": [(4, "`` a`b rose ``\n\n` <img src=x> `")]
     }
+
+
+def test_of_tags_logged_in_one_call_the_first_is_named(watched):
+    watched.add_scalars("grad", {"z": NAN, "a": NAN}, 0)
+    watched.add_scalar("loss", NAN, 0)
+    with pytest.raises(NonFiniteLossError, match="First tag to go bad: 'grad/z'"):
+        watched.add_scalar("loss", NAN, 1)

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from .._errors import NonFiniteLossError, TrainingHealthError
 from .._values.eager import eager
 from .._values.tensors import describe as describe_value
+from .._watch.verdict import Verdict
 from .._watch.watchdog import Watchdog
 from .._writer.writer import SummaryWriter
 from .casebook import TAG, Casebook
@@ -79,6 +80,8 @@ class Guard:
         _require(isinstance(watchdog, Watchdog | None), "watchdog", "a Watchdog", watchdog)
         if watchdog is None and writer is not None:
             watchdog = writer._watchdog
+        if watchdog is not None:
+            watchdog._advise = watchdog._advise or _advise
         self._loss_fn = loss_fn
         self._watchdog = watchdog
         self._ranks = Ranks(model)
@@ -252,6 +255,12 @@ class Guard:
             for finding in self._onset:
                 error.add_note(str(finding))
             raise
+
+
+def _advise(verdict: Verdict) -> str | None:
+    if verdict.tag != TAG or verdict.kind != "stopped":
+        return None
+    return "These steps were skipped. Go back to a checkpoint if weights or optimizer are blamed."
 
 
 def _spread(finding: Finding, calls: list[Call], rank_count: int) -> Finding:

@@ -80,8 +80,8 @@ class Watchdog:
         self._desk = Desk(tracks, fatal_kinds)
         #: The process to warn if no value comes. A copy, as in a worker, is idle by nature.
         self._idle_in: int | None = os.getpid()
-        #: For a callback that knows the checkpoints: gives the last line of an error's message.
-        self._advise: Callable[[Verdict], str] | None = None
+        #: For a callback or a guard that knows better: gives the last line of an error's message.
+        self._advise: Callable[[Verdict], str | None] | None = None
         if group is not None:
             self._join(group)
 

@@ -111,7 +111,7 @@ class Ledger:
         ]
         if not suspects:
             return None
-        onset, tag = min(suspects)
+        onset, tag = min(suspects, key=lambda suspect: suspect[0].walltime)
         return tag, onset.kind, onset.step
 
     def state_dict(self) -> dict[str, Any]:
