@@ -1,6 +1,7 @@
-"""Users' text, made harmless for the place where it is shown."""
+"""Users' text, made harmless for the place where it is shown, and small pieces of English."""
 
 import re
+from collections.abc import Sequence
 
 
 def encodable(text: str) -> str:
@@ -29,3 +30,16 @@ def code_span(text: str) -> str:
     longest = max(map(len, re.findall("`+", text)), default=0)
     fence = "`" * (longest + 1)
     return f"{fence} {printable(text)} {fence}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def span(first_step: int, last_step: int) -> str:
+    return f"step {first_step}" if first_step == last_step else f"steps {first_step} to {last_step}"
+
+
+def listed(names: Sequence[str], limit: int = 10) -> str:
+    shown = ", ".join(map(quoted, names[:limit]))
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"

@@ -1,4 +1,4 @@
-"""Checks of the numbers that a watchdog or a webhook is set up with."""
+"""Checks of the numbers that a writer, a watchdog or a webhook is set up with."""
 
 import math
 import operator

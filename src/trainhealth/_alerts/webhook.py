@@ -8,13 +8,13 @@ import atexit
 import hashlib
 import json
 import multiprocessing.context
-import multiprocessing.util
 import os
 import time
 import weakref
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
+from .._exits import at_worker_exit
 from .._log import log
 from .alert import Alert
 from .arguments import positive_number
@@ -57,7 +57,7 @@ class Webhook:
         if not isinstance(alert, Alert):
             raise TypeError(f"A Webhook takes an Alert, not {type(alert).__name__}")
         if multiprocessing.parent_process():
-            _flush_at_worker_exit(os.getpid())
+            at_worker_exit(_at_exit)
         self._courier_of_this_process().add(alert)
         if _exiting:
             self.flush()
@@ -119,12 +119,6 @@ def _at_exit() -> None:
     global _exiting
     _exiting = True
     flush_webhooks()
-
-
-@cache
-def _flush_at_worker_exit(pid: int) -> None:
-    """A multiprocessing worker ends without running `atexit`."""
-    multiprocessing.util.Finalize(None, _at_exit, exitpriority=0)
 
 
 if hasattr(os, "register_at_fork"):

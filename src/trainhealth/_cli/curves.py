@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from .._counts import Counts
-from .._text import quoted
+from .._text import counted, quoted, span
 from .._watch.judge import Judge, Verdict
 from .files import Progress
 from .hidden import gradient_norm_beside, hidden_steps, unmasked
 from .logs.run import Run
 from .logs.series import Point, Series
-from .wording import counted, span
 
 Health: TypeAlias = Literal["dead", "diverged", "undecided", "healthy", "unwatched"]
 #: The worst first.

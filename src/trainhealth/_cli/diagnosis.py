@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from .._counts import Counts, Kind, kind_of
 from .._globs import Globs
-from .._text import quoted
+from .._text import counted, listed, quoted
 from .curves import HEALTHS, Curve, Health, Rules, judge_counts, judge_series, own_stop
 from .files import Progress
 from .logs.run import UNNAMED, Run
 from .logs.series import Series, all_good, is_bad
-from .wording import counted, listed
 
 _STORED_KINDS: tuple[Kind, ...] = ("nan", "posinf", "neginf", "overflow")
 

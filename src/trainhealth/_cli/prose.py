@@ -4,13 +4,12 @@ import textwrap
 from collections import Counter
 
 from .._counts import KINDS
-from .._text import printable, quoted
+from .._text import counted, printable, quoted
 from .._watch.judge import Verdict
 from .curves import HEALTHS, Health
 from .diagnosis import Diagnosis
 from .plot import plot
 from .terminal import Colour, paint
-from .wording import counted
 
 _SHOWN = 10
 _COLOURS: dict[Health, Colour] = {

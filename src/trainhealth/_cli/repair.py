@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING
 
 from .._atomic import replacing
 from .._paths import local_path
-from .._text import printable
+from .._text import counted, printable
 from .files import JSON_SUFFIXES, File, Progress, files_at
 from .logs.json_text import Documents, make_strict
 from .logs.text import is_json, read_text, unfenced
 from .refusal import Refusal, explain
 from .terminal import complain, progress_bar, show
-from .wording import counted
 
 if TYPE_CHECKING:
     from .repair_events import Totals

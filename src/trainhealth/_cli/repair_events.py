@@ -18,11 +18,10 @@ from .._events.encode import record, scalar_body
 from .._events.mend import Outcome, mend_summary
 from .._events.read import RecordReader, payloads
 from .._events.records import frame
-from .._text import quoted
+from .._text import counted, quoted, span
 from .files import File, Progress
 from .logs.events import flaws
 from .refusal import Refusal
-from .wording import counted, span
 
 #: The value of each counter of a run, by its tag.
 Totals: TypeAlias = Counter[str]

@@ -74,7 +74,8 @@ def _from_array(array: Any) -> object:
     return array.tolist()
 
 
-def _from_container(value: Any) -> object:
+def members(value: Any) -> Pairs | None:
+    """The keys and values of anything that is saved as a JSON object; None for all else."""
     if isinstance(value, Mapping):
         return Pairs(value.items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -84,6 +85,12 @@ def _from_container(value: Any) -> object:
         return Pairs(zip(value._fields, value, strict=True))
     if isinstance(value, SimpleNamespace) or is_instance(value, "argparse", "Namespace"):
         return Pairs(vars(value).items())
+    return None
+
+
+def _from_container(value: Any) -> object:
+    if (pairs := members(value)) is not None:
+        return pairs
     if isinstance(value, set | frozenset):
         return _in_order(value)
     if isinstance(value, range) and value[MAX_EXPANSION:]:

@@ -3,27 +3,25 @@
 torch's constructor is not called: it would start torch's own file writer.
 """
 
-import dataclasses
-import math
 import os
 import socket
 import time
 import weakref
-from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any, Literal, Self
 
 import numpy as np
 from torch.utils import tensorboard
 
+from .._alerts.arguments import positive_number
 from .._counts import Counts
 from .._events.destination import Destination
 from .._events.encode import ScalarStyle
 from .._events.pace import Urgency
 from .._globs import Globs
 from .._json import save_json
+from .._json.objects import members
 from .._paths import StrPath, local_path
 from .._text import quoted
 from .._values.eager import eager
@@ -82,8 +80,7 @@ class BaseWriter(tensorboard.SummaryWriter):
             raise ValueError(f'nonfinite must be "drop" or "mark", got {nonfinite!r}')
         if not (watchdog is None or isinstance(watchdog, Watchdog)):
             raise TypeError(f"watchdog must be a Watchdog, such as Watchdog(), got {watchdog!r}")
-        if not 0 < timeout < math.inf:
-            raise ValueError(f"timeout must be positive and finite, got {timeout!r}")
+        timeout = positive_number(timeout, "timeout")
         if any(separator in filename_suffix for separator in ("/", os.sep, "\0")):
             raise ValueError(
                 f"filename_suffix must be part of a file name, got {filename_suffix!r}"
@@ -264,16 +261,10 @@ def _purge_step(step: object) -> int:
 
 def _top_level(metadata: Any) -> dict[Any, Any]:
     """The user's keys. Metadata that was loaded may bring our key back, and that is replaced."""
-    if dataclasses.is_dataclass(metadata):
-        keys = {field.name: getattr(metadata, field.name) for field in dataclasses.fields(metadata)}
-    elif metadata is None or isinstance(metadata, Mapping):
-        keys = dict(metadata or {})
-    elif hasattr(metadata, "_asdict"):
-        keys = metadata._asdict()
-    elif isinstance(metadata, Namespace | SimpleNamespace):
-        keys = dict(vars(metadata))
-    else:
+    pairs = members({} if metadata is None else metadata)
+    if pairs is None:
         raise TypeError(f"metadata must be a dict or the like, got {describe(metadata)}")
+    keys = dict(pairs)
     ours = keys.get(_METADATA_KEY)
     if ours is not None and not (isinstance(ours, Mapping) and {"version", "counts"} <= set(ours)):
         raise ValueError(f"The key {_METADATA_KEY!r} is where the counts go: rename yours")

@@ -2,7 +2,6 @@
 
 import atexit
 import multiprocessing
-import multiprocessing.util
 import os
 import threading
 import weakref
@@ -11,6 +10,7 @@ from functools import cache
 from typing import Protocol
 
 from .._events.pace import Urgency
+from .._exits import at_worker_exit
 
 
 class Member(Protocol):
@@ -38,15 +38,9 @@ def urgency() -> Urgency:
 def cover_exit(*, remote: bool) -> None:
     """Call before writing, for the ways out that `atexit` misses or is too late for."""
     if multiprocessing.parent_process() is not None:
-        _cover_worker(os.getpid())
+        at_worker_exit(_at_exit)
     if remote and not _exiting:
         _cover_remote(os.getpid())
-
-
-@cache
-def _cover_worker(pid: int) -> None:
-    """A multiprocessing child leaves by `os._exit`, but runs its finalizers first."""
-    multiprocessing.util.Finalize(None, _at_exit, exitpriority=0)
 
 
 @cache

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from .._counts import KINDS, Kind
 from .._events.census import Census
 from .._log import log
-from .._text import quoted
+from .._text import counted, quoted, span
 from .ledger import Tally
 
 _TAGS_A_ROUND = 3
@@ -87,7 +87,7 @@ class QuietLog:
         tallies, self._since_summary = list(self._since_summary.values()), {}
         if not tallies:
             return
-        lines = [f"Bad values were logged under {len(tallies):,} tag{'s' * (len(tallies) > 1)}:"]
+        lines = [f"Bad values were logged under {counted(len(tallies), 'tag')}:"]
         lines += map(_summary_line, tallies[:_TAGS_IN_SUMMARY])
         if len(tallies) > _TAGS_IN_SUMMARY:
             lines.append(f"  and {len(tallies) - _TAGS_IN_SUMMARY:,} more: see writer.counts()")
@@ -108,6 +108,5 @@ def _first_line(tag: str, census: Census, step: int | None) -> str:
 
 def _summary_line(tally: Tally) -> str:
     first, last = tally.first_step, tally.last_step
-    steps = f", step {first}" if first == last else f", steps {first} to {last}"
     line = f"  {quoted(tally.tag)}: {_listed(tally.bad)} of {tally.total:,}"
-    return line if first is None else line + steps
+    return line if first is None or last is None else f"{line}, {span(first, last)}"

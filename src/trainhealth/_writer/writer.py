@@ -115,7 +115,7 @@ class SummaryWriter(MediaWriter):
     def _add_each(
         self, scalars: Iterable[tuple[str, SubRun, Any]], step: Any, walltime: Any
     ) -> None:
-        """Log every scalar at one wall time, and only then raise what the first one raised."""
+        """Log every scalar at one wall time, and only then raise: a verdict before a refusal."""
         if walltime is None:
             _, walltime = self._stamp(0, None)
         errors = []

@@ -11,9 +11,8 @@ from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
 
-from ..._text import quoted
+from ..._text import counted, quoted
 from ..refusal import Refusal
-from ..wording import counted
 from .cells import Notation, is_number
 from .run import UNNAMED
 from .table import EPOCH_NAMES, STEP_NAMES, VALUE_NAMES, Column, Table, plain_name

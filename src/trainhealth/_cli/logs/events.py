@@ -12,9 +12,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from ..._counts import Kind, parse_counter_tag
 from ..._events.read import MAX_RECORD_BYTES, RecordReader
-from ..._text import quoted
+from ..._text import counted, quoted
 from ..files import File, Progress
-from ..wording import counted
 from .run import Run
 from .series import TOO_LARGE, Point
 from .shortcut import Shortcut

@@ -11,9 +11,8 @@ from itertools import chain, count, pairwise
 from operator import itemgetter
 
 from ..._globs import Globs
-from ..._text import quoted, shortened
+from ..._text import counted, quoted, shortened
 from ..refusal import Refusal
-from ..wording import counted
 from .cells import Notation, is_number
 from .run import UNNAMED, Run
 from .series import STEP_LIMIT, Point, Series
