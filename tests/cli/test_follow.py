@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.cli import DEAD, NAN, cli, records, scalars, write_events
+from support.cli import DEAD, NAN, cli, event, records, scalars, write_events
 from trainhealth._cli import follow
 
 FALLING = [1 + 2 * 0.97**step for step in range(100)]
@@ -70,6 +70,17 @@ def test_a_run_that_is_dead_already_is_told_at_once(tmp_path, between_looks, ale
     between_looks(pytest.fail)
     assert cli("report", "--follow", tmp_path).status == 1
     assert [alert.kind for alert in alerts] == ["stopped"]
+
+
+@pytest.mark.parametrize("tag", ["loss", "accuracy"])
+def test_a_stop_on_losses_that_were_never_logged_is_told(tmp_path, between_looks, alerts, tag):
+    path = write_events(tmp_path, scalars(FALLING, tag))
+    text = {"dtype": "DT_STRING", "string_val": [b"A guard stopped it."]}
+    stop = event(104, "alerts/stopped/text_summary", tensor=text)
+    between_looks(appending(path, records([stop])), pytest.fail)
+    assert cli("report", "--follow", tmp_path).status == 1
+    assert [(alert.kind, alert.step) for alert in alerts] == [("stopped", 104)]
+    assert "watchdog stopped it at step 104" in alerts[0].message
 
 
 def test_a_run_may_appear_later_and_be_replaced(tmp_path, between_looks):

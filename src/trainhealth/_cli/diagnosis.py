@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .._counts import Counts, Kind, kind_of
 from .._globs import Globs
 from .._text import counted, listed, quoted
+from .._watch.judge import Verdict
 from .curves import HEALTHS, Curve, Health, Rules, judge_counts, judge_series, own_stop
 from .files import Progress
 from .logs.run import UNNAMED, Run
@@ -29,7 +30,10 @@ class Diagnosis:
     name: str
     health: Health
     reason: str
-    #: The watched tags. The first is the one that the verdict is about.
+    #: What the verdict is about: a tag, or "" if no logged one, and where its trouble began.
+    tag: str
+    onset: int | None
+    #: The watched tags, the worst first.
     curves: list[Curve]
     #: In the order in which they went bad.
     bad_tags: list[BadTag]
@@ -39,6 +43,11 @@ class Diagnosis:
     @property
     def failed(self) -> bool:
         return self.health in ("dead", "diverged")
+
+    @property
+    def alerts(self) -> list[Verdict]:
+        """Those of all watched tags, by step."""
+        return sorted((it for curve in self.curves for it in curve.alerts), key=lambda it: it.step)
 
 
 def watched_tags(run: Run, watched: Globs) -> list[str]:
@@ -62,15 +71,16 @@ def diagnose(run: Run, watched: Globs, rules: Rules, progress: Progress) -> Diag
         # A guard, or a callback that sees every step, knows of losses that were never logged.
         reason = f"The run's watchdog stopped it at step {stop}, on values that are not in the log."
         last_healthy = _last_healthy_step(curves[0], run, bad_tags) if curves else None
-        return Diagnosis(run.name, "dead", reason, curves, bad_tags, last_healthy, notes)
+        return Diagnosis(run.name, "dead", reason, "", stop, curves, bad_tags, last_healthy, notes)
     if not curves:
         reason = _why_unwatched(run, watched)
-        return Diagnosis(run.name, "unwatched", reason, [], bad_tags, None, notes)
+        return Diagnosis(run.name, "unwatched", reason, "", None, [], bad_tags, None, notes)
     worst = curves[0]
     if worst.health == "healthy" and bad_tags:
         notes.insert(0, _survival_note(run, bad_tags))
     last_healthy = _last_healthy_step(worst, run, bad_tags)
-    return Diagnosis(run.name, worst.health, worst.reason, curves, bad_tags, last_healthy, notes)
+    verdict = worst.health, worst.reason, worst.tag, worst.onset
+    return Diagnosis(run.name, *verdict, curves, bad_tags, last_healthy, notes)
 
 
 def _ended_unexplained(curves: list[Curve], step: int) -> bool:

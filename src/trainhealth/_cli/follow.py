@@ -89,10 +89,10 @@ class _Teller:
             show(to_json(report.diagnoses, report.problems, indent=None))
 
     def _new_alerts(self, diagnosis: Diagnosis) -> list[Verdict]:
-        alerts = {(it.kind, it.tag, it.step): it for c in diagnosis.curves for it in c.alerts}
+        alerts = {(it.kind, it.tag, it.step): it for it in diagnosis.alerts}
         told = self._told.get(diagnosis.name, set())
         self._told[diagnosis.name] = set(alerts)
-        return sorted((it for key, it in alerts.items() if key not in told), key=lambda it: it.step)
+        return [it for key, it in alerts.items() if key not in told]
 
     def _show(self, text: str) -> None:
         if not self._as_json:
@@ -105,9 +105,9 @@ class _Teller:
 
 
 def _failure(diagnosis: Diagnosis) -> Verdict:
-    curve = diagnosis.curves[0]
-    assert curve.onset is not None
-    message = f"{diagnosis.reason}\n{resume_advice(diagnosis)}"
+    tag, onset = diagnosis.tag, diagnosis.onset
+    assert onset is not None
+    message = f"{diagnosis.reason}\n{resume_advice(diagnosis)}".rstrip()
     kind: AlertKind = "stopped" if diagnosis.health == "dead" else "divergence"
-    step = next((it.step for it in reversed(curve.alerts) if it.kind == kind), curve.onset)
-    return Verdict(kind, curve.tag, curve.onset, step, message)
+    steps = (it.step for it in diagnosis.alerts if (it.kind, it.tag) == (kind, tag))
+    return Verdict(kind, tag, onset, max(steps, default=onset), message)

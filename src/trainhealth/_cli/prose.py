@@ -50,6 +50,9 @@ def describe_alert(run: str, alert: Verdict) -> str:
 
 
 def resume_advice(diagnosis: Diagnosis) -> str:
+    """Empty unless a curve shows where the trouble began."""
+    if not diagnosis.curves or diagnosis.curves[0].onset is None:
+        return ""
     curve, step = diagnosis.curves[0], diagnosis.last_healthy_step
     if step is not None:
         return f"Last healthy step: {step}. Resume from a checkpoint made by then."
@@ -59,9 +62,9 @@ def resume_advice(diagnosis: Diagnosis) -> str:
 
 
 def _advice(diagnosis: Diagnosis) -> list[str]:
-    if not diagnosis.curves or diagnosis.curves[0].onset is None:
+    if not (advice := resume_advice(diagnosis)):
         return []
-    lines = [resume_advice(diagnosis)]
+    lines = [advice]
     last_finite = diagnosis.curves[0].last_finite
     if last_finite and last_finite[0] != diagnosis.last_healthy_step:
         lines.insert(0, f"Last finite value: {last_finite[1]:.4g} at step {last_finite[0]}.")
@@ -85,13 +88,9 @@ def _bad_tags(diagnosis: Diagnosis) -> list[str]:
 
 def _alerts(diagnosis: Diagnosis) -> list[str]:
     told = {curve.reason for curve in diagnosis.curves}
-    alerts = sorted(
-        (alert for curve in diagnosis.curves for alert in curve.alerts),
-        key=lambda alert: alert.step,
-    )
     lines = [
         _wrapped(f"  {it.kind}: {_one_line(it.message)}", "    ")
-        for it in alerts
+        for it in diagnosis.alerts
         if not any(reason.startswith(it.message) for reason in told)
     ]
     return _list("Along the way:", lines)

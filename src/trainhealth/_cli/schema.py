@@ -23,7 +23,6 @@ def to_json(diagnoses: list[Diagnosis], problems: list[Problem], *, indent: int 
 
 
 def _run(diagnosis: Diagnosis) -> dict[str, Any]:
-    alerts = (alert for curve in diagnosis.curves for alert in curve.alerts)
     return {
         "name": diagnosis.name,
         "verdict": diagnosis.health,
@@ -58,7 +57,7 @@ def _run(diagnosis: Diagnosis) -> dict[str, Any]:
                 "step": alert.step,
                 "message": alert.message,
             }
-            for alert in sorted(alerts, key=lambda alert: alert.step)
+            for alert in diagnosis.alerts
         ],
         "notes": diagnosis.notes,
     }
