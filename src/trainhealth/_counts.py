@@ -19,6 +19,9 @@ COUNTER_PREFIX = "nonfinite/"
 #: The version of a writer's `state_dict()`, and of the "trainhealth" key in its metadata.
 STATE_VERSION = 1
 
+#: A step is a signed integer of 64 bits.
+STEP_LIMIT = 2**63
+
 FLOAT32_MAX = (2 - 2**-23) * 2.0**127
 #: The smallest magnitude that rounds to infinity in float32.
 FLOAT32_OVERFLOW = (2 - 2**-24) * 2.0**127

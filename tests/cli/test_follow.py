@@ -2,17 +2,14 @@ import json
 import os
 import subprocess
 import sys
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
 
-from support.cli import DEAD, NAN, cli, event, records, scalars, write_events
+from support.chat_server import SECRET, ChatServer
+from support.cli import DEAD, FALLING, NAN, cli, event, records, scalars, write_events
 from trainhealth._cli import follow
-
-FALLING = [1 + 2 * 0.97**step for step in range(100)]
 
 
 @pytest.fixture
@@ -103,28 +100,18 @@ def test_half_a_row_of_a_growing_csv_is_not_read(tmp_path, between_looks):
 
 
 def test_the_death_of_a_live_run_reaches_the_webhook_of_the_environment(tmp_path):
-    bodies = []
-
-    class Hook(BaseHTTPRequestHandler):
-        def do_POST(self):
-            bodies.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
-            self.send_response(204)
-            self.end_headers()
-
     path = write_events(tmp_path, scalars(DEAD[:20]))
     command = [sys.executable, "-m", "trainhealth", "report", "--follow", tmp_path]
-    with HTTPServer(("127.0.0.1", 0), Hook) as server:
-        threading.Thread(target=server.handle_request, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/secret"
-        environment = os.environ | {"TRAINHEALTH_WEBHOOK": url, "no_proxy": "127.0.0.1"}
+    with ChatServer((204,)) as server:
+        environment = os.environ | {"TRAINHEALTH_WEBHOOK": server.url, "no_proxy": "127.0.0.1"}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
             try:
                 assert "healthy" in process.stdout.readline()
                 appending(path, records(scalars(DEAD[20:], start=20)))()
                 assert process.wait(60) == 1
-                assert "secret" not in process.stdout.read()
+                assert SECRET not in process.stdout.read()
             finally:
                 process.kill()
-    (body,) = bodies
-    assert "was NaN for 5 steps in a row" in body
+    (body,) = server.bodies
+    assert "was NaN for 5 steps in a row" in body["message"]

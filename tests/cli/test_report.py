@@ -7,11 +7,21 @@ import sys
 
 import pytest
 
-from support.cli import DEAD, INF, NAN, Terminal, cli, gist, only_run, runs, scalars, write_events
+from support.cli import (
+    DEAD,
+    FALLING,
+    INF,
+    NAN,
+    Terminal,
+    cli,
+    gist,
+    only_run,
+    runs,
+    scalars,
+    write_events,
+)
 from support.processes import run_code, run_python
 from trainhealth._cli import terminal
-
-FALLING = [1 + 2 * 0.97**step for step in range(100)]
 
 
 def test_a_healthy_run_exits_with_0(tmp_path):

@@ -13,6 +13,8 @@ from trainhealth._cli import main
 from trainhealth._events.records import frame
 
 NAN, INF = math.nan, math.inf
+#: The losses of a healthy run.
+FALLING = [1 + 2 * 0.97**step for step in range(100)]
 #: The losses of a run that dies at step 20.
 DEAD = [3 - step / 16 for step in range(20)] + [NAN] * 6
 

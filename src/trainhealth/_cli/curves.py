@@ -75,13 +75,12 @@ def _conclude(
 ) -> Curve:
     streak, rising_since = judge.streak, judge.diverged_since
     if stop := latest.get("stopped"):
-        onset = stop.first_step if stop.rising_since is None else stop.rising_since
         if streak and streak.first_step == stop.first_step:
             after = f"It stayed so to the end, at step {streak.last_step}."
             after = after if streak.count > stop.count else ""
         else:
             after = "It was finite again later, but a watchdog would have stopped the run here."
-        return Curve(tag, "dead", f"{stop.message} {after}".rstrip(), onset)
+        return Curve(tag, "dead", f"{stop.message} {after}".rstrip(), stop.onset)
 
     if streak:
         steps = span(streak.first_step, streak.last_step)

@@ -100,7 +100,7 @@ class _Teller:
 
     def _send(self, diagnosis: Diagnosis, alert: Verdict) -> None:
         if self._sink:
-            step = alert.first_step if alert.kind in ("spike", "divergence") else alert.step
+            step = alert.step_for(alert.kind)
             self._sink(signed_alert(alert.kind, alert.tag, step, alert.message, diagnosis.name))
 
 

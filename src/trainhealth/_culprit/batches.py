@@ -81,6 +81,10 @@ def cloned(node: Any) -> Any:
     return mapped(node, clone)
 
 
+def moved(node: Any, device: Any) -> Any:
+    return mapped(node, lambda _, leaf: leaf.to(device) if torch.is_tensor(leaf) else leaf)
+
+
 def placed_like(node: Any, template: Any) -> Any:
     """`node` with the devices and dtypes that `template` has at the same paths."""
     models = tensors(template)

@@ -13,6 +13,7 @@ from .._log import log
 from .._values.tensors import explain
 from .._watch.herald import Herald
 from .._watch.watchdog import Watchdog
+from .._wrappers import Wrappers
 from .._writer.writer import SummaryWriter
 from . import saved
 from .conditions import Conditions
@@ -97,14 +98,14 @@ class Casebook:
         ]
         if self._watchdog is not None:
             methods.append((self._watchdog, "update"))
-        methods = [(owner, name) for owner, name in methods if name not in vars(owner)]
+        wrappers = Wrappers()
         try:
             for owner, name in methods:
-                setattr(owner, name, lambda *args, **kwargs: None)
+                if name not in vars(owner):
+                    wrappers.replace(owner, name, lambda *args, **kwargs: None)
             yield
         finally:
-            for owner, name in methods:
-                vars(owner).pop(name, None)
+            wrappers.remove()
 
 
 def _cause(finding: Finding) -> tuple[Any, ...]:

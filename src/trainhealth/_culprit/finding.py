@@ -1,6 +1,6 @@
 """The result of an investigation, and how it reads."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Self, TypeAlias
 
@@ -58,8 +58,7 @@ class Finding:
         lines = [f"{self._symptom}{when}{who}{ending}", self._source]
         lines.append(" ".join(filter(None, [self._accusation(), self._reason])))
         if self.batch and not self.samples:
-            indices = listed(map(repr, self.batch), len(self.batch), _INDICES_SHOWN)
-            lines.append(f"Dataset indices of the batch: {indices}.")
+            lines.append(f"Dataset indices of the batch: {listed_indices(self.batch)}.")
         if self.path:
             lines.append(f"Saved for replay: {printable(self.path)}")
         return "\n".join(filter(None, lines))
@@ -72,7 +71,7 @@ class Finding:
         else:
             noun, names = "Position", [f"(batch {b}, row {row})" for b, row in self.positions]
         if len(names) > 1:
-            return f"{noun}s {listed(names, len(names), _SAMPLES_SHOWN)} cause it."
+            return f"{noun}s {_listed(names, _SAMPLES_SHOWN)} cause it."
         return f"{noun} {names[0]} causes it." if names else ""
 
     @classmethod
@@ -91,16 +90,23 @@ class Finding:
         return saved.replay(self.path, loss_fn)
 
 
-def listed(names: Iterable[str], count: int, limit: int) -> str:
-    shown = ", ".join(name for name, _ in zip(names, range(limit), strict=False))
-    return printable(shown) + (f" and {count - limit} more" if count > limit else "")
+def listed_indices(indices: Sequence[Any]) -> str:
+    return _listed(list(map(repr, indices)), _INDICES_SHOWN)
+
+
+def _listed(names: Sequence[str], limit: int) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return printable(", ".join(names[:limit])) + more
 
 
 def described(samples: Sequence[Any], describe: Describe | None) -> tuple[str, ...]:
+    if not describe:
+        return ()
+
     def text(sample: Any) -> str:
         try:
-            return str(describe(sample) if describe else "")
+            return str(describe(sample))
         except Exception as error:
             return f"describe raised {type(error).__name__}: {error}"
 
-    return tuple(map(text, samples)) if describe else ()
+    return tuple(map(text, samples))

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from .._errors import NonFiniteLossError, TrainingHealthError
 from .._values.eager import eager
-from .._values.tensors import describe as describe_value
+from .._values.tensors import require
 from .._watch.verdict import Verdict
 from .._watch.watchdog import Watchdog
 from .._writer.writer import SummaryWriter
@@ -73,11 +73,11 @@ class Guard:
         scaler: GradScaler | None = None,
         start_step: int = 0,
     ) -> None:
-        _require(isinstance(model, nn.Module), "model", "a torch.nn.Module", model)
-        _require(hasattr(optimizer, "param_groups"), "optimizer", "an optimizer", optimizer)
-        _require(callable(loss_fn), "loss_fn", "a function from a batch to its loss", loss_fn)
-        _require(isinstance(writer, SummaryWriter | None), "writer", "trainhealth's own", writer)
-        _require(isinstance(watchdog, Watchdog | None), "watchdog", "a Watchdog", watchdog)
+        require(isinstance(model, nn.Module), "model", "a torch.nn.Module", model)
+        require(hasattr(optimizer, "param_groups"), "optimizer", "an optimizer", optimizer)
+        require(callable(loss_fn), "loss_fn", "a function from a batch to its loss", loss_fn)
+        require(isinstance(writer, SummaryWriter | None), "writer", "trainhealth's own", writer)
+        require(isinstance(watchdog, Watchdog | None), "watchdog", "a Watchdog", watchdog)
         if watchdog is None and writer is not None:
             watchdog = writer._watchdog
         if watchdog is not None:
@@ -103,7 +103,7 @@ class Guard:
 
     def track(self, loader: Iterable[_Batch], describe: Describe | None = None) -> Tracked[_Batch]:
         """The loader's batches, unchanged. `describe` turns a dataset index into a path, say."""
-        _require(describe is None or callable(describe), "describe", "a function", describe)
+        require(describe is None or callable(describe), "describe", "a function", describe)
         return Tracked(loader, lambda batches: self._next(batches, loader, describe))
 
     def loss(self, batch: Any) -> torch.Tensor:
@@ -276,8 +276,3 @@ def _pooled(findings: list[Finding]) -> list[Finding]:
     """Bad weights make all ranks fail, and are nobody's fault in particular."""
     shared = [finding for finding in findings if finding.verdict in ("weights", "optimizer")]
     return [replace(shared[0], rank=None)] if shared and len(findings) > 1 else findings
-
-
-def _require(holds: bool, name: str, expected: str, value: object) -> None:
-    if not holds:
-        raise TypeError(f"{name} must be {expected}, got {describe_value(value)}")

@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._values.tensors import describe
-from .batches import cloned, mapped
+from .batches import cloned, moved
 from .conditions import Conditions, RandomState, reseed
 from .failure import BAD_GRADIENT, BAD_LOSS, Failure, is_environmental
 from .finite import all_finite, elements
@@ -196,9 +196,7 @@ def _alone() -> Iterator[None]:
 
     def forward(ddp: Any, *args: Any, **kwargs: Any) -> Any:
         if ddp.device_ids:
-            args, kwargs = mapped(
-                (args, kwargs), lambda _, it: it.to(ddp.device) if torch.is_tensor(it) else it
-            )
+            args, kwargs = moved((args, kwargs), ddp.device)
         return ddp.module(*args, **kwargs)
 
     wrapper: Any = nn.parallel.DistributedDataParallel

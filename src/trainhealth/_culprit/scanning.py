@@ -4,14 +4,13 @@ import contextlib
 from collections.abc import Iterable, Sized
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm.auto import tqdm
 
 from .._log import log
-from .._values.tensors import describe as describe_value
-from .batches import mapped
+from .._values.tensors import require
+from .batches import moved
 from .conditions import OwnGenerators, RandomState
 from .examiner import Examiner
 from .finding import Describe, Finding
@@ -94,9 +93,7 @@ def _unwrapped(loader: Any) -> tuple[Any, Any]:
 def _on_device(loss_fn: LossFn, device: Any) -> LossFn:
     if device is None:
         return loss_fn
-    return lambda batch: loss_fn(
-        mapped(batch, lambda _, leaf: leaf.to(device) if torch.is_tensor(leaf) else leaf)
-    )
+    return lambda batch: loss_fn(moved(batch, device))
 
 
 def _length(collection: object) -> int | None:
@@ -109,10 +106,7 @@ def _length(collection: object) -> int | None:
 def _check(loader: object, loss_fn: object, model: object, describe: object) -> None:
     if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
         raise TypeError("scan takes a loader: write scan(DataLoader(dataset, batch_size=...))")
-    if not isinstance(loader, Iterable):
-        raise TypeError(f"loader must be a DataLoader or an iterable, got {describe_value(loader)}")
-    if not (model is None or isinstance(model, nn.Module)):
-        raise TypeError(f"model must be a torch.nn.Module, got {describe_value(model)}")
-    for name, function in (("loss_fn", loss_fn), ("describe", describe)):
-        if not (function is None or callable(function)):
-            raise TypeError(f"{name} must be a function, got {describe_value(function)}")
+    require(isinstance(loader, Iterable), "loader", "a DataLoader or an iterable", loader)
+    require(isinstance(model, nn.Module | None), "model", "a torch.nn.Module", model)
+    require(loss_fn is None or callable(loss_fn), "loss_fn", "a function", loss_fn)
+    require(describe is None or callable(describe), "describe", "a function", describe)

@@ -41,7 +41,7 @@ def blame(weights: list[Weight], optimizer: Optimizer | None) -> tuple[Verdict, 
         return "weights", f"The model's state is at fault, not the samples. {advice}"
     others = f" and {len(weights) - 1} more" if len(weights) > 1 else ""
     fact = f"The weights are not finite: {weights[0]}{others}."
-    for weight in weights if optimizer else ():
+    for weight in weights:
         if optimizer and (fault := _fault(optimizer, weight.parameter)):
             return "optimizer", f"{fact} {type(optimizer).__name__} did that: {fault}."
     return "weights", f"{fact} The samples are not to blame. {advice}"

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
+from .._counts import STEP_LIMIT
 from .late import LINKS, Late
 from .tensors import Unusable, dense, describe, local_tensor, real_array, real_number
-
-STEP_LIMIT = 2**63
 
 
 def read_scalar(value: object) -> float | Late:

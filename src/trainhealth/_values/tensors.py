@@ -32,6 +32,12 @@ def describe(value: object) -> str:
     return "None" if value is None else name
 
 
+def require(holds: bool, name: str, expected: str, value: object) -> None:
+    """Refuse an argument of the wrong type."""
+    if not holds:
+        raise TypeError(f"{name} must be {expected}, got {describe(value)}")
+
+
 def explain(error: Exception) -> str:
     """Why a value was refused: our own reason, or the first line of what a library said."""
     line = printable(shortened(str(error).strip().partition("\n")[0].rstrip(".")))

@@ -24,3 +24,12 @@ class Verdict:
     ranks: tuple[int, ...] = ()
     last_finite: tuple[int, float] | None = None
     rising_since: int | None = None
+
+    @property
+    def onset(self) -> int:
+        """The first step of the trouble, or of the rise that led to it."""
+        return self.first_step if self.rising_since is None else self.rising_since
+
+    def step_for(self, kind: AlertKind) -> int:
+        """The step of an alert about this: where a spike or divergence began, or else the last."""
+        return self.first_step if kind in ("spike", "divergence") else self.step

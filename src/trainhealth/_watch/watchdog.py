@@ -186,8 +186,7 @@ class Watchdog:
 
     def _announce(self, kind: AlertKind, verdict: Verdict, text: str) -> None:
         speaks = not self._vote or self._vote.speaks
-        step = verdict.first_step if kind in ("spike", "divergence") else verdict.step
-        self._herald.announce(kind, verdict.tag, step, text, to_sinks=speaks)
+        self._herald.announce(kind, verdict.tag, verdict.step_for(kind), text, to_sinks=speaks)
 
     # Copies.
 

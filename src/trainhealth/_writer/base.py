@@ -15,7 +15,7 @@ import numpy as np
 from torch.utils import tensorboard
 
 from .._alerts.arguments import positive_number
-from .._counts import Counts
+from .._counts import STEP_LIMIT, Counts
 from .._events.destination import Destination
 from .._events.encode import ScalarStyle
 from .._events.pace import Urgency
@@ -27,7 +27,7 @@ from .._text import quoted
 from .._values.eager import eager
 from .._values.histogram import DEFAULT_BINS
 from .._values.media import Encoded
-from .._values.scalars import STEP_LIMIT, read_scalar, read_step, read_walltime
+from .._values.scalars import read_scalar, read_step, read_walltime
 from .._values.tensors import Unusable, describe, explain
 from .._watch.watchdog import Watchdog
 from .charts import tag_text

@@ -5,13 +5,11 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
-from .._culprit.finding import listed
+from .._culprit.finding import listed_indices
 from .._culprit.tracking import Batches, Origin
 
 #: What went into one batch, by the name of its loader. A lone loader's name is "".
 Sources: TypeAlias = Mapping[str, Sequence[Origin]]
-
-_INDICES_SHOWN = 1024
 
 
 class Overheard:
@@ -74,5 +72,5 @@ def describe_sources(sources: Sources) -> str:
 
 def _describe(origins: Sequence[Origin]) -> str:
     if indices := [index for origin in origins for index in origin.indices]:
-        return f"dataset indices [{listed(map(repr, indices), len(indices), _INDICES_SHOWN)}]"
+        return f"dataset indices [{listed_indices(indices)}]"
     return f"unknown dataset indices, because {origins[0].why_unknown}"

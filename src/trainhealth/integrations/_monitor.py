@@ -216,8 +216,7 @@ class Monitor:
         if self._run:
             self._run.on_stop()
         lines = [self._first_bad] if verdict.tag == self._tag and self._judge.streak else []
-        onset = verdict.first_step if verdict.rising_since is None else verdict.rising_since
-        if checkpoint := self.checkpoints.last_before(onset):
+        if checkpoint := self.checkpoints.last_before(verdict.onset):
             path = printable(checkpoint.path)
             lines.append(f"Resume from '{path}', the last checkpoint from before the trouble.")
         else:

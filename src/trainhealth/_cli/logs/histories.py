@@ -80,7 +80,7 @@ class Histories:
         self._add(columns_of(dict(_flattened(row)) for row in rows), len(rows), path)
 
     def _add(self, columns: dict[str, Column], size: int, path: str) -> None:
-        prefix = "" if not path or path.lower() in _WRAPPERS else f"{path}/"
+        prefix = _below(path, "")
         title = path if prefix else self._title
         self._runs.add(Table(columns, size, "index {}".format, title=title, prefix=prefix))
 

@@ -8,9 +8,9 @@ from itertools import accumulate
 from typing import Any
 
 from ..._json import loads
+from ..._json.numbers import nonfinite_name
+from ..._json.walk import MAX_DEPTH
 from ..refusal import Refusal
-
-MAX_DEPTH = 200
 
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
 # The last choice is a number that may lie beyond float64, which parsers refuse or read as infinite.
@@ -20,7 +20,6 @@ _TOKEN = re.compile(
 )
 _SUSPECT = re.compile(r"nan|inf|e\+?\d{3}", re.IGNORECASE)
 _NOT_A_BRACKET = re.compile(rf'(?:{_STRING}|[^"\[\]{{}}]++)++')
-_NAMES = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
 def looks_like_json(text: str) -> bool:
@@ -37,7 +36,7 @@ def make_strict(text: str) -> tuple[str, Counter[str]]:
             return token[0]
         if math.isfinite(number := float(spelled)):
             return spelled
-        changes[name := _NAMES[str(number)]] += 1
+        changes[name := nonfinite_name(number)] += 1
         return f'"{name}"'
 
     return _TOKEN.sub(replacement, text) if _SUSPECT.search(text) else text, changes

@@ -12,13 +12,12 @@ from itertools import chain
 from math import isfinite
 from typing import IO, TypeAlias
 
-from ..._counts import FLOAT32_OVERFLOW
+from ..._counts import FLOAT32_OVERFLOW, STEP_LIMIT
 
 Point: TypeAlias = tuple[int, float]
 #: Steps, and the values at them.
 Block: TypeAlias = tuple["array[int]", "array[float]"]
 
-STEP_LIMIT = 2**63
 #: Stands for a number of which a counter says only that it was finite, but too large to store.
 TOO_LARGE = FLOAT32_OVERFLOW
 

@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from itertools import chain, count, pairwise
 from operator import itemgetter
 
+from ..._counts import STEP_LIMIT
 from ..._globs import Globs
 from ..._text import counted, quoted, shortened
 from ..refusal import Refusal
 from .cells import Notation, is_number
 from .run import UNNAMED, Run
-from .series import STEP_LIMIT, Point, Series
+from .series import Point, Series
 
 # Each in order of preference, and spelled as `plain_name` leaves it.
 STEP_NAMES = (

@@ -17,11 +17,11 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from ..._errors import TrainingHealthError
 from ..._paths import StrPath
 from ..._watch.watchdog import Watchdog
+from ..._wrappers import Wrappers
 from ..._writer.writer import SummaryWriter
 from .._monitor import Monitor
 from .._run import Run
 from .._weights import Weights
-from .._wrappers import Wrappers
 from . import caller, keeper, saved
 from .board import Board
 from .loaders import Loaders

@@ -11,8 +11,8 @@ from typing import Any
 from accelerate.data_loader import DataLoaderShard  # type: ignore[import-untyped]
 
 from ..._culprit.tracking import Origin, why_untrackable
+from ..._wrappers import Wrappers
 from .._indices import Overheard, Sources, unknown
-from .._wrappers import Wrappers
 
 
 class Loaders:

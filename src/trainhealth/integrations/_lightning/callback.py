@@ -15,11 +15,11 @@ import torch
 from ..._errors import TrainingHealthError
 from ..._events.census import ONE
 from ..._watch.watchdog import Watchdog
+from ..._wrappers import Wrappers
 from ..._writer.writer import SummaryWriter
 from .._monitor import Monitor
 from .._run import Run
 from .._weights import Weights
-from .._wrappers import Wrappers
 from . import keeper, loaders, spawn
 from .packages import Callback
 

@@ -1,4 +1,4 @@
-"""Listening where a framework has no hook: wrappers on single objects, never on their classes."""
+"""Stepping in where there is no hook: wrappers on single objects, never on their classes."""
 
 from collections.abc import Callable
 from functools import partial, update_wrapper
@@ -8,7 +8,7 @@ _ABSENT = object()
 
 
 class Wrappers:
-    """The attributes that have been replaced for one run, and how to put them back."""
+    """The attributes that have been replaced for a while, and how to put them back."""
 
     def __init__(self) -> None:
         self._originals: list[tuple[object, str, object]] = []
