@@ -6,10 +6,13 @@ figures mean nothing.
 """
 
 import argparse
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -127,26 +130,85 @@ def measure_memory(model):
     return "Extra device memory for all weights", f"{extra / 1e6:.0f} MB"
 
 
-def measure(toy):
+def gpt2(toy):
+    """The model, and a batch of tokens."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    device = "cpu" if toy else "cuda"
     config = GPT2Config(n_layer=1, n_embd=12) if toy else GPT2Config()
+    with torch.device("cpu" if toy else "cuda"):
+        tokens = torch.randint(config.vocab_size, (1, 8) if toy else (8, 1024))
+        return GPT2LMHeadModel(config), tokens
+
+
+def measure(toy):
+    device = "cpu" if toy else "cuda"
     for name, dtype in TYPES.items():
         large = torch.nn.ParameterList([torch.randn(2**10 if toy else 2**26)]).to(device, dtype)
         yield time_histograms(f"Histogram of 64Mi {name}", large, device)
-        model = GPT2LMHeadModel(config).to(device, dtype)
+        model = gpt2(toy)[0].to(dtype)
         yield time_histograms(f"Histograms of all weights, {name}", model, device)
 
-    model = GPT2LMHeadModel(config).to(device)
+    model, tokens = gpt2(toy)
     if not toy:
         yield measure_memory(model)
     steps = 2 if toy else 40
-    tokens = torch.randint(config.vocab_size, (1, 8) if toy else (8, 1024), device=device)
     run = partial(train, model, torch.optim.AdamW(model.parameters(), 1e-5), tokens, steps)
     best = race(device, run, run)
     added = (f"{best[name] / best['floor'] - 1:+.1%}" for name in WRITERS)
     yield "Ten scalars a step", *added, f"A step of {duration(best['floor'] / steps)}"
+
+
+def protected_costs(model, batch, make_optimizer, steps):
+    """A plain step's time, and what each form of `protect` adds: medians of three rounds."""
+    optimizer, device = make_optimizer(model.parameters()), model.device.type
+
+    def train(steps):
+        start = time.perf_counter()
+        for _ in range(steps):
+            with torch.autocast(device, torch.bfloat16):
+                loss = model(**batch).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        loss.item()
+        return (time.perf_counter() - start) / steps
+
+    def protected(directory=None):
+        with trainhealth.SummaryWriter(directory) if directory else nullcontext() as writer:
+            guard = trainhealth.protect(model, optimizer, writer=writer)
+            train(3)
+            step = train(steps)
+            guard.remove()
+        return step
+
+    train(3)
+    with tempfile.TemporaryDirectory() as directory:
+        rounds = [(train(steps), protected(), protected(directory)) for _ in range(3)]
+    plain, *others = map(statistics.median, zip(*rounds, strict=True))
+    return duration(plain), *(f"{it / plain - 1:+.1%}" for it in others)
+
+
+def measure_protect(toy):
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    device = "cpu" if toy else "cuda"
+    model, tokens = gpt2(toy)
+    size, side = (2, 8) if toy else (256, 224)
+    config = ResNetConfig(**({"depths": [1], "hidden_sizes": [8]} if toy else {}), num_labels=1000)
+    resnet = ResNetForImageClassification(config).to(device, memory_format=torch.channels_last)
+    images = {
+        "pixel_values": torch.randn(size, 3, side, side, device=device),
+        "labels": torch.randint(1000, (size,), device=device),
+    }
+    text = {"input_ids": tokens, "labels": tokens}
+    runs = [
+        ("GPT-2 124M, AdamW", model, text, partial(torch.optim.AdamW, lr=1e-5)),
+        ("ResNet-50, SGD", resnet, images, partial(torch.optim.SGD, lr=1e-3, momentum=0.9)),
+    ]
+    for name, model, batch, optimizer in runs:
+        for label, fused in [(name, None), (f"{name}, fused", True)]:
+            steps = 2 if toy else 25
+            yield label, *protected_costs(model, batch, partial(optimizer, fused=fused), steps)
 
 
 def main():
@@ -164,6 +226,10 @@ def main():
     times = measure(options.rehearse) if can_time else [("Times", "not measured: no CUDA device")]
     for row in chain(rows, count_costs(), times):
         print_row(*row, *[""] * (len(titles) - len(row)))
+    if can_time:
+        print_header("Training step", "Plain", "protect (target: 3% from 50 ms)", "With a writer")
+        for row in measure_protect(options.rehearse):
+            print_row(*row)
     sys.exit(0 if passed else 1)
 
 

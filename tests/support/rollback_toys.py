@@ -71,8 +71,11 @@ class Loop:
             self.run(self.step + 1, faults)
         return self
 
+    def batch_of(self, step):
+        return [it.to(self.last_layer.weight.device) for it in batch_of(step)]
+
     def loss(self, step):
-        inputs, targets = batch_of(step)
+        inputs, targets = self.batch_of(step)
         return nn.functional.mse_loss(self.model(inputs), self.targets(step, targets))
 
     def update(self, loss):
@@ -84,7 +87,7 @@ class Loop:
 
     @property
     def held_out(self):
-        inputs, targets = batch_of(10**6)
+        inputs, targets = self.batch_of(10**6)
         with torch.no_grad():
             return float(nn.functional.mse_loss(self.model(inputs), targets))
 

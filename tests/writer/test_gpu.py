@@ -1,12 +1,12 @@
 """The promises that only a real CUDA device can check."""
 
-import contextlib
 import math
 
 import pytest
 import torch
 from torch.utils.tensorboard.summary import make_histogram
 
+from support.device import keep_the_gpu_busy, no_synchronization
 from support.events import read_histograms, read_scalars
 from support.processes import run_code, wait_for
 from trainhealth import Counts, NonFiniteLossError, SummaryWriter, Watchdog
@@ -16,15 +16,6 @@ from trainhealth._values.histogram import cpu, cuda
 pytestmark = pytest.mark.gpu
 
 
-@contextlib.contextmanager
-def no_synchronization():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
 @pytest.fixture
 def writer(tmp_path, monkeypatch):
     """Fails its test if the device was given up for the host, which would hide any fault."""
@@ -32,10 +23,6 @@ def writer(tmp_path, monkeypatch):
     with SummaryWriter(tmp_path, history="*", strict=True, watchdog=Watchdog(2)) as opened:
         yield opened
     assert not transfer._warned_of
-
-
-def keep_the_gpu_busy():
-    torch.cuda._sleep(2 * 10**9)  # clock cycles
 
 
 def log_both(writer, tensor, step):
