@@ -1,6 +1,6 @@
 """One call of the model in a training step: all the evidence there is without a `loss_fn`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,8 @@ from torch import nn
 from .._replay.batch_tree import Path, mapped, tensors, version
 from .._replay.replay import wide
 from .._values.tensors import elements
+
+_KEPT_WHOLE = 2**18
 
 
 class ModelCall:
@@ -24,13 +26,32 @@ class ModelCall:
         #: Positional arguments under their numbers. New containers: the model may empty its own.
         self.inputs: dict[Any, Any] = mapped({**dict(enumerate(args)), **kwargs}, _without_graph)
         self._versions = [(it, version(it)) for it in tensors(self.inputs).values()]
-        #: By an output's path, its gradient's norm over all dimensions but the first one or two.
-        self.gradients: dict[Path, torch.Tensor] = {}
+        self._norms: dict[Path, torch.Tensor] = {}
+        #: Small gradients wait here, since a healthy step never needs their norms.
+        self._whole: dict[Path, torch.Tensor] = {}
 
-    def watch(self, output: Any) -> None:
-        for path, tensor in tensors(output).items():
-            if tensor.grad_fn is not None:  # a parameter would collect a hook at every step
-                tensor.register_hook(partial(_note_norms, self.gradients, path))
+    def watch(self, output: Any, on_backward: Callable[[], None] = lambda: None) -> None:
+        """`on_backward` is called whenever a backward pass reaches one of the outputs."""
+        # A parameter would collect a hook at every step.
+        outputs = {path: it for path, it in tensors(output).items() if it.grad_fn is not None}
+        is_small = sum(it.numel() for it in outputs.values()) <= _KEPT_WHOLE
+
+        def note(path: Path, gradient: torch.Tensor | None) -> None:
+            on_backward()
+            if gradient is not None and is_small:
+                self._whole[path] = gradient.detach() if gradient.requires_grad else gradient
+            elif gradient is not None:
+                self._norms[path] = _row_norms(gradient)
+
+        for path, tensor in outputs.items():
+            tensor.register_hook(partial(note, path))
+
+    @property
+    def gradients(self) -> dict[Path, torch.Tensor]:
+        """By an output's path, its gradient's norm over all dimensions but the first one or two."""
+        self._norms.update({path: _row_norms(it) for path, it in self._whole.items()})
+        self._whole.clear()
+        return self._norms
 
     @property
     def output_gradients(self) -> list[torch.Tensor]:
@@ -66,17 +87,15 @@ def _without_graph(_: Path, leaf: Any) -> Any:
     return leaf
 
 
-def _note_norms(norms: dict[Path, torch.Tensor], path: Path, gradient: torch.Tensor | None) -> None:
+def _row_norms(gradient: torch.Tensor) -> torch.Tensor:
     """Keeps two dimensions where there are more, since either may be the batch's."""
-    if gradient is None:
-        return
-    values = elements(gradient)
-    if values.ndim < 2:
-        norms[path] = values.abs().to(wide(values.dtype))
-        return
-    dims = list(range(min(2, values.ndim - 1), values.ndim))
-    dtype = torch.float32 if values.dtype == torch.float16 else None  # bfloat16 has the range
-    norms[path] = torch.linalg.vector_norm(values, dim=dims, dtype=dtype).to(wide(values.dtype))
+    gradient = elements(gradient)
+    if gradient.ndim < 2:
+        return gradient.abs().to(wide(gradient.dtype))
+    dims = list(range(min(2, gradient.ndim - 1), gradient.ndim))
+    dtype = torch.float32 if gradient.dtype == torch.float16 else None  # bfloat16 has the range
+    norms: torch.Tensor = torch.linalg.vector_norm(gradient, dim=dims, dtype=dtype)
+    return norms.to(wide(gradient.dtype))
 
 
 def _size(output: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType, MethodType
 from typing import Any, TypeVar
 
@@ -15,14 +16,13 @@ from torch.utils.hooks import RemovableHandle
 from .._diagnose.calls import ModelCall
 from .._hooks import Handle
 from .._muting import is_muted, muted_threads
-from .._replay.batch_tree import children, tensors
+from .._replay.batch_tree import children
 from .._values.tensors import eager
 from .monitor import StepMonitor
 from .step import MicroBatch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_MAX_OUTPUTS = 4
 _BACKWARD = torch.autograd.backward.__code__
 #: The ids of our hooks on all models.
 _our_hooks: set[int] = set()
@@ -97,16 +97,16 @@ class ForwardHooks:
         if torch.compiler.is_compiling() or not (self._is_ours(module) and self._calls):
             return
         entry, error = self._calls.pop(), sys.exception()
-        if entry.call:
-            entry.call.watch(output)
+        if entry.call is None:
+            return
         if (batch := entry.opened) is None:
+            entry.call.watch(output)
             return
         if output is None and isinstance(error, Exception) and error is not entry.handled:
             self._monitor.fail_batch(error)
             return
         batch.is_used = False
-        for tensor in [it for it in tensors(output).values() if it.grad_fn][:_MAX_OUTPUTS]:
-            tensor.register_hook(lambda _: self._on_backward(batch))
+        entry.call.watch(output, partial(self._on_backward, batch))
         loss = (children(output) or {}).get("loss")
         self._monitor.end_batch(loss if isinstance(loss, torch.Tensor) else None)
 

@@ -5,6 +5,7 @@ All that depends on the scaler's private members is here.
 
 import inspect
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,14 +13,13 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
-from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
 
 from .._replay.failure import BAD_GRADIENT, Failure
-from .._values.tensors import all_finite, elements, require
+from .._replay.replay import wide
+from .._values.tensors import all_finite, elements, is_plain_float, require
 
 #: Gradients that are not finite even at this scale have not merely overflowed.
 PROBE_SCALE = 2.0**-8
-_BLAS_FROM = 2**14
 _WRAPPERS = {"AcceleratedOptimizer": "optimizer", "LightningOptimizer": "_optimizer"}
 
 
@@ -136,28 +136,21 @@ def gradients_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
 
 
 def squared_norms_of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Parts that add up to the squared norm of them all. On a GPU, one a device and dtype."""
-    plain: list[Any] = [
-        it if type(it) is torch.Tensor and it.layout is torch.strided else elements(it)
-        for it in tensors
-    ]
-    groups: Any = _group_tensors_by_device_and_dtype([plain]) if plain else {}
+    """Parts that add up to the squared norm of them all: one for each device and dtype."""
+    groups = defaultdict(list)
+    for tensor in tensors:
+        values = tensor if is_plain_float(tensor) else elements(tensor)
+        groups[values.device, values.dtype].append(values)
     squares = []
     with torch.no_grad():
-        for (device, dtype), ((group,), _) in groups.items():
-            small = list(map(elements, group)) if dtype.is_complex else group
-            wide = torch.promote_types(small[0].dtype, torch.float32)
-            if device.type == "cpu" and dtype == wide:  # BLAS is the fastest pass, but one a call
-                small = []
-                for tensor in group:
-                    if tensor.numel() < _BLAS_FROM:
-                        small.append(tensor)
-                    else:
-                        flat = _in_memory_order(tensor)
-                        squares.append(flat.dot(flat))
-            if small:
-                norms = torch.stack(torch._foreach_norm(small, dtype=wide))
-                squares.append(norms.dot(norms))
+        for (device, dtype), group in groups.items():
+            if device.type == "cpu" and dtype == wide(dtype):  # BLAS is the fastest pass there
+                squares.append(
+                    torch.stack([it.dot(it) for it in map(_in_memory_order, group)]).sum()
+                )
+            else:
+                norms = torch.stack(torch._foreach_norm(group, dtype=wide(dtype)))
+                squares.append(norms.square().sum())
     return squares
 
 
@@ -165,7 +158,7 @@ def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
     """Flat, with no copy of one that is channels-last or transposed."""
     if not tensor.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    return tensor.reshape(-1)
+    return tensor if tensor.ndim == 1 else tensor.reshape(-1)
 
 
 def _unwrapped(optimizer: Any) -> Optimizer:

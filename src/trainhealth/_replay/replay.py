@@ -6,6 +6,7 @@ this rank alone: DDP's wrapper is bypassed, and any other collective is refused 
 """
 
 import contextlib
+import functools
 import math
 import sys
 import time
@@ -66,9 +67,11 @@ def require_loss(loss: object) -> torch.Tensor:
 def one_number(loss: torch.Tensor) -> torch.Tensor:
     """A snapshot of the loss, which the user may go on to change in place."""
     values = elements(loss)
-    return values.mean(dtype=wide(values.dtype))
+    dtype = wide(values.dtype)
+    return values.mean(dtype=dtype) if values.ndim else values.to(dtype, copy=True)
 
 
+@functools.cache
 def wide(dtype: torch.dtype) -> torch.dtype:
     """float32 at least: a sum in 16 bits overflows or rounds."""
     return torch.promote_types(dtype, torch.float32)

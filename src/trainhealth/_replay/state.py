@@ -1,6 +1,7 @@
 """What a forward pass reads and changes besides its batch: random state, autocast and modules."""
 
 import contextlib
+import ctypes
 import itertools
 import random
 from collections import defaultdict
@@ -21,6 +22,10 @@ STEP_BUFFER_LIMIT = 2**18
 _REPLAY_BUFFER_LIMIT = 2**26
 #: How many elements of all parameters together are copied to the host before replays.
 _REPLAY_PARAMETER_LIMIT = 2**26
+#: 624 words, and the position in them.
+_MT19937_BYTES = 625 * 4
+
+_last_numpy_state: tuple[bytes, Any] = b"", None
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +40,7 @@ class RandomState:
     @classmethod
     def capture(cls, devices: Iterable[str] = ()) -> Self:
         states = {name: _backend(name).get_rng_state(name) for name in devices if name != "cpu"}
-        numpy = np.random.get_state(legacy=False)
-        return cls(random.getstate(), numpy, {"cpu": torch.get_rng_state(), **states})
+        return cls(random.getstate(), _numpy_state(), {"cpu": torch.get_rng_state(), **states})
 
     def restore(self) -> None:
         random.setstate(self.python)
@@ -55,6 +59,19 @@ class RandomState:
             or repr(now.numpy) != repr(self.numpy)
             or not all(torch.equal(now.torch[name], state) for name, state in self.torch.items())
         )
+
+
+def _numpy_state() -> Any:
+    """numpy is slow to copy its state out, so the last copy serves until the generator moves."""
+    global _last_numpy_state
+    bits = np.random.get_bit_generator()
+    if type(bits) is not np.random.MT19937:
+        return np.random.get_state(legacy=False)
+    memory, (before, state) = ctypes.string_at(bits.ctypes.state, _MT19937_BYTES), _last_numpy_state
+    # A spare normal variate is kept elsewhere, and drawing it does not move the generator.
+    if memory != before or state["has_gauss"]:
+        _last_numpy_state = memory, (state := np.random.get_state(legacy=False))
+    return state
 
 
 def _backend(device: str) -> Any:

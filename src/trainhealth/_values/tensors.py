@@ -17,6 +17,8 @@ from .._text import printable, shortened
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+_PLAIN_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Unusable(ValueError):
@@ -174,8 +176,16 @@ def eager(function: _Function) -> _Function:
     return function
 
 
+def is_plain_float(tensor: torch.Tensor) -> bool:
+    """Whether every operation can be expected to take it as it is."""
+    is_dense = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
+    return is_dense and tensor.dtype in _PLAIN_FLOATS and not tensor.is_nested
+
+
 def elements(tensor: torch.Tensor) -> torch.Tensor:
     """The stored real numbers that this process holds. Never a collective."""
+    if is_plain_float(tensor):
+        return tensor.detach()
     is_packed = _is_packed(tensor)
     tensor = tensor.detach()
     if hasattr(tensor, "to_local"):
