@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 from support.culprits import NAN, Run, protected, table
-from trainhealth import scan
+from trainhealth import protect, scan
 
 
 def labelled(changes, size=16):
@@ -148,3 +148,90 @@ def test_bfloat16_is_not_advised_where_it_fails_too():
 
     (finding,) = scanned(nn.Linear(4, 4).half(), loss, table(16))
     assert "float16" not in str(finding)
+
+
+# In a loss that the loop computes itself.
+
+
+def left_by_an_error(dataset, loss, *, loss_fn=False, model=None):
+    model = model or nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    guard = protect(model, optimizer, (lambda it: loss(model, it)) if loss_fn else None)
+
+    def train():
+        for batch in guard.track(DataLoader(dataset, 4)):
+            loss(model, batch).backward()
+            optimizer.step()
+
+    with pytest.raises((IndexError, RuntimeError, ZeroDivisionError)):
+        train()
+    return guard.findings
+
+
+@pytest.mark.parametrize("loss_fn", [False, True])
+@pytest.mark.parametrize("bad", [1, 9])
+def test_a_label_that_the_loops_own_loss_refuses(bad, loss_fn):
+    dataset = TensorDataset(*labelled({bad: 3, 8: 255}).tensors, torch.arange(16))
+
+    @torch.autocast("cpu")
+    def loss(model, batch):
+        return nn.CrossEntropyLoss(ignore_index=255)(model(batch[0]), batch[1].clone())
+
+    (finding,) = left_by_an_error(dataset, loss, loss_fn=loss_fn)
+    assert finding.samples == (bad,)
+    assert "label 3 is out of range" in str(finding)
+
+
+def test_labels_that_the_loop_has_shifted_give_the_cause_and_no_innocent():
+    dataset = labelled({8: 2, 9: 3})
+    (finding,) = left_by_an_error(dataset, lambda model, it: classified(model, (it[0], it[1] + 1)))
+    assert (finding.samples, finding.batch) == ((), (8, 9, 10, 11))
+    assert "label 3 is out of range" in str(finding)
+
+
+def test_another_error_is_not_put_down_to_integers_that_are_no_labels():
+    assert not left_by_an_error(labelled({1: 77}), lambda model, it: model(it[0]).sum() + 1 / 0)
+
+
+def test_with_a_loss_fn_any_error_of_the_loss_gives_its_sample():
+    def loss(model, batch):
+        return functional.binary_cross_entropy(model(batch[0]).sigmoid()[:, 0], batch[1].float())
+
+    (finding,) = left_by_an_error(labelled({9: 2}), loss, loss_fn=True)
+    assert finding.samples == (9,)
+
+
+@pytest.mark.parametrize("ignored", [255, -1])
+def test_the_loops_own_ignored_label(ignored):
+    loader = DataLoader(labelled(dict.fromkeys(range(8, 12), ignored)), 4)
+    (finding,) = protected(
+        nn.Linear(4, 3), loader, lambda *it: classified(*it, ignore_index=ignored)
+    )
+    assert finding.samples == (8, 9, 10, 11)
+    assert f"every label is {ignored}" in str(finding)
+
+
+def test_a_field_of_zeros_is_not_taken_for_labels_where_zero_is_ignored():
+    dataset = TensorDataset(
+        table(16, bad=[9]).tensors[0], torch.ones(16).long(), torch.zeros(16).long()
+    )
+    loader = DataLoader(dataset, 4)
+    (finding,) = protected(nn.Linear(4, 3), loader, lambda *it: classified(*it, ignore_index=0))
+    assert finding.samples == (9,)
+    assert "every label" not in str(finding)
+
+
+@pytest.mark.parametrize("target", [[1, 2, 1, 2, 1], [1, 1, 1]], ids=["long", "repeated"])
+def test_a_ctc_target_that_is_too_long_in_the_loops_own_loss(target):
+    targets = [target if i == 29 else [1, 2] for i in range(32)]
+    padded = torch.tensor([it + [0] * (5 - len(it)) for it in targets])
+    dataset = TensorDataset(torch.rand(32, 4, 2), padded, torch.tensor(list(map(len, targets))))
+
+    def loss(model, batch):
+        scores = model(batch[0]).log_softmax(-1).transpose(0, 1)
+        return functional.ctc_loss(scores, batch[1], [4] * len(batch[1]), batch[2].tolist()) / 2
+
+    (finding,) = protected(nn.Linear(2, 3), DataLoader(dataset, 2), loss)
+    assert finding.samples == (29,)
+    assert f"a CTC target of {len(target)} labels needs more frames than the 4" in str(finding)
+    assert "zero_infinity" in str(finding)

@@ -113,7 +113,7 @@ def test_the_guard_names_the_batch_wherever_the_error_surfaces(form, delay):
         train()
     _, finding = guard.findings
     assert finding.batch == tuple(range(16, 24))
-    assert finding.samples == (() if form == "protect" else (21,))
+    assert finding.samples == (21,)
 
 
 class Capped(TorchDispatchMode):

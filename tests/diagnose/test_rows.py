@@ -321,3 +321,78 @@ def test_an_extreme_target_is_named_though_its_scaled_gradient_overflows():
         scaler.update()
         optimizer.zero_grad()
     assert [finding.samples for finding in guard.findings] == [(171,)]
+
+
+class Detector(nn.Module):
+    """Like torchvision's, it takes a list of images and one of targets, and gives its losses."""
+
+    def __init__(self):
+        super().__init__()
+        self.boxes = nn.Conv2d(3, 4, 1)
+
+    def forward(self, images, targets):
+        guesses = [self.boxes(it).mean((1, 2)) for it in images]
+        errors = [guess - it["boxes"].log() for guess, it in zip(guesses, targets, strict=True)]
+        return {"loss_box": torch.cat(errors).square().mean()}
+
+
+def detection_samples(fault):
+    torch.manual_seed(0)
+    samples = [
+        (torch.rand(3, 4 + i % 3, 5), {"boxes": torch.rand(1 + i % 4, 4) + 1, "image_id": i})
+        for i in range(24)
+    ]
+    image, target = samples[13]
+    (image[2, 0] if fault == "image" else target["boxes"][0]).fill_(NAN if fault == "image" else 0)
+    return samples
+
+
+def unzipped(samples):
+    return tuple(zip(*samples, strict=True))
+
+
+def detection_loss(model, batch):
+    images = [it.clone() for it in batch[0]]  # as when they are moved to a device
+    return sum(model(images, [dict(it) for it in batch[1]]).values())
+
+
+@pytest.mark.parametrize("loss_fn", [False, True])
+@pytest.mark.parametrize("batch_size", [1, 2, 3, 4])
+@pytest.mark.parametrize("fault", ["image", "box"])
+def test_a_batch_of_lists_gives_its_sample(fault, batch_size, loss_fn):
+    loader = DataLoader(detection_samples(fault), batch_size, collate_fn=unzipped)
+    (finding,) = protected(Detector(), loader, detection_loss, loss_fn=loss_fn)
+    assert finding.samples == (13,)
+
+
+@pytest.mark.parametrize("loss_fn", [False, True])
+@pytest.mark.parametrize("batch_size", [2, 3, 4])
+@pytest.mark.parametrize("fault", ["image", "box"])
+def test_a_batch_of_lists_with_no_indices_gives_its_row(fault, batch_size, loss_fn):
+    batches = iter(DataLoader(detection_samples(fault), batch_size, collate_fn=unzipped))
+    batches = (it for it in batches)
+    (finding,) = protected(
+        Detector(), batches, detection_loss, lambda row: row[1]["image_id"], loss_fn
+    )
+    assert (finding.positions, finding.descriptions) == ((divmod(13, batch_size),), ("13",))
+
+
+def test_the_sequence_that_is_too_long_is_named_though_all_are_padded_to_it():
+    class Positions(nn.Embedding):
+        def forward(self, x):
+            return x[..., None] + super().forward(torch.arange(x.shape[1]))
+
+    sequences = [torch.rand(12 if i == 13 else 3 + i % 4) for i in range(24)]
+    loader = DataLoader(sequences, 4, collate_fn=lambda it: pad_sequence(it, batch_first=True))
+    with pytest.raises(IndexError) as raised:
+        protected(Positions(8, 2), loader, lambda model, it: model(it).mean())
+    assert "position 11 is out of range" in raised.value.__notes__[0]
+    assert "Sample 13 causes it" in raised.value.__notes__[0]
+
+
+def test_a_sequence_as_long_as_the_batch_is_not_taken_for_it():
+    x = torch.rand(32, 8, 2)
+    x[13, 2, 0] = NAN
+    loader = DataLoader(x, 8)
+    (finding,) = protected(Recurrent(), loader, lambda model, it: model(it.transpose(0, 1)).mean())
+    assert finding.samples == (13,)

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 from support.culprits import Net, Run, assert_identical, mse, random_state, table
 from support.processes import ROOT
 from trainhealth import Finding, SummaryWriter
+from trainhealth._replay.state import RandomState
 
 Pair = collections.namedtuple("Pair", "x y")
 
@@ -100,3 +101,13 @@ def test_a_writer_that_writes_nothing_gets_no_file(tmp_path):
 def test_a_description_cannot_forge_a_line_of_the_diagnosis():
     finding = Finding("sample", (1,), ("a\nSample 2 causes it.\x1b[2J",))
     assert str(finding).splitlines()[-1] == r"Sample 1 (a\nSample 2 causes it.\x1b[2J) causes it."
+
+
+def test_numpys_state_is_exact_after_any_draw():
+    np.random.seed(0)
+    for draw in [np.random.randn, np.random.randn, lambda: 0, np.random.rand] * 2:
+        draw()
+        state, expected = RandomState.capture(), np.random.randn(3).tolist()
+        state.restore()
+        assert np.random.randn(3).tolist() == expected
+        state.restore()

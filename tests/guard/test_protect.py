@@ -236,6 +236,18 @@ def test_a_batch_that_the_loop_leaves_out_itself_costs_no_step(after_backward):
     assert guard.skipped == 0
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_generators_bad_pass_through_a_critic_does_not_cost_the_critic_a_step(set_to_none):
+    critic = Loop()
+    guard = critic.protect()
+    for batch in (GOOD, BAD, GOOD):
+        critic.optimizers[0].zero_grad(set_to_none)
+        critic.loss(GOOD).backward()
+        critic.optimizers[0].step()
+        critic.loss(batch).backward()
+    assert guard.skipped == 0
+
+
 def test_optimizers_that_take_turns_are_each_checked():
     critic, maker = Net(), nn.Linear(4, 4)
     optimizers = [torch.optim.Adam(it.parameters()) for it in (critic, maker)]

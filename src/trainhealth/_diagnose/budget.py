@@ -108,6 +108,21 @@ class BudgetedDiagnoser:
 
         return self._if_affordable(failure, load_again)
 
+    def investigate_unfinished(self, failed: FailedBatch) -> DiagnosedFailure | None:
+        """For a pass whose loss may have raised. None unless that is shown."""
+        batch, deadline, failure = failed.tracked_batch, _deadline(), None
+        with contextlib.suppress(Exception):
+            if self._loss_fn and self._can_call_loss_fn(failed):
+                replayer = self._replayer(failed, deadline, self._loss_fn)
+                with contextlib.suppress(Unsafe), replayer.session():
+                    failure = replayer.run(batch.batch, failed.context, backward=False).failure
+                if failure and failure.kind == "error":
+                    return self.investigate(replace(failed, failure=failure))
+            with _refetcher(batch, deadline) as refetcher:
+                finding = BatchEvidence(failed, refetcher).by_refused_labels()
+            return DiagnosedFailure(finding) if finding else None
+        return None
+
     def investigate_lost_device(
         self, error: Exception, pending: Sequence[FailedBatch]
     ) -> DiagnosedFailure:
@@ -124,6 +139,11 @@ class BudgetedDiagnoser:
                 continue
             if finding:
                 return DiagnosedFailure(failed.tracked_batch.annotate(finding))
+        for failed in pending:
+            batch = failed.tracked_batch
+            with contextlib.suppress(Exception), _refetcher(batch, deadline) as refetcher:
+                if finding := BatchEvidence(failed, refetcher).by_unscored_labels():
+                    return DiagnosedFailure(batch.annotate(finding))
         return DiagnosedFailure(lost(failure, [it.tracked_batch for it in pending], why))
 
     def first_at_fault(self, failed_batches: Sequence[FailedBatch]) -> FailedBatch | None:
@@ -145,8 +165,7 @@ class BudgetedDiagnoser:
             elif failed.call and failed.call.returns_loss():
                 loss_fn, batch = failed.call.replay, failed.call.inputs
             else:  # no label is seen, but a loss that ignores them all sends nothing back
-                gradients = failed.call.output_gradients if failed.call else []
-                return bool(gradients) and not any(norms.any() for norms in gradients)
+                return failed.call is not None and failed.call.got_no_gradient()
             replayer = self._replayer(failed, _deadline(), loss_fn)
             with replayer.session():
                 cause = replayer.run(batch, failed.context, backward=False, trace=True).cause

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._replay.batch_tree import Path, mapped, tensors, version
-from .._replay.replay import wide
+from .._replay.batch_tree import Path, leaves, mapped, placed_like, same, tensors, version
+from .._replay.replay import LossFn, Unsafe, wide
 from .._values.tensors import elements
 
 _KEPT_WHOLE = 2**18
@@ -26,6 +26,7 @@ class ModelCall:
         #: Positional arguments under their numbers. New containers: the model may empty its own.
         self.inputs: dict[Any, Any] = mapped({**dict(enumerate(args)), **kwargs}, _without_graph)
         self._versions = [(it, version(it)) for it in tensors(self.inputs).values()]
+        self.output_shapes: list[torch.Size] = []
         self._norms: dict[Path, torch.Tensor] = {}
         #: Small gradients wait here, since a healthy step never needs their norms.
         self._whole: dict[Path, torch.Tensor] = {}
@@ -34,7 +35,8 @@ class ModelCall:
         """`on_backward` is called whenever a backward pass reaches one of the outputs."""
         # A parameter would collect a hook at every step.
         outputs = {path: it for path, it in tensors(output).items() if it.grad_fn is not None}
-        is_small = sum(it.numel() for it in outputs.values()) <= _KEPT_WHOLE
+        self.output_shapes = [it.shape for it in outputs.values()]
+        is_small = sum(it.numel() for it in self.output_shapes) <= _KEPT_WHOLE
 
         def note(path: Path, gradient: torch.Tensor | None) -> None:
             on_backward()
@@ -58,6 +60,10 @@ class ModelCall:
         """The rows' norms, on the device, and still scaled by a `GradScaler`."""
         return [norms for norms in self.gradients.values() if norms.ndim]
 
+    def got_no_gradient(self) -> bool:
+        """Whether the loss sent back nothing but zeros."""
+        return bool(self.output_gradients) and not any(it.any() for it in self.output_gradients)
+
     def inputs_are_intact(self) -> bool:
         return all(version(tensor) == before for tensor, before in self._versions)
 
@@ -79,6 +85,52 @@ class ModelCall:
         used = [it for path, it in outputs.items() if path in self.gradients or not self.gradients]
         sizes = [_size(it) for it in used if it.is_floating_point() and it.numel()]
         return sum(sizes[1:], sizes[0]) if sizes else torch.zeros(())
+
+    def fed_from(
+        self,
+        batch: Any,
+        is_source: Callable[[torch.Tensor, torch.Tensor], bool],
+        good: "ModelCall | None",
+    ) -> LossFn | None:
+        """A `loss_fn` for batches like the loader's, if all that varies was taken from `batch`.
+
+        `is_source` is given an input, and a tensor of the same shape in the batch.
+        """
+        parts, usual = dict(leaves(batch)), dict(leaves(good.inputs)) if good else {}
+        fields, sources = tensors(batch), {}
+        for path, given in leaves(self.inputs):
+            if isinstance(given, torch.Tensor):
+                alike = (p for p, it in fields.items() if it.shape == given.shape)
+                found = [p for p in alike if is_source(given, parts[p])]
+            else:
+                found = [p for p in parts if p[-1:] == path[-1:] and same(given, parts[p])]
+            found = _ending_most_like(path, found)
+            if len(found) == 1:
+                sources[path] = found[0]
+            elif not _is_setting(given, usual.get(path)):
+                return None
+
+        def loss_fn(trial: Any) -> torch.Tensor:
+            parts = dict(leaves(trial))
+            if not parts.keys() >= set(sources.values()):
+                raise Unsafe("its batches differ in form")
+            inputs = mapped(self.inputs, lambda at, it: parts[sources[at]] if at in sources else it)
+            return self.replay(placed_like(inputs, self.inputs))
+
+        return loss_fn
+
+
+def _ending_most_like(path: Path, others: list[Path]) -> list[Path]:
+    """Keys and the samples' numbers stay as they are when a loop takes a batch apart."""
+    for length in range(1, len(path) + 1):
+        others = [it for it in others if it[-length:] == path[-length:]] or others
+    return others
+
+
+def _is_setting(value: Any, usual: Any) -> bool:
+    """Whether an argument is the same for every batch."""
+    is_usual = not isinstance(value, torch.Tensor) and same(value, usual)
+    return is_usual or isinstance(value, bool | str | None)
 
 
 def _without_graph(_: Path, leaf: Any) -> Any:

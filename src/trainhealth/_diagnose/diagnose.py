@@ -29,6 +29,7 @@ from .._values.tensors import largest_finite
 from .bisection import Isolation
 from .calls import ModelCall
 from .finding import Finding, Verdict
+from .own_loss import LossSettings
 from .tracked_batch import TrackedBatch
 from .trial_batches import Search, TrialBatches, distinct
 from .weights import DIVERGED, blame, enormous, largest, nonfinite_weights
@@ -79,6 +80,7 @@ class FailedBatch:
     can_call_loss_fn: bool = True
     #: Why the weights are to blame even if only some samples fail, or "".
     divergence: str = ""
+    loss_settings: LossSettings = LossSettings()  # noqa: RUF009 (it is a tuple)
 
 
 def opening(failure: Failure, reason: str = "") -> Finding:

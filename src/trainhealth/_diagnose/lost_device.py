@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from .._replay.batch_tree import mapped, tensors
+from .._replay.batch_tree import tensors
 from .._replay.failure import Failure
 from .._replay.on_cpu import on_cpu
 from .._replay.reload import Refetcher
@@ -80,24 +80,10 @@ def _is_on_host(batch: Any) -> bool:
 
 
 def _call_with_batch(failed: FailedBatch, batch: Any) -> LossFn:
-    """The model's call, with each input taken from the one part of the batch that is like it.
-
-    The inputs' values are lost, but their names, shapes and dtypes are not.
-    """
+    """The inputs' values are lost, but their names, shapes and dtypes are not."""
     if (call := failed.call) is None:
         raise Unsafe("there is no loss_fn")
-    parts, sources = tensors(batch), {}
-    for path, given in tensors(call.inputs).items():
-        alike = [p for p, it in parts.items() if (it.shape, it.dtype) == (given.shape, given.dtype)]
-        named = [p for p in alike if p[-1:] == path[-1:] and isinstance(path[-1], str)]
-        if len(named or alike) != 1:
-            raise Unsafe("there is no loss_fn, and the model's input is not plainly the batch's")
-        (sources[path],) = named or alike
-
-    def loss_fn(trial: Any) -> Any:
-        parts = tensors(trial)
-        return call.replay(
-            mapped(call.inputs, lambda at, it: parts[sources[at]] if at in sources else it)
-        )
-
+    loss_fn = call.fed_from(batch, lambda given, it: given.dtype == it.dtype, failed.good_call)
+    if loss_fn is None:
+        raise Unsafe("there is no loss_fn, and the model's input is not plainly the batch's")
     return loss_fn

@@ -1,11 +1,12 @@
 """Which dimension holds a batch's rows, and where a loop has put them."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import torch
 
-from .._replay.batch_tree import Path, mapped, with_rows
+from .._replay.batch_tree import Path, mapped, same, sample_lists, tensors, with_rows
 
 #: How many features of each row are compared, at most.
 _FEATURES = 1024
@@ -15,7 +16,18 @@ def kept_their_place(rows: Iterable[int], given: Any, loaded: Any, size: int) ->
     """Whether these rows of a model's input were made from the same rows of the loader's batch."""
     ours, theirs = with_rows(given, size), with_rows(batch_first(loaded, size), size)
     pairs = [pair for a in ours.values() for b in theirs.values() for pair in _comparable(a, b)]
-    return all(any(_ranks_alike(*pair, row) for pair in pairs) for row in rows)
+    lists = list(product(sample_lists(given, size).values(), sample_lists(loaded, size).values()))
+    return all(
+        any(_ranks_alike(*pair, row) for pair in pairs)
+        or any(_is_only_at(row, ours[row], theirs) for ours, theirs in lists)
+        for row in rows
+    )
+
+
+def _is_only_at(row: int, sample: Any, samples: Sequence[Any]) -> bool:
+    return bool(tensors(sample)) and [n for n, it in enumerate(samples) if same(sample, it)] == [
+        row
+    ]
 
 
 def copied_from(rows: Collection[int], given: Any, size: int, loaded: Any) -> frozenset[int]:

@@ -13,6 +13,7 @@ that to be one sample's.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from .._replay.batch_tree import (
     Path,
     nonfinite_rows,
     row_count,
+    same,
+    sample_lists,
     spelled,
     tensors,
     with_rows,
@@ -34,6 +37,7 @@ from .._values.tensors import largest_finite
 from .calls import ModelCall
 from .diagnose import Diagnoser, FailedBatch, explained, extremes, opening
 from .finding import Finding, with_remark
+from .own_loss import BadLabels, refused_labels, unscored_labels
 from .row_order import (
     batch_first,
     copied_from,
@@ -55,12 +59,16 @@ _BLOWN_UP = 30
 #: A row's values are extreme at this many times those of a good batch, and of the median row.
 _EXTREME = 100
 
-_BY_REPLAY = "The evidence is from replays of the model alone, on the rows of its input."
+_BY_REPLAY = "The evidence is from replays of the model alone."
 _BY_GRADIENT = (
     "The evidence is the gradient of the model's output, which is {} in no other row. "
     "The loss was not replayed."
 )
 _BY_DATA = "The evidence is {} in {}, where the other rows have none. The loss was not replayed."
+_BY_ARGUMENTS = "The evidence is the labels that the loss refused, which no other row holds."
+_BY_SHAPE = (
+    "The device is lost, so the evidence is the batch's labels and the shape of the model's output."
+)
 _NO_CALL = (
     "No call of the model was seen, as when it is inside a compiled graph or only its parts are "
     "called. With a loss_fn and track(), the batch can be replayed."
@@ -93,12 +101,36 @@ class BatchEvidence:
         finding, good = opening(self._failed.failure), self._failed.good
         if good and self._failed.failure.kind == "spike":
             return replace(finding, _source=extremes(self._tracked_batch.batch, good.batch))
-        return finding
+        cause = self._failed.loss_settings.ctc_cause()
+        return (
+            explained(finding, cause) if cause and self._failed.failure.kind == "loss" else finding
+        )
+
+    def by_refused_labels(self) -> Finding | None:
+        """If torch's loss has just raised for a label that is out of range."""
+        return self._by_labels(refused_labels, _BY_ARGUMENTS)
+
+    def by_unscored_labels(self) -> Finding | None:
+        """If a label that is out of range explains why the device is lost."""
+        call, ignored = self._failed.call, self._failed.loss_settings.ignore_index
+        outputs = call.output_shapes if call else []
+        return self._by_labels(
+            partial(unscored_labels, outputs=outputs, ignored=ignored), _BY_SHAPE
+        )
+
+    def _by_labels(self, find: Callable[..., BadLabels | None], evidence: str) -> Finding | None:
+        size, good = self._tracked_batch.size, self._failed.good
+        if not (found := find(batch_first(self.loaded(), size), size, good and good.batch)):
+            return None
+        finding = explained(
+            Finding("inconclusive", _symptom=self._failed.failure.symptom), found.cause
+        )
+        return self.naming(with_remark(finding, evidence), found.rows) if found.rows else finding
 
     def without_rows(self, finding: Finding, names: Names) -> Finding | None:
         """The verdict, if the batch is empty or the weights are plainly at fault."""
         if self._failed.failure.kind == "loss" and looks_empty(self._failed):
-            return self._empty(explained(finding, no_labels()))
+            return self._empty(explained(finding, no_labels(_ignored_label(self._failed))))
         if blamed := blame_weights(names, self._failed.optimizer):
             verdict, module, reason = blamed
             return replace(finding, verdict=verdict, module=module, _reason=reason)
@@ -107,10 +139,11 @@ class BatchEvidence:
         return None
 
     def _empty(self, finding: Finding) -> Finding:
-        if not (self._keys and self._failed.good and _has_no_labels(self._tracked_batch.batch)):
+        is_empty = partial(_has_no_labels, ignored=_ignored_label(self._failed))
+        if not (self._keys and self._failed.good and is_empty(self._tracked_batch.batch)):
             return finding
         # Masking may be random, and leave no label by bad luck.
-        if all(_has_no_labels(self._trials.anew(self._keys, seed)) for seed in range(3)):
+        if all(is_empty(self._trials.anew(self._keys, seed)) for seed in range(3)):
             reason = "The evidence is the batch's labels, which are the same when loaded again."
             return replace(finding, verdict="sample", samples=distinct(self._keys), _reason=reason)
         return finding
@@ -125,7 +158,7 @@ class BatchEvidence:
         if self._failed.failure.kind == "spike":
             found = _extreme_rows(batch, size, good.batch) if good else {}
         else:
-            allowed = nonfinite_rows(good.batch) if good else {}
+            allowed = nonfinite_rows(good.batch, good.size or None) if good else {}
             found = {
                 key: it for key, it in nonfinite_rows(batch, size).items() if key not in allowed
             }
@@ -173,9 +206,21 @@ class CallDiagnoser:
         self._replays = replays
         self._size, self._moved = _layout(self._call, failed.tracked_batch)
         self._inputs = swapped(self._call.inputs, self._moved)
-        self._replayer = new_replayer(lambda it: self._call.replay(swapped(it, self._moved)))
-        self._replayer.batch_name = "input"
+        self._refetcher = refetcher
+        self._from_batch = self._loss_fn_for_batches()
+        self._replayer = new_replayer(self._from_batch or self._replay_rows)
+        self._replayer.batch_name = "batch" if self._from_batch else "input"
         self._is_model_sound = False
+
+    def _loss_fn_for_batches(self) -> LossFn | None:
+        """Rows cannot undo what a `collate_fn` has done, such as padding. Loading anew can."""
+        batch, refetcher = self._failed.tracked_batch, self._refetcher
+        if refetcher and not refetcher.stacks and batch.origin.keys and batch.is_faithful():
+            return self._call.fed_from(batch.batch, same, self._failed.good_call)
+        return None
+
+    def _replay_rows(self, inputs: Any) -> torch.Tensor:
+        return self._call.replay(swapped(inputs, self._moved))
 
     def run(self) -> Finding:
         why_not = ""
@@ -215,20 +260,27 @@ class CallDiagnoser:
             return finding
         finding = with_remark(finding, _BY_REPLAY)
         rows = frozenset(row for _, row in finding.positions)
-        return self._naming(finding, rows) if rows else finding
+        return self._naming(finding, rows) if rows and not self._from_batch else finding
 
     def _diagnoser(self) -> Diagnoser:
         if not self._call.inputs_are_intact():
             raise Unsafe("its input has been changed in place")
-        origin = Origin(self._failed.tracked_batch.origin.position)
-        good = self._failed.good_call
-        control = None
-        if good and good.module is self._call.module and good.inputs_are_intact():
-            control = TrackedBatch(swapped(good.inputs, self._moved), origin)
-        batch = TrackedBatch(self._inputs, origin, rows=self._size)
-        first_loss = self._failed.first_loss if self._call.returns_loss() else None
-        failed = replace(self._failed, tracked_batch=batch, good=control, first_loss=first_loss)
-        return Diagnoser(failed, self._replayer, None, replays=self._replays, is_model_alone=True)
+        failed, good = self._failed, self._failed.good_call
+        failed = failed if self._call.returns_loss() else replace(failed, first_loss=None)
+        is_control = good and good.module is self._call.module and good.inputs_are_intact()
+        if self._from_batch:
+            known = failed.good
+            is_alike = known and known.is_faithful() and known.size == failed.tracked_batch.size
+            failed = replace(failed, good=known if is_control and is_alike else None)
+        else:
+            origin = Origin(failed.tracked_batch.origin.position)
+            control = TrackedBatch(swapped(good.inputs, self._moved), origin) if good else None
+            batch = TrackedBatch(self._inputs, origin, rows=self._size)
+            failed = replace(failed, tracked_batch=batch, good=control if is_control else None)
+        refetcher = self._refetcher if self._from_batch else None
+        return Diagnoser(
+            failed, self._replayer, refetcher, replays=self._replays, is_model_alone=True
+        )
 
     def _by_rows(self) -> Finding | None:
         kind, flagged = self._failed.failure.kind, self._flagged()
@@ -245,8 +297,11 @@ class CallDiagnoser:
             (rows,) = flagged
             if self._kept(rows) and self._is_contradicted(rows, spoilt):
                 return None
+            finding, settings = self.finding, self._failed.loss_settings
+            if kind == "loss" and not finding._source and (cause := settings.ctc_cause(rows)):
+                finding = explained(finding, cause)
             what = "extreme" if kind == "spike" else "NaN or Inf"
-            return self._naming(with_remark(self.finding, _BY_GRADIENT.format(what)), rows)
+            return self._naming(with_remark(finding, _BY_GRADIENT.format(what)), rows)
         return None
 
     def _is_contradicted(self, rows: Rows, spoilt: dict[Path, Rows]) -> bool:
@@ -312,15 +367,20 @@ class CallDiagnoser:
 
 def looks_empty(failed: FailedBatch) -> bool:
     """Whether a batch with a NaN loss has labels that are all ignored. It takes no replay."""
-    inputs = failed.call.inputs if failed.call else None
-    return _has_no_labels(inputs) or (
-        failed.tracked_batch.is_faithful() and _has_no_labels(failed.tracked_batch.batch)
-    )
+    batch = failed.tracked_batch
+    seen = [failed.call and failed.call.inputs, batch.is_faithful() and batch.batch]
+    return _has_no_labels(seen, _ignored_label(failed))
 
 
-def _has_no_labels(batch: Any) -> bool:
+def _ignored_label(failed: FailedBatch) -> int:
+    """A field of zeros is common, so the loss's own choice counts only if it sent nothing back."""
+    is_borne_out = failed.call and failed.call.got_no_gradient()
+    return failed.loss_settings.ignore_index if is_borne_out else IGNORE_INDEX
+
+
+def _has_no_labels(batch: Any, ignored: int) -> bool:
     labels = [it for it in tensors(batch).values() if it.dtype == torch.int64 and it.numel()]
-    return any(bool((it == IGNORE_INDEX).all()) for it in labels)
+    return any(bool((it == ignored).all()) for it in labels)
 
 
 def _extreme_rows(batch: Any, size: int, good: Any) -> dict[Path, list[int]]:
@@ -349,10 +409,18 @@ def _by_row(norms: torch.Tensor, dim: int) -> torch.Tensor:
 def _layout(call: ModelCall, tracked_batch: TrackedBatch) -> tuple[int, list[Path]]:
     """How many rows the model's input has, and which tensors have them in the second dimension."""
     size = tracked_batch.size
-    if size and with_rows(call.inputs, size):
+    loaded = list(with_rows(tracked_batch.batch, size).values())
+    if size and (rows := with_rows(call.inputs, size)):
+        # A sequence may be as long as the batch is large.
+        square = [path for path, it in rows.items() if it.shape[1:2] == (size,)]
+        is_moved = square and not is_taken_from(call.inputs, loaded)
+        return size, square if is_moved and is_taken_from(
+            swapped(call.inputs, square), loaded
+        ) else []
+    if size and any(map(tensors, sample_lists(call.inputs, size).values())):
         return size, []
     # A part of the batch may have as many features as the whole has rows.
-    is_part = is_taken_from(call.inputs, list(with_rows(tracked_batch.batch, size).values()))
+    is_part = is_taken_from(call.inputs, loaded)
     if not is_part and (moved := sequence_first(call.inputs, size)):
         return size, moved
     lengths = (len(it) for it in with_rows(call.inputs).values())

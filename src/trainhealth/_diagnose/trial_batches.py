@@ -18,7 +18,16 @@ from typing import Any
 
 import torch
 
-from .._replay.batch_tree import Path, placed_like, row_count, same, take_rows, tensors, with_rows
+from .._replay.batch_tree import (
+    Path,
+    placed_like,
+    row_count,
+    same,
+    sample_lists,
+    take_rows,
+    tensors,
+    with_rows,
+)
 from .._replay.failure import Failure, is_out_of_memory
 from .._replay.indices import as_index, key_like
 from .._replay.reload import Keys, Refetcher
@@ -116,7 +125,9 @@ class TrialBatches:
         if size == 1 or self._refetcher.stacks:
             return [self._keys[min(row, size - 1)] for row in rows]
         anew = self.anew(self._keys, 0)
-        if with_rows(loaded, size) and self._rows_are_in_order(anew):
+        if (with_rows(loaded, size) or sample_lists(loaded, size)) and self._rows_are_in_order(
+            anew
+        ):
             return [self._keys[row] for row in rows]
         # A collate_fn that sorts: find the sample that gives the row by itself.
         again = tensors(anew)
@@ -148,7 +159,8 @@ class TrialBatches:
         batch = self._tracked_batch.batch
         lengths = {len(tensor) for tensor in tensors(batch).values() if tensor.ndim}
         stated = self._tracked_batch.size
-        size = row_count(batch) or (stated if stated in lengths else 0)
+        is_listed = any(map(tensors, sample_lists(batch, stated).values()))
+        size = stated if is_listed else row_count(batch) or (stated if stated in lengths else 0)
         if size < 2:
             return None
         build = partial(take_rows, batch, size=size)

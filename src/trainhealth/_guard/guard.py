@@ -240,8 +240,13 @@ class Guard:
 
     def _on_leave(self) -> None:
         """Nothing else tells of an error on a line of the loop's own, such as `loss.item()`."""
-        if self._monitor.step.batches:
-            self._monitor.note_error(device_error(self._protection.model))
+        step = self._monitor.step
+        if not (step.batches or self._protection.is_pending):
+            return
+        if error := device_error(self._protection.model):
+            self._monitor.note_error(error)
+        elif step.batches and not step.batches[-1].is_used:
+            self._protection.investigator.explain_unfinished(step.batches[-1], step.number)
 
     def _next(self, batches: Batches, loader: Any, describe: Describe | None) -> Any:
         try:

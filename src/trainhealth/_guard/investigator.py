@@ -14,7 +14,7 @@ from .._diagnose.budget import BudgetedDiagnoser, DiagnosedFailure
 from .._diagnose.diagnose import FailedBatch
 from .._diagnose.finding import Finding, with_remark
 from .._diagnose.tracked_batch import TrackedBatch
-from .._replay.failure import BAD_LOSS, Failure
+from .._replay.failure import BAD_LOSS, LOSS_ERROR, Failure
 from .._replay.replay import LossFn
 from .._replay.state import ForwardContext
 from .findings import FindingLog
@@ -73,6 +73,7 @@ class Investigator:
             call=batch.call,
             good_call=good.call if good else None,
             can_call_loss_fn=batch.can_replay,
+            loss_settings=batch.loss_settings,
         )
 
     def first_at_fault(self, failure: Failure, batches: Sequence[MicroBatch]) -> FailedBatch | None:
@@ -127,6 +128,12 @@ class Investigator:
         failed = self.failed_batch(self._diagnoser.failure_of(error), batch)
         diagnosis = self._diagnoser.investigate(failed, error)
         error.add_note(str(self._file(diagnosis, failed.tracked_batch, batch.context, number)))
+
+    def explain_unfinished(self, batch: MicroBatch, number: int) -> None:
+        """The loop was left between the model's call and the backward pass: did its loss raise?"""
+        failed = self.failed_batch(LOSS_ERROR, batch)
+        if diagnosis := self._diagnoser.investigate_unfinished(failed):
+            self._file(diagnosis, failed.tracked_batch, batch.context, number)
 
     def explain_lost_device(
         self, error: Exception, batches: Sequence[MicroBatch], number: int

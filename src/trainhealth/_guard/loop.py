@@ -1,8 +1,9 @@
 """What `protect` makes of a plain loop: which batch a pass is of, and when a step is over."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from .._diagnose.calls import ModelCall
+from .._diagnose.own_loss import LossReader, LossSettings
 from .._diagnose.tracked_batch import BatchRegistry, TrackedBatch
 from .._hooks import Handle
 from .._log import log
@@ -65,10 +67,15 @@ class LoopObserver:
         #: another's turn is left over from their last, so it is checked only at their own.
         self._apart: set[Optimizer] = set()
         self._warned_of_ranks = False
+        self._loss_reader = LossReader()
         self._forward_hooks = ForwardHooks(
             protection.model, monitor, self._begin_batch, self._on_backward
         )
         self.step_hooks = StepHooks(monitor, protection.stepper, self._before, self._after)
+        #: Those whose gradients have been zeroed since the last backward pass.
+        self._zeroed: set[Optimizer] = set()
+        for optimizer in protection.stepper.optimizers:
+            self.step_hooks.wrap(optimizer, "zero_grad", self._zero_grad)
         self._backward_pass = self._checked_pass = -1
         self._last_step = Step()
         self._handles: list[Handle | RemovableHandle] = [
@@ -99,11 +106,14 @@ class LoopObserver:
             (it for it in reversed(self._delivered) if it[0].origin is tracked.origin), (None, None)
         )
         earlier = tuple(it for it, _ in reversed(self._delivered[:-1]))
-        if not (whole and context):
-            return self._monitor.begin_batch(replace(tracked, earlier=earlier), can_replay=False)
-        batch = self._monitor.begin_batch(replace(whole, earlier=earlier))
-        # `loss_fn` may draw random numbers before it calls the model.
-        batch.context = replace(batch.context, random=context.random)
+        if whole and context:
+            batch = self._monitor.begin_batch(replace(whole, earlier=earlier))
+            # `loss_fn` may draw random numbers before it calls the model.
+            batch.context = replace(batch.context, random=context.random)
+        else:
+            batch = self._monitor.begin_batch(replace(tracked, earlier=earlier), can_replay=False)
+        # A lost device allows no backward pass.
+        batch.loss_settings = LossSettings(self._loss_reader.settings.ignore_index)
         return batch
 
     def _on_backward(self, batch: MicroBatch | None = None) -> None:
@@ -116,6 +126,8 @@ class LoopObserver:
         if is_training and batch and len(step.batches) > 1 and not self._has_gradients():
             # The loop has thrown the gradients of the earlier batches away.
             step.batches = [it for it in step.batches if it is batch or not it.is_term]
+        if is_training:
+            self._zeroed.clear()
         if batch:
             batch.is_used = True
         elif not is_training or any(it.is_used and not it.is_term for it in step.batches):
@@ -129,13 +141,20 @@ class LoopObserver:
         if loss is not None:
             value = one_number(loss)
             batch.loss = value + batch.loss if batch.is_term and batch.loss is not None else value
-            batch.is_term = True
+            batch.is_term, batch.loss_settings = True, self._loss_reader.read(loss)
             if self._protection.ranks.group is None:  # or this rank alone might check the step
                 self.step_hooks.note_loss(value)
 
     def _has_gradients(self) -> bool:
-        optimizers = self._protection.stepper.optimizers
+        optimizers = (it for it in self._protection.stepper.optimizers if it not in self._zeroed)
         return any(next(gradients_of(it), None) is not None for it in optimizers)
+
+    def _zero_grad(
+        self, zero_grad: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        """With `set_to_none=False`, nothing short of reading the gradients would show this."""
+        self._zeroed.add(optimizer)
+        zero_grad(*args, **kwargs)
 
     def _before(self, optimizer: Optimizer) -> None:
         optimizers = self._protection.stepper.optimizers

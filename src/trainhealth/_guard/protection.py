@@ -137,6 +137,11 @@ class Protection:
         if not step.is_skipped:
             self._conclude(check, numbers)
 
+    @property
+    def is_pending(self) -> bool:
+        """Whether the device has yet to tell what it has decided."""
+        return self._pending is not None
+
     def resolve(self) -> None:
         """Collective. Learn what the device has decided, if that is still unknown."""
         if self._pending:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from .._diagnose.calls import ModelCall
 from .._diagnose.finding import Describe, described
+from .._diagnose.own_loss import LossSettings
 from .._diagnose.tracked_batch import TrackedBatch
 from .._replay.batch_tree import cloned, mapped, tensors, version
 from .._replay.indices import Origin, Sources, describe_sources
@@ -42,6 +43,7 @@ class MicroBatch:
     is_used: bool = True
     #: Whether `loss` is what `backward` was called on: scaled, and one term of the step's loss.
     is_term: bool = False
+    loss_settings: LossSettings = LossSettings()  # noqa: RUF009 (it is a tuple)
 
     def has_bad_loss(self) -> bool:
         return self.is_used and self.loss is not None and not math.isfinite(self.loss)

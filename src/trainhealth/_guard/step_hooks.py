@@ -56,12 +56,13 @@ class StepHooks:
             if earlier := reference and reference():
                 earlier.on_replaced()  # as when a notebook's cell is run again
             _hooks_by_optimizer[optimizer] = weakref.ref(self)
-            self._wrap(optimizer, "step", self._step)
+            self.wrap(optimizer, "step", self._step)
         self.on_replaced: Callable[[], None] = self.remove
         if stepper.scaler:
             self._wrap_scaler(stepper.scaler)
 
-    def _wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """Until `remove`, calls go to `wrapper`, which is given the method and its owner first."""
         method = getattr(owner, name)
 
         # A bound method with the marks of the one that it wraps, as a scheduler expects to find.
@@ -76,8 +77,8 @@ class StepHooks:
         """It does not call the optimizer for a gradient that is not finite."""
         if scaler not in self._scalers:
             self._scalers.append(scaler)
-            self._wrap(scaler, "step", self._scaler_step)
-            self._wrap(scaler, "__getstate__", _state_without_wrappers)
+            self.wrap(scaler, "step", self._scaler_step)
+            self.wrap(scaler, "__getstate__", _state_without_wrappers)
 
     def note_loss(self, loss: torch.Tensor) -> None:
         """While the loss is bad, a scaler that we were not given makes no step to show itself.

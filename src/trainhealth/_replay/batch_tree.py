@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -115,58 +115,103 @@ def _equal(first: Any, second: Any) -> bool:
 
 
 def row_count(batch: Any) -> int | None:
-    """The length that all arrays of the batch share, if there is one."""
+    """The length that all arrays share, or else all `sample_lists` and the arrays beside them."""
+    if (count := _shared_length(batch)) is not None:
+        return count
+    for size in {len(it) for path, it in _lists(batch) if path}:
+        lists = sample_lists(batch, size)
+        beside = (it for path, it in leaves(batch) if _has_rows(it) and not _is_in(path, lists))
+        if any(map(tensors, lists.values())) and all(len(it) == size for it in beside):
+            return size
+    return None
+
+
+def _shared_length(batch: Any) -> int | None:
     lengths = {len(leaf) for _, leaf in leaves(batch) if _has_rows(leaf)}
     return lengths.pop() if len(lengths) == 1 else None
 
 
+def sample_lists(batch: Any, size: int) -> dict[Path, Sequence[Any]]:
+    """The lists that have one item for each sample, as the images of a detection model have.
+
+    `[inputs, targets]` for two samples has that length too, but is stacked, or its items differ.
+    """
+    is_stacked, found = _shared_length(batch) == size, dict[Path, Sequence[Any]]()
+    for path, items in _lists(batch):
+        if len(items) == size and not _is_in(path, found):
+            forms = {_form(it) for it in items if it is not None}
+            if len(forms) <= 1 and not (is_stacked and any(forms)):
+                found[path] = items
+    return found
+
+
+def _lists(node: Any, path: Path = ()) -> Iterator[tuple[Path, Sequence[Any]]]:
+    """The outer ones first."""
+    if type(node) in (list, tuple):
+        yield path, node
+    for key, part in (children(node) or {}).items():
+        yield from _lists(part, (*path, key))
+
+
+def _form(item: Any) -> tuple[Any, ...]:
+    return next(((it.ndim, it.dtype) for _, it in leaves(item) if _has_rows(it)), ())
+
+
+def _is_in(path: Path, lists: Iterable[Path]) -> bool:
+    return any(path[: len(it)] == it for it in lists)
+
+
 def with_rows(batch: Any, size: int | None = None) -> dict[Path, torch.Tensor]:
-    """The tensors that have rows, or that have `size` of them."""
-    found = tensors(batch).items()
+    """The tensors that have rows, or that have one for each of `size` samples."""
+    lists = sample_lists(batch, size) if size else {}
+    found = ((path, it) for path, it in tensors(batch).items() if not _is_in(path, lists))
     return {path: it for path, it in found if _has_rows(it) and size in (None, len(it))}
 
 
 def nonfinite_rows(batch: Any, size: int | None = None) -> dict[Path, list[int]]:
-    """For each such tensor that holds NaN or Inf, the rows that do."""
-    return {
+    """For each such tensor or list of samples that holds NaN or Inf, the rows that do."""
+    found = {
         path: (~it.isfinite()).reshape(len(it), -1).any(dim=1).nonzero().flatten().tolist()
         for path, it in with_rows(batch, size).items()
         if bad_kinds(it)
     }
+    for path, items in (sample_lists(batch, size) if size else {}).items():
+        if rows := [n for n, it in enumerate(items) if any(map(bad_kinds, tensors(it).values()))]:
+            found[path] = rows
+    return found
 
 
-def row_of(node: Any, row: int, size: int) -> Any:
+def row_of(batch: Any, row: int, size: int) -> Any:
     """One sample, as it was before it was stacked."""
-    is_list = type(node) in (list, tuple) and not _holds_fields(node)
-    if (_has_rows(node) or is_list) and len(node) == size:
-        return node[row]
-    parts = children(node)
-    if parts is None:
-        return node
-    return with_children(node, {key: row_of(part, row, size) for key, part in parts.items()})
+    return _with_fields(batch, size, lambda field: field[row])
 
 
-def take_rows(node: Any, rows: Sequence[int], size: int) -> Any:
+def take_rows(batch: Any, rows: Sequence[int], size: int) -> Any:
     """The given rows of every array and list that has `size` of them. The rest stays as it is."""
-    if _has_rows(node):
-        return node[list(rows)] if len(node) == size else node
-    if type(node) in (list, tuple) and len(node) == size and not _holds_fields(node):
-        return type(node)(node[row] for row in rows)
-    parts = children(node)
-    if parts is None:
-        return node
-    return with_children(node, {key: take_rows(part, rows, size) for key, part in parts.items()})
+
+    def take(field: Any) -> Any:
+        return field[list(rows)] if _has_rows(field) else type(field)(field[it] for it in rows)
+
+    return _with_fields(batch, size, take)
+
+
+def _with_fields(batch: Any, size: int, change: Callable[[Any], Any]) -> Any:
+    lists = sample_lists(batch, size)
+
+    def visit(node: Any, path: Path) -> Any:
+        if path in lists or (_has_rows(node) and len(node) == size):
+            return change(node)
+        if (parts := children(node)) is None:
+            return node
+        return with_children(node, {key: visit(it, (*path, key)) for key, it in parts.items()})
+
+    return visit(batch, ())
 
 
 def _has_rows(leaf: Any) -> bool:
     if isinstance(leaf, torch.Tensor):
         return leaf.layout == torch.strided and not leaf.is_nested and leaf.ndim > 0
     return isinstance(leaf, np.ndarray) and leaf.ndim > 0
-
-
-def _holds_fields(node: Sequence[Any]) -> bool:
-    """`[inputs, targets]` for two samples has the length of a list with one item a sample."""
-    return row_count(node) == len(node)
 
 
 def version(tensor: torch.Tensor) -> int:

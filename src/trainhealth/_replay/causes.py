@@ -64,15 +64,21 @@ def _target_too_long(arguments: Arguments) -> Cause | None:
         labels = row[:length]
         needed = length + int((labels[1:] == labels[:-1]).sum())
         if needed > available and not arguments["zero_infinity"]:
-            return Cause(
-                "ctc",
-                f"a CTC target of {counted(length, 'label')} needs {counted(needed, 'frame')}, "
-                f"and its input has {available:,}",
-                "CTC needs a frame for each label and one more for each repeated label, counted "
-                "after subsampling. Filter out such samples, subsample less, or pass "
-                "zero_infinity=True.",
-            )
+            return ctc_too_long(length, available, needed)
     return None
+
+
+def ctc_too_long(labels: int, frames: int, needed: int | None = None) -> Cause:
+    if needed is None:
+        need = f"more frames than the {frames:,} of its input"
+    else:
+        need = f"{counted(needed, 'frame')}, and its input has {frames:,}"
+    return Cause(
+        "ctc",
+        f"a CTC target of {counted(labels, 'label')} needs {need}",
+        "CTC needs a frame for each label and one more for each repeated label, counted after "
+        "subsampling. Filter out such samples, subsample less, or pass zero_infinity=True.",
+    )
 
 
 def cause_of_error(op: str, arguments: Arguments) -> Cause | None:
@@ -81,15 +87,7 @@ def cause_of_error(op: str, arguments: Arguments) -> Cause | None:
         return _outside_table(arguments["indices"], len(arguments["weight"]))
     if op in ("aten.nll_loss_forward", "aten.nll_loss2d_forward"):
         scores, labels, ignored = (arguments[it] for it in ("self", "target", "ignore_index"))
-        classes = scores.shape[min(1, scores.ndim - 1)]
-        if (label := _first_outside(labels[labels != ignored], classes)) is not None:
-            return Cause(
-                "out of range",
-                f"label {label} is out of range",
-                f"The model scores {classes:,} classes, so labels run from 0 to {classes - 1}, or "
-                f"are {ignored} to be ignored. Correct the label (do they count from 1?), give "
-                "the last layer more outputs, or set ignore_index.",
-            )
+        return label_out_of_range(labels, class_count(scores), ignored)
     if op in ("aten.gather", "aten.index_select", "aten.scatter", "aten.scatter_"):
         source = arguments["self"]
         size = source.shape[arguments["dim"]] if source.ndim else 1
@@ -101,6 +99,25 @@ def cause_of_error(op: str, arguments: Arguments) -> Cause | None:
                 f"are to be ignored ({IGNORE_INDEX}) and replace them with 0 beforehand.",
             )
     return None
+
+
+def class_count(scores: torch.Tensor) -> int:
+    return scores.shape[min(1, scores.ndim - 1)]
+
+
+def label_out_of_range(labels: torch.Tensor, classes: int, ignored: int) -> Cause | None:
+    if labels.is_floating_point():
+        return None
+    labels = labels.long()
+    if (label := _first_outside(labels[labels != ignored], classes)) is None:
+        return None
+    return Cause(
+        "out of range",
+        f"label {label} is out of range",
+        f"The model scores {classes:,} classes, so labels run from 0 to {classes - 1}, or are "
+        f"{ignored} to be ignored. Correct the label (do they count from 1?), give the last layer "
+        "more outputs, or set ignore_index.",
+    )
 
 
 def _outside_table(indices: torch.Tensor, size: int) -> Cause | None:

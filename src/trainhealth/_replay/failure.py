@@ -65,6 +65,7 @@ class Failure:
 BAD_LOSS = Failure("loss", "Non-finite loss")
 BAD_GRADIENT = Failure("gradient", "Non-finite gradient")
 BAD_BUFFER = Failure("buffer", "Non-finite buffer")
+LOSS_ERROR = Failure("error", "An error in the loss")
 
 
 class OutOfBudget(Exception):

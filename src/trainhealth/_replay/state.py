@@ -64,7 +64,7 @@ class RandomState:
 def _numpy_state() -> Any:
     """numpy is slow to copy its state out, so the last copy serves until the generator moves."""
     global _last_numpy_state
-    bits = np.random.get_bit_generator()
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is not np.random.MT19937:
         return np.random.get_state(legacy=False)
     memory, (before, state) = ctypes.string_at(bits.ctypes.state, _MT19937_BYTES), _last_numpy_state

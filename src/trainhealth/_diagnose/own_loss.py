@@ -1,0 +1,141 @@
+"""What can be known of a loss that the loop computes itself, with no `loss_fn` to replay.
+
+Its graph holds its settings, and the traceback of its error holds its arguments. A lost device
+leaves neither, but the shape of the model's output still tells how many classes there are.
+"""
+
+import gc
+from collections import deque
+from collections.abc import Callable, Iterable
+from ctypes import c_int64
+from types import TracebackType
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from .._replay.batch_tree import same, with_rows
+from .._replay.causes import (
+    IGNORE_INDEX,
+    Arguments,
+    Cause,
+    class_count,
+    ctc_too_long,
+    label_out_of_range,
+)
+
+#: The loss operation is among this many nodes of the graph, counted from its root.
+_NODES = 24
+#: After this many passes with no CTC loss, the settings are taken to stay as they are.
+_FIRST_PASSES = 4
+_CLASS_LOSSES = functional.cross_entropy.__code__, functional.nll_loss.__code__
+
+
+class LossSettings(NamedTuple):
+    ignore_index: int = IGNORE_INDEX
+    #: For each row of a CTC loss that may be infinite: its frames, and its labels.
+    ctc_lengths: tuple[tuple[int, int], ...] = ()
+
+    def ctc_cause(self, failing_rows: Iterable[int] = ()) -> Cause | None:
+        """The labels themselves are gone, so repeats count only in a row that is known to fail."""
+        for frames, labels in self.ctc_lengths:
+            if labels > frames:
+                return ctc_too_long(labels, frames)
+        lengths = (it for row, it in enumerate(self.ctc_lengths) if row in failing_rows)
+        return next((ctc_too_long(n, frames) for frames, n in lengths if 2 * n - 1 > frames), None)
+
+
+class LossReader:
+    """Reads the numbers that a graph's nodes still hold once their tensors have been freed."""
+
+    def __init__(self) -> None:
+        self.settings = LossSettings()
+        self._passes = 0
+
+    def read(self, loss: torch.Tensor) -> LossSettings:
+        self._passes += 1
+        if self._passes <= _FIRST_PASSES or self.settings.ctc_lengths:
+            self.settings = _settings_of(loss)
+        return self.settings
+
+
+def _settings_of(loss: torch.Tensor) -> LossSettings:
+    settings = LossSettings()
+    nodes: deque[Any] = deque(filter(None, [loss.grad_fn]))
+    for _ in range(_NODES):
+        if not nodes:
+            break
+        node = nodes.popleft()
+        nodes.extend(it for it, _ in node.next_functions if it)
+        if node.name() in ("NllLossBackward0", "NllLoss2DBackward0"):  # it comes unsigned
+            settings = settings._replace(ignore_index=c_int64(node._saved_ignore_index).value)
+        elif node.name() == "CtcLossBackward0" and not node._saved_zero_infinity:
+            lengths = zip(node._saved_input_lengths, node._saved_target_lengths, strict=True)
+            settings = settings._replace(ctc_lengths=tuple(lengths))
+    return settings
+
+
+class BadLabels(NamedTuple):
+    cause: Cause
+    #: The rows of the loader's batch that hold them, unless that is in doubt.
+    rows: frozenset[int]
+
+
+def refused_labels(batch: Any, size: int, good: Any) -> BadLabels | None:
+    """While an error of torch's loss is on its way out of the loop: the labels that it is about.
+
+    Python shows a finalizer no exception, but the collector knows its traceback.
+    """
+    frames = (it.tb_frame for it in gc.get_objects() if type(it) is TracebackType)
+    calls = (it.f_locals for it in frames if it.f_code in _CLASS_LOSSES)
+    return next(filter(None, (_refused_by(it, batch, size, good) for it in calls)), None)
+
+
+def _refused_by(given: Arguments, batch: Any, size: int, good: Any) -> BadLabels | None:
+    labels, ignored = given["target"], given["ignore_index"]
+    classes = class_count(given["input"])
+    if not (cause := label_out_of_range(labels, classes, ignored)):
+        return None
+
+    def if_equal(field: torch.Tensor) -> int:
+        return classes * same(labels.flatten(), field.flatten())
+
+    def if_among(field: torch.Tensor) -> int:  # as after a shift by one token
+        return classes * bool(torch.isin(labels[labels != ignored], field.long()).all())
+
+    searches = (_search(batch, size, good, it, ignored) for it in (if_equal, if_among))
+    return next(filter(None, searches), BadLabels(cause, frozenset()))
+
+
+def unscored_labels(
+    batch: Any, size: int, good: Any, outputs: Iterable[torch.Size], ignored: int
+) -> BadLabels | None:
+    """After a device-side assert: labels beyond the classes that an output of the model scores."""
+
+    def classes_of(field: torch.Tensor) -> int:
+        return max((_classes(shape, field.shape) for shape in outputs), default=0)
+
+    return _search(batch, size, good, classes_of, ignored)
+
+
+def _classes(scores: torch.Size, labels: torch.Size) -> int:
+    """They come last, or second as in segmentation. A language model's labels are one longer."""
+    if len(scores) < 2 or scores[0] != labels[0]:
+        return 0
+    if labels.numel() in (scores[:-1].numel(), scores[:-1].numel() + scores[0] * (len(scores) > 2)):
+        return scores[-1] if scores[-1] > 1 else 0
+    return scores[1] if labels[1:] == scores[2:] else 0
+
+
+def _search(
+    batch: Any, size: int, good: Any, classes_of: Callable[[torch.Tensor], int], ignored: int
+) -> BadLabels | None:
+    """`classes_of` gives 0 for a field that holds no labels. A good batch may show that too."""
+    usual, found = with_rows(good), {}
+    for path, field in with_rows(batch, size).items():
+        classes = classes_of(field) if field.is_cpu else 0
+        cause = label_out_of_range(field, classes, ignored) if classes else None
+        if cause and not (path in usual and label_out_of_range(usual[path], classes, ignored)):
+            rows = (n for n, row in enumerate(field) if label_out_of_range(row, classes, ignored))
+            found[frozenset(rows)] = cause
+    return next((BadLabels(cause, rows) for rows, cause in found.items() if len(found) == 1), None)
