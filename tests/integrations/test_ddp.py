@@ -7,7 +7,7 @@ from torch.utils.data import DistributedSampler
 
 from support.events import read_scalars
 from support.lightning_toys import Module, make_loader, make_trainer
-from support.processes import ROOT, run_python
+from support.processes import ROOT, run_code, run_python
 from support.stops import named_checkpoint, named_indices
 from trainhealth import NonFiniteLossError, Watchdog, load_json
 
@@ -37,6 +37,32 @@ def test_both_frameworks_stop_on_all_ranks_together_and_resume(tmp_path):
         scalars = [item for folder in folders for item in read_scalars(folder).items()]
         [counter] = [points for tag, points in scalars if tag.endswith("/loss/nan")]
         assert counter == [(5, 1), (6, 2), (7, 3), (8, 4), (9, 5)], run
+
+
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
+def test_the_findings_of_spawned_ranks_reach_the_parent(tmp_path, strategy):
+    program = """
+        import sys
+        from support.lightning_toys import Module, from_step, make_loader, make_trainer
+        from trainhealth import NonFiniteLossError
+        from trainhealth.integrations.lightning import HealthCallback
+
+        callback, idle = HealthCallback(protect=True), HealthCallback(protect=True)
+        options = {"strategy": sys.argv[2], "devices": 2, "callbacks": [callback], "max_steps": 8}
+        make_trainer(sys.argv[1], **options).fit(Module(), make_loader(bad=[9]))
+        assert [it.samples for it in callback.findings] == [(9,)]
+        assert not idle.findings
+        if sys.argv[2] == "ddp_fork":
+            try:
+                make_trainer(sys.argv[1], **options).fit(Module(from_step(2)), make_loader())
+            except NonFiniteLossError as error:
+                assert error.findings == callback.findings
+                assert error.__notes__ == list(map(str, error.findings))
+                assert {it.step for it in error.findings} == {2}
+                sys.exit()
+            raise AssertionError("it did not stop")
+    """
+    run_code(program, tmp_path, strategy, cwd=ROOT / "tests")
 
 
 def test_the_error_of_spawned_ranks_reaches_the_parent_as_itself(tmp_path):

@@ -112,19 +112,58 @@ def test_bad_steps_in_a_row_stop_a_protected_run_with_its_weights_whole(tmp_path
     assert is_finite(module)
 
 
-def test_a_module_that_steps_by_itself_is_protected_too(tmp_path):
-    class Manual(Module):
-        def training_step(self, batch, batch_idx):
-            self.manual_backward(self.loss(batch))
-            if batch_idx % 2:
-                self.optimizers().step()
-                self.optimizers().zero_grad()
+class Manual(Module):
+    """It steps by itself, in one of the ways that Lightning's manual shows."""
 
-    module, callback = Manual(), lightning.HealthCallback(protect=True)
-    module.automatic_optimization = False
-    fit(tmp_path, callback, module, make_loader(bad=[9]), max_steps=8)
-    assert is_finite(module)
-    assert [it.batch for it in callback.findings] == [(8, 9, 10, 11)]
+    def __init__(self, way):
+        super().__init__()
+        self.automatic_optimization, self.way = False, way
+
+    def training_step(self, batch, batch_idx):
+        getattr(self, self.way)(batch, batch_idx)
+
+    def accumulating(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        if batch_idx % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    def with_a_closure(self, batch, batch_idx):
+        def closure():
+            self.zero_grad()
+            self.manual_backward(self.loss(batch))
+
+        self.lr_schedulers().step()
+        self.optimizers().step(closure=closure)
+
+    def in_turns(self, batch, batch_idx):
+        for optimizer in self.optimizers():
+            self.toggle_optimizer(optimizer)
+            optimizer.zero_grad()
+            self.manual_backward(self.loss(batch))
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
+
+    def configure_optimizers(self):
+        groups = (
+            [[it] for it in self.parameters()] if self.way == "in_turns" else [self.parameters()]
+        )
+        optimizers = [torch.optim.SGD(it, lr=0.01) for it in groups]
+        return optimizers, [torch.optim.lr_scheduler.StepLR(optimizers[0], 1)]
+
+
+@pytest.mark.parametrize("way", ["accumulating", "with_a_closure", "in_turns"])
+def test_a_module_that_steps_by_itself_is_protected_and_replayed(tmp_path, way):
+    def run(bad):
+        module, callback = Manual(way), lightning.HealthCallback(protect=True)
+        trainer, _ = fit(tmp_path, callback, module, make_loader(bad), max_steps=-1, max_epochs=1)
+        assert is_finite(module)
+        assert all(it.requires_grad for it in module.parameters())
+        return callback.findings, (trainer.global_step, module.lr_schedulers().last_epoch)
+
+    (finding,), progress = run(bad=[9])
+    assert (finding.samples, finding.module) == ((9,), "layer")
+    assert run(bad=[]) == ([], progress)
 
 
 def test_replays_leave_the_trainers_own_metrics_alone(tmp_path):

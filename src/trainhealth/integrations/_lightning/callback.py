@@ -4,9 +4,8 @@ A step's number is `trainer.global_step` as the step begins, so step 10 is the f
 checkpoint "step=10".
 """
 
-import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -26,11 +25,11 @@ from ..._guard.stepper import Stepper
 from ..._guard.weights import Weights
 from ..._replay.indices import Sources
 from ..._watch.watchdog import Watchdog
-from ..._wrappers import Wrappers
 from ..._writer.writer import SummaryWriter, link_of
 from .._callback import MonitoringCallback
-from . import checkpoints, internals
+from . import checkpoints, internals, parent
 from .compat import Callback
+from .replay import loss_in, replayed_loss
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -70,6 +69,7 @@ class HealthCallback(MonitoringCallback, Callback):
         "_step",
         "_rates",
         "_batch",
+        "_copy_of",
         "log",
         "log_dict",
     )
@@ -99,6 +99,9 @@ class HealthCallback(MonitoringCallback, Callback):
         self._rates: list[list[float]] = []
         #: Where steps are protected: the batch in progress.
         self._batch: _Batch | None = None
+        #: The id of the callback from whose pickle this one was made.
+        self._copy_of: int | None = None
+        parent.callbacks[id(self)] = self
 
     def state_dict(self) -> dict[str, Any]:
         return self._loaded or self._monitor.state_dict() | {"rates": self._rates}
@@ -108,6 +111,13 @@ class HealthCallback(MonitoringCallback, Callback):
         # Nor must a learning rate finder's rollback in the middle of a run.
         if not self._retention:
             self._loaded = state_dict
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"id": id(self)}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        super().__setstate__(pickled)
+        self._copy_of = pickled.get("id")
 
     def _pickled(self) -> tuple[dict[str, Any], Any]:
         return {}, self._loaded
@@ -170,13 +180,17 @@ class HealthCallback(MonitoringCallback, Callback):
 
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self._end()
+        if stage == "fit" and self._settings.protect:
+            parent.send_findings(trainer, self, self._copy_of)
 
     def on_exception(
         self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException
     ) -> None:
         self._monitor.note_error(exception)
         self._end()
-        internals.raise_in_parent(trainer, exception)
+        if error := parent.error_of_child(exception):
+            self._findings = list(error.findings)
+            parent.raise_after_teardown(trainer, error)
 
     def _end(self) -> None:
         self._detach()
@@ -195,10 +209,9 @@ class HealthCallback(MonitoringCallback, Callback):
         if not self._settings.protect:
             return None
         strategy, module = trainer.strategy, trainer.lightning_module
-        if module.automatic_optimization:  # or else `training_step` steps, and cannot be replayed
-            self._wrappers.wrap(strategy, "training_step", self._training_step)
+        self._wrappers.wrap(strategy, "training_step", partial(self._training_step, module))
         ranks = Ranks.of_job(strategy.model or module, trainer.world_size)
-        loss_fn = partial(self._replay, trainer, module)
+        loss_fn = partial(self._replay, trainer)
         return self._protect(module, stepper, loss_fn, ranks=ranks, writer=writer)
 
     def on_train_batch_start(
@@ -211,7 +224,13 @@ class HealthCallback(MonitoringCallback, Callback):
             self._monitor.step.number = self._step
             self._monitor.save_buffers()
 
-    def _training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _training_step(
+        self,
+        module: "LightningModule",
+        training_step: Callable[..., Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         assert self._batch
         self._monitor.begin_batch(self._batch.tracked)
         try:
@@ -219,22 +238,13 @@ class HealthCallback(MonitoringCallback, Callback):
         except Exception as error:
             self._monitor.fail_batch(error)
             raise
-        self._monitor.end_batch(_loss_in(outputs))
+        if module.automatic_optimization:
+            self._monitor.end_batch(loss_in(outputs))
+        self._monitor.batch = None
         return outputs
 
-    def _replay(self, trainer: "Trainer", module: "LightningModule", batch: Any) -> torch.Tensor:
-        takes_index = len(inspect.signature(module.training_step).parameters) > 1
-        index = [self._batch.index_in_epoch if self._batch else 0] if takes_index else []
-        silence = Wrappers()
-        for name in ("log", "log_dict"):
-            silence.replace(module, name, lambda *_, **__: None)
-        try:
-            with trainer.precision_plugin.train_step_context():
-                outputs = module.training_step(trainer.strategy.batch_to_device(batch), *index)
-        finally:
-            silence.remove()
-        loss = _loss_in(outputs)
-        return torch.zeros(()) if loss is None else loss  # the module has left this batch out
+    def _replay(self, trainer: "Trainer", batch: Any) -> torch.Tensor:
+        return replayed_loss(trainer, batch, self._batch.index_in_epoch if self._batch else 0)
 
     def on_before_optimizer_step(
         self, trainer: "Trainer", pl_module: "LightningModule", optimizer: Any
@@ -259,7 +269,8 @@ class HealthCallback(MonitoringCallback, Callback):
                 loss = loss / scaler.scale(torch.ones_like(loss))  # `get_scale` would wait
             self._backward_losses.append(loss)
             if self._batch:
-                self._monitor.begin_batch(self._batch.tracked, can_replay=False)
+                if self._monitor.batch is None:  # the first loss has ended the one that is replayed
+                    self._monitor.begin_batch(self._batch.tracked, can_replay=False)
                 self._monitor.end_batch(loss)
 
     def on_train_batch_end(
@@ -271,7 +282,7 @@ class HealthCallback(MonitoringCallback, Callback):
         batch_idx: int,
     ) -> None:
         sources = self._batch.sources if self._batch else internals.take_sources(trainer)
-        loss = _loss_in(outputs)
+        loss = loss_in(outputs)
         losses, self._backward_losses = self._backward_losses, []
         if loss is not None:
             # Lightning has divided by this, though an epoch's last step may have fewer batches.
@@ -312,13 +323,8 @@ def _verdicts(trainer: "Trainer") -> Iterator[None]:
     try:
         yield
     except TrainingHealthError as error:
-        internals.address_to_parent(trainer, error)
+        parent.address_to_parent(trainer, error)
         raise
-
-
-def _loss_in(outputs: Any) -> torch.Tensor | None:
-    loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-    return loss if isinstance(loss, torch.Tensor) else None
 
 
 def _count_if_finite(writer: SummaryWriter | None, loss: float) -> None:

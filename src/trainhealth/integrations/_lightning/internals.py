@@ -1,21 +1,12 @@
-"""All that depends on Lightning's private members.
+"""Tracking indices and naming checkpoints, which depend on Lightning's private members."""
 
-torch raises only the text of a spawned child's traceback in the parent. So the child adds a note to
-its error, from which the parent makes it again.
-"""
-
-import json
 import math
-import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn
-
-from torch.multiprocessing.spawn import ProcessRaisedException
+from typing import TYPE_CHECKING, Any
 
 from ..._diagnose.finding import Describe
 from ..._diagnose.tracked_batch import TrackedBatch
-from ..._errors import DivergenceError, NonFiniteLossError, TrainingHealthError
 from ..._replay.indices import IndexTrackingLoader, Origin, Sources, unknown, why_untrackable
 from .._callback import private
 
@@ -27,8 +18,6 @@ _TRANSFER_HOOKS = (
     "transfer_batch_to_device",
     "on_after_batch_transfer",
 )
-_PREFIX = "For the parent process: "
-_ERRORS = {it.__name__: it for it in (TrainingHealthError, NonFiniteLossError, DivergenceError)}
 
 
 def track_indices(trainer: "Trainer", process: Callable[[Any], Any], loader: Any) -> Any:
@@ -81,34 +70,3 @@ def next_checkpoint_path(trainer: "Trainer", saver: Any) -> str:
     loss = "save_on_exception may overwrite the checkpoint that a stop names"
     metrics = private(saver, "_monitor_candidates", loss)
     return saver.format_checkpoint_name(metrics(trainer)) if metrics else ""
-
-
-def address_to_parent(trainer: "Trainer", error: TrainingHealthError) -> None:
-    launcher: Any = trainer.strategy.launcher
-    if hasattr(launcher, "get_extra_results"):  # only one that spawns or forks has this
-        fields = {name: it for name, it in vars(error).items() if name != "findings"}
-        error.add_note(_PREFIX + json.dumps([type(error).__name__, str(error), fields]))
-
-
-def raise_in_parent(trainer: "Trainer", exception: BaseException) -> None:
-    """If `exception` carries a child's verdict, have that raised once Lightning has cleaned up."""
-    if not isinstance(exception, ProcessRaisedException):
-        return
-    if not (notes := re.findall(f"^{_PREFIX}(.+)$", str(exception), re.MULTILINE)):
-        return
-    name, message, fields = json.loads(notes[-1])
-    if "ranks" in fields:
-        fields["ranks"] = tuple(fields["ranks"])
-    error = _ERRORS[name](message)
-    vars(error).update(fields)
-    if not (teardown := private(trainer, "_teardown", "later callbacks do not hear of the stop")):
-        raise error from exception
-
-    # Raising at once would keep the later callbacks and the loggers from hearing of it.
-    def teardown_and_raise() -> NoReturn:
-        del trainer._teardown
-        teardown()
-        trainer.state.stage = None
-        raise error from exception
-
-    vars(trainer)["_teardown"] = teardown_and_raise
