@@ -104,7 +104,9 @@ def step_times(build, optimizer_class, rounds=12):
 
 
 def protected_times(build, optimizer_class, size, rounds=20, block=4):
-    """A plain step's time, and the ratio to it of a step under `protect`.
+    """A plain step's time, and the ratios to it under `protect` and with the floor of any check.
+
+    The floor is one read of the gradients, by the fastest pass that torch has.
 
     The one model is protected and released in turns, since two copies differ by where their memory
     lies. A block's first step is left out: `protect` looks once at whether the model learns.
@@ -113,23 +115,27 @@ def protected_times(build, optimizer_class, size, rounds=20, block=4):
     optimizer = optimizer_class(model.parameters(), lr=1e-3)
     loader = DataLoader(Noise((block + 1) * size, shape), size, shuffle=True)
 
-    def train(batches):
+    def train(batches, read):
         loss_of(model)(next(batches)).backward()
+        for parameter in read:
+            (flat := parameter.grad.flatten()).dot(flat)
         optimizer.step()
         optimizer.zero_grad()
 
-    def typical(is_protected):
-        guard, times = is_protected and protect(model, optimizer), []
+    def typical(form):
+        guard, times = form == "protect" and protect(model, optimizer), []
         batches = iter(guard.track(loader) if guard else loader)
+        read = list(model.parameters()) if form == "floor" else []
         for _ in range(block + 1):
-            clocked(train, times)(batches)
+            clocked(train, times)(batches, read)
         if guard:
             guard.remove()
         return statistics.median(times[1:])
 
-    rows = [list(map(typical, (False, True, True, False))) for _ in range(rounds)]
-    ratios = [(b + c) / (a + d) for a, b, c, d in rows]
-    return statistics.median(row[0] for row in rows), statistics.median(ratios)
+    forms = ["plain", "protect", "floor"]
+    rows = [list(map(typical, forms + forms[::-1])) for _ in range(rounds)]
+    ratios = ([(it[n] + it[-1 - n]) / (it[0] + it[-1]) for it in rows] for n in (1, 2))
+    return statistics.median(row[0] for row in rows), *map(statistics.median, ratios)
 
 
 def scan_times(build):
@@ -206,13 +212,13 @@ def main():
         costs = f"{ratio - 1:+.1%}", f"{own / plain:.1%}"
         print_row(f"{name}, {optimizer_class.__name__}", duration(plain), *costs)
 
-    print_header("Training step", "Batch", "Plain", "Cost of protect (target: 3% from 50 ms)")
+    print_header("Training step", "Batch", "Plain", "protect (target: 3% from 50 ms)", "Floor")
     for name, optimizer_class in runs:
         size, plain = MODELS[name]()[2], 0
         while plain < 0.05:  # the batch is doubled until the target applies
-            plain, ratio = protected_times(MODELS[name], optimizer_class, size)
+            plain, *ratios = protected_times(MODELS[name], optimizer_class, size)
             work = f"{name}, {optimizer_class.__name__}"
-            print_row(work, size, duration(plain), f"{ratio - 1:+.1%}")
+            print_row(work, size, duration(plain), *(f"{it - 1:+.1%}" for it in ratios))
             size *= 2
 
     print_header("Clean pass", "By hand", "scan's ratio to it (target: under 1.2)")
