@@ -573,6 +573,21 @@ def test_a_device_that_is_lost_on_a_line_of_the_loop_leaves_the_batch_named(monk
     assert [it.batch for it in guard.findings] == [(0, 1, 2, 3)]
 
 
+@pytest.mark.parametrize("batches", [3, 8])
+def test_a_device_that_is_lost_while_it_decides_leaves_that_steps_batch_named(device, batches):
+    def lose(loss):
+        if len(losses) == 2:
+            device.error = RuntimeError("CUDA error: device-side assert triggered")
+        losses.append(loss)
+
+    loop, losses = Loop(optimizers=fused), []
+    loop.after_step, guard = lose, loop.protect()
+    with pytest.raises(RuntimeError, match="device-side") as raised:
+        loop.train(guard.track(DataLoader(table(4 * batches), 4)))
+    assert [(it.step, it.batch) for it in guard.findings] == [(2, (8, 9, 10, 11))]
+    assert raised.value.__notes__ == [str(guard.findings[0])]
+
+
 def test_the_guard_goes_on_after_a_pass_that_ctrl_c_has_ended():
     def interrupt(x):
         raise KeyboardInterrupt

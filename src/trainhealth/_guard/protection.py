@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._diagnose.finding import Finding
-from .._replay.failure import BAD_BUFFER, BAD_LOSS, Failure
+from .._replay.failure import BAD_BUFFER, BAD_LOSS, Failure, is_device_lost
 from .._replay.replay import LossFn
 from .._replay.state import Names, joined
 from .._text import quoted
@@ -144,10 +144,18 @@ class Protection:
 
     def resolve(self) -> None:
         """Collective. Learn what the device has decided, if that is still unknown."""
-        if self._pending:
-            (check, figures), self._pending = self._pending, None
+        if not self._pending:
+            return
+        check, figures = self._pending
+        try:
             figures.wait()
-            self._conclude(check, figures.numbers().tolist(), on_device=True)
+        except RuntimeError as error:
+            if is_device_lost(error):  # before these figures were ready, so by no later batch
+                self.explain_lost_device(error, Step(check.step.number), None)
+            raise
+        finally:
+            self._pending = None
+        self._conclude(check, figures.numbers().tolist(), on_device=True)
 
     def _loss_of(
         self, batches: list[MicroBatch], dropped: int, device: torch.device, *, sums_losses: bool
