@@ -52,6 +52,10 @@ def test_a_finding_reaches_the_writer_of_rank_0_and_the_sinks_once_a_job(ranks, 
     assert ranks("alerts") == [["finding"], []]
 
 
+def test_all_ranks_find_a_scaler_that_has_never_stepped(ranks):
+    assert ranks("protect scaled") == [4, 4]
+
+
 def test_bad_weights_are_the_fault_of_no_rank(ranks):
     findings = ranks("ddp weights")[0]["findings"]
     assert {(finding["verdict"], finding["rank"]) for finding in findings} == {("weights", None)}

@@ -89,6 +89,21 @@ def protected(model, *, value=NAN, fused=False, given=None, **options):
     return {"moved": moved, "weights": weights_of(model), "findings": findings}
 
 
+def stop_under_a_scaler_that_was_not_given(model):
+    """All of rank 1's samples are bad, and none of rank 0's."""
+    optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu")
+    guard = protect(model, optimizer)
+    try:
+        for batch in guard.track(share_of(table(64, bad=range(1, 64, 2)))):
+            scaler.scale(mse(model, batch)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    except NonFiniteLossError as error:
+        return error.step
+    return None
+
+
 def weights_of(model):
     first = next(model.parameters())
     return getattr(first, "full_tensor", first.detach)().tolist()
@@ -115,6 +130,7 @@ def main(rank, directory):
         "protect ddp spike": protected(ddp(Net()), value=1e4),
         "protect ddp fused": protected(ddp(Net()), value=1e4, fused=True),
         "protect inside ddp": protected(ddp(inner := Net()), value=1e4, given=inner),
+        "protect scaled": stop_under_a_scaler_that_was_not_given(ddp(Net())),
         "alerts": [alert.kind for alert in alerts],
     }
     if hasattr(torch.cpu.Stream, "record_event"):  # which FSDP2 needs, and torch 2.6 lacks

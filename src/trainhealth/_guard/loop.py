@@ -142,8 +142,7 @@ class LoopObserver:
             value = one_number(loss)
             batch.loss = value + batch.loss if batch.is_term and batch.loss is not None else value
             batch.is_term, batch.loss_settings = True, self._loss_reader.read(loss)
-            if self._protection.ranks.group is None:  # or this rank alone might check the step
-                self.step_hooks.note_loss(value)
+            self.step_hooks.note_loss(value, has_ranks=self._protection.ranks.group is not None)
 
     def _has_gradients(self) -> bool:
         optimizers = (it for it in self._protection.stepper.optimizers if it not in self._zeroed)

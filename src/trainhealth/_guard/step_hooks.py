@@ -50,6 +50,7 @@ class StepHooks:
         #: Whether steps pass unseen: inside the scaler's step, inside `Guard.step`, or for good.
         self.is_bypassed = False
         self._knows_scaler = stepper.scaler is not None
+        self._has_searched = False
         self._scalers: list[GradScaler] = []
         for optimizer in stepper.optimizers:
             reference = _hooks_by_optimizer.get(optimizer)
@@ -80,15 +81,18 @@ class StepHooks:
             self.wrap(scaler, "step", self._scaler_step)
             self.wrap(scaler, "__getstate__", _state_without_wrappers)
 
-    def note_loss(self, loss: torch.Tensor) -> None:
+    def note_loss(self, loss: torch.Tensor, *, has_ranks: bool) -> None:
         """While the loss is bad, a scaler that we were not given makes no step to show itself.
 
-        So before the first step, a bad loss has all scalers in use wrapped.
+        So before the first step, a bad loss has all scalers in use wrapped. With several ranks any
+        loss does, since another's may be bad, and all must check the same steps.
         """
-        if not (self._knows_scaler or self._scalers or math.isfinite(loss)):
-            for it in gc.get_objects():
-                if issubclass(type(it), GradScaler) and it.is_enabled():
-                    self._wrap_scaler(it)
+        if self._knows_scaler or self._has_searched or (not has_ranks and math.isfinite(loss)):
+            return
+        self._has_searched = True
+        for it in gc.get_objects():
+            if issubclass(type(it), GradScaler) and it.is_enabled():
+                self._wrap_scaler(it)
 
     def remove(self) -> None:
         self.is_bypassed = True  # a wrapper that another has wrapped since must stay
