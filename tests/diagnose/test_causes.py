@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from support.culprits import NAN, Run, protected, table
 from trainhealth import protect, scan
@@ -182,11 +182,65 @@ def test_a_label_that_the_loops_own_loss_refuses(bad, loss_fn):
     assert "label 3 is out of range" in str(finding)
 
 
-def test_labels_that_the_loop_has_shifted_give_the_cause_and_no_innocent():
-    dataset = labelled({8: 2, 9: 3})
-    (finding,) = left_by_an_error(dataset, lambda model, it: classified(model, (it[0], it[1] + 1)))
-    assert (finding.samples, finding.batch) == ((), (8, 9, 10, 11))
+@pytest.mark.parametrize(("moves_rows", "named"), [(False, (9,)), (True, ())])
+def test_labels_that_the_loop_has_changed_give_the_cause_and_no_innocent(moves_rows, named):
+    def loss(model, batch):
+        x, y = (it.flip(0) if moves_rows else it for it in batch)
+        return classified(model, (x, y + 1))
+
+    (finding,) = left_by_an_error(labelled({9: 2}), loss)
+    assert (finding.samples, finding.batch) == (named, (8, 9, 10, 11))
     assert "label 3 is out of range" in str(finding)
+
+
+@pytest.mark.parametrize("loss_fn", [False, True])
+def test_labels_that_the_loop_has_popped_are_not_sought_among_the_tokens(loss_fn):
+    def loss(model, batch):
+        labels = batch.pop("labels")
+        return functional.cross_entropy(model(batch["tokens"]).mean(1), labels)
+
+    rows = [{"tokens": torch.arange(9), "labels": 7 if i == 2 else 0} for i in range(8)]
+    (finding,) = left_by_an_error(rows, loss, loss_fn=loss_fn, model=nn.Embedding(9, 3))
+    assert finding.samples == (2,)
+    assert "label 7 is out of range" in str(finding)
+
+
+def test_the_traceback_of_an_earlier_run_is_no_evidence():
+    with pytest.raises(IndexError) as earlier:
+        classified(nn.Linear(4, 3), labelled({1: 7})[:4])
+    assert not left_by_an_error(labelled({}), lambda model, it: model(it[0]).sum() + 1 / 0)
+    assert earlier.tb
+
+
+def test_a_handler_gets_the_finding_though_the_loop_still_holds_its_batches():
+    model = nn.Linear(4, 3)
+    guard = protect(model, torch.optim.SGD(model.parameters(), 0.1))
+    batches = iter(guard.track(DataLoader(labelled({1: 7}), 4)))
+    try:
+        classified(model, next(batches))
+    except IndexError:
+        findings = guard.findings
+    del batches
+    assert [it.samples for it in findings] == [(1,)]
+    assert guard.findings == findings
+
+
+@pytest.mark.parametrize("loss_fn", [False, True])
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_a_random_mask_that_picks_nothing_is_no_samples_fault(batch_size, loss_fn):
+    class Masked(nn.Linear):
+        def forward(self, x, labels):
+            return functional.cross_entropy(super().forward(x), labels)
+
+    def mask(samples):
+        x, labels = default_collate(samples)
+        return x, labels.where(torch.rand(len(x)) < 0.6, -100)
+
+    torch.manual_seed(0)
+    loader = DataLoader(labelled({}, 40), batch_size, collate_fn=mask)
+    findings = protected(Masked(4, 3), loader, lambda model, it: model(*it), loss_fn=loss_fn)
+    assert {it.verdict for it in findings} == {"rng"}
+    assert str(findings[0]).count("every label is -100") == 1
 
 
 def test_another_error_is_not_put_down_to_integers_that_are_no_labels():
@@ -203,7 +257,8 @@ def test_with_a_loss_fn_any_error_of_the_loss_gives_its_sample():
 
 @pytest.mark.parametrize("ignored", [255, -1])
 def test_the_loops_own_ignored_label(ignored):
-    loader = DataLoader(labelled(dict.fromkeys(range(8, 12), ignored)), 4)
+    x, labels = labelled(dict.fromkeys(range(8, 12), ignored)).tensors
+    loader = DataLoader(TensorDataset(x, labels.byte() if ignored > 0 else labels), 4)
     (finding,) = protected(
         nn.Linear(4, 3), loader, lambda *it: classified(*it, ignore_index=ignored)
     )
@@ -221,8 +276,9 @@ def test_a_field_of_zeros_is_not_taken_for_labels_where_zero_is_ignored():
     assert "every label" not in str(finding)
 
 
+@pytest.mark.parametrize("batch_size", [1, 2])
 @pytest.mark.parametrize("target", [[1, 2, 1, 2, 1], [1, 1, 1]], ids=["long", "repeated"])
-def test_a_ctc_target_that_is_too_long_in_the_loops_own_loss(target):
+def test_a_ctc_target_that_is_too_long_in_the_loops_own_loss(target, batch_size):
     targets = [target if i == 29 else [1, 2] for i in range(32)]
     padded = torch.tensor([it + [0] * (5 - len(it)) for it in targets])
     dataset = TensorDataset(torch.rand(32, 4, 2), padded, torch.tensor(list(map(len, targets))))
@@ -231,7 +287,7 @@ def test_a_ctc_target_that_is_too_long_in_the_loops_own_loss(target):
         scores = model(batch[0]).log_softmax(-1).transpose(0, 1)
         return functional.ctc_loss(scores, batch[1], [4] * len(batch[1]), batch[2].tolist()) / 2
 
-    (finding,) = protected(nn.Linear(2, 3), DataLoader(dataset, 2), loss)
+    (finding,) = protected(nn.Linear(2, 3), DataLoader(dataset, batch_size), loss)
     assert finding.samples == (29,)
     assert f"a CTC target of {len(target)} labels needs more frames than the 4" in str(finding)
     assert "zero_infinity" in str(finding)

@@ -1,5 +1,8 @@
 """Naming the sample under `protect` with no `loss_fn`, and above all naming nobody else."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -396,3 +399,51 @@ def test_a_sequence_as_long_as_the_batch_is_not_taken_for_it():
     loader = DataLoader(x, 8)
     (finding,) = protected(Recurrent(), loader, lambda model, it: model(it.transpose(0, 1)).mean())
     assert finding.samples == (13,)
+
+
+class Graphs:
+    """As PyTorch Geometric's batch: a mapping by its methods alone, of nodes and of graphs."""
+
+    def __init__(self, samples):
+        nodes, targets = zip(*samples, strict=True)
+        owners = torch.cat([torch.full((len(it),), n) for n, it in enumerate(nodes)])
+        self._store = {"x": torch.cat(nodes), "batch": owners, "y": torch.stack(targets)}
+
+    def __copy__(self):
+        twin = object.__new__(Graphs)
+        twin._store = dict(self._store)
+        return twin
+
+    def items(self):
+        return self._store.items()
+
+    def __getitem__(self, key):
+        return self._store[key]
+
+    def __setitem__(self, key, value):
+        self._store[key] = value
+
+
+@pytest.mark.parametrize("part", [0, 1])
+def test_a_batch_of_graphs_gives_the_graph_and_not_a_node_or_a_feature(monkeypatch, part):
+    class Pooled(nn.Linear):
+        def forward(self, graphs):
+            pooled = torch.zeros(len(graphs["y"]), 1)
+            return pooled.index_add(0, graphs["batch"], super().forward(graphs["x"]))
+
+    monkeypatch.setitem(sys.modules, "torch_geometric.data", SimpleNamespace(Data=Graphs))
+    samples = [(torch.rand(3 + i % 3, 4), torch.rand(1)) for i in range(24)]
+    samples[13][part].view(-1)[-1] = NAN
+    loader = DataLoader(samples, 4, collate_fn=Graphs)
+    findings = protected(Pooled(4, 1), loader, lambda m, it: functional.mse_loss(m(it), it["y"]))
+    assert [it.samples for it in findings] == [(13,)]
+
+
+def test_a_nan_row_is_known_again_after_a_collate_that_sorts_and_adds_noise():
+    def collate(samples):
+        assert len({float(it[1]) for it in samples}) == len(samples), "as lhotse has no twins"
+        x, y = default_collate(sorted(samples, key=lambda it: float(it[0][0])))
+        return x + torch.rand_like(x), y + torch.rand_like(y)
+
+    (finding,) = protected(Net(), DataLoader(table(bad=[5]), 8, collate_fn=collate))
+    assert finding.samples == (5,)

@@ -168,9 +168,19 @@ def test_a_bad_crop_that_does_not_recur_is_found_in_the_real_batch(collate):
     assert run.finding.samples == (13,)
 
 
-def test_a_row_of_a_sorted_batch_is_not_passed_off_as_an_index():
+def test_a_row_of_a_sorted_batch_is_known_again_by_a_field_that_loads_the_same():
     run = Run()
     run.epoch(DataLoader(Augmented(13), 8, collate_fn=by_target))
+    assert run.finding.samples == (13,)
+
+
+def test_a_row_of_a_sorted_batch_is_not_passed_off_as_an_index():
+    def with_noisy_targets(samples):
+        x, y = by_target(samples)
+        return x, y + torch.rand_like(y)
+
+    run = Run()
+    run.epoch(DataLoader(Augmented(13), 8, collate_fn=with_noisy_targets))
     row = table()[8:16][1].flatten().argsort().tolist().index(13 - 8)
     assert (run.finding.samples, run.finding.positions) == ((), ((1, row),))
     assert run.finding.batch == tuple(range(8, 16))

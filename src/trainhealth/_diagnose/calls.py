@@ -26,6 +26,9 @@ class ModelCall:
         #: Positional arguments under their numbers. New containers: the model may empty its own.
         self.inputs: dict[Any, Any] = mapped({**dict(enumerate(args)), **kwargs}, _without_graph)
         self._versions = [(it, version(it)) for it in tensors(self.inputs).values()]
+        self.is_training = module.training
+        #: Autograd numbers its nodes as it makes them. Those from this one on follow the call.
+        self.first_node: int = torch._C._autograd._get_sequence_nr()
         self.output_shapes: list[torch.Size] = []
         self._norms: dict[Path, torch.Tensor] = {}
         #: Small gradients wait here, since a healthy step never needs their norms.
@@ -73,6 +76,8 @@ class ModelCall:
 
     def _loss_path(self) -> Path | None:
         scalars = [path for path, norms in self.gradients.items() if not norms.ndim]
+        if len(scalars) == len(self.gradients) == 1:  # as of `logits, loss = model(x, y)`
+            return scalars[0]
         return next((path for path in scalars if path in ((), (0,), ("loss",))), None)
 
     def replay(self, inputs: Mapping[Any, Any]) -> torch.Tensor:

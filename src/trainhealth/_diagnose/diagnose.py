@@ -51,6 +51,7 @@ _LOSS_EXCESS, _GRADIENT_EXCESS = 0.5, 2.0
 _EXTREME = 30
 
 OUT_OF_BUDGET = "The search for samples ran out of budget."
+UNLUCKY_MASK = "It depends on chance: loaded again, the same samples have labels."
 _IN_COMPANY = (
     "Samples pass by themselves and most pairs of them fail, so look at how padding is treated."
 )
@@ -110,6 +111,8 @@ def traced(outcome: Outcome) -> Finding:
 
 
 def explained(finding: Finding, cause: Cause) -> Finding:
+    if cause.advice in finding._source:
+        return finding
     message = "; ".join(filter(None, [finding._message.rstrip("."), cause.fact]))
     source = "\n".join(filter(None, [finding._source, cause.advice]))
     return replace(finding, _message=f"{message}.", _source=source)
@@ -211,6 +214,9 @@ class Diagnoser:
             return finding
 
         trials = TrialBatches(failed.tracked_batch, failed.good, self._refetcher, self._fails)
+        is_empty = self._cause is not None and self._cause.name == "no labels"
+        if is_empty and trials.passes_when_loaded_anew(lambda it: not self._fails(it)):
+            return self._conclude("rng", UNLUCKY_MASK)
         search = self._search = trials.search()
         if control and not (search and search.isolation.proofs):
             search = self._search = self._sole_sample() or search
@@ -222,7 +228,7 @@ class Diagnoser:
             if self._is_commonplace(trials, search):
                 return self._conclude("model", _IN_COMPANY)
             return self._blame_samples(search)
-        if search and self._cause and self._cause.name == "no labels":
+        if search and is_empty:
             return self._blame_all(search, has_control=bool(control))
         if trials.fails_at_this_size_only():
             size = len(failed.tracked_batch.origin.indices)
@@ -414,6 +420,8 @@ class Diagnoser:
         original, again = self._failed.failure, outcome.failure
         if again is None:
             return False
+        if (original.kind, again.kind) == ("buffer", "loss"):  # the loop has left that batch out
+            return True
         if self._is_model_alone and {original.kind, again.kind} == {"loss", "gradient"}:
             return True
         return (again.kind, again.error_type) == (original.kind, original.error_type)

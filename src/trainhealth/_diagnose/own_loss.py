@@ -23,6 +23,8 @@ from .._replay.causes import (
     ctc_too_long,
     label_out_of_range,
 )
+from .calls import ModelCall
+from .row_order import kept_their_place
 
 #: The loss operation is among this many nodes of the graph, counted from its root.
 _NODES = 24
@@ -81,39 +83,49 @@ class BadLabels(NamedTuple):
     rows: frozenset[int]
 
 
-def refused_labels(batch: Any, size: int, good: Any) -> BadLabels | None:
+def refused_labels(batch: Any, size: int, good: Any, call: ModelCall) -> BadLabels | None:
     """While an error of torch's loss is on its way out of the loop: the labels that it is about.
 
     Python shows a finalizer no exception, but the collector knows its traceback.
     """
     frames = (it.tb_frame for it in gc.get_objects() if type(it) is TracebackType)
-    calls = (it.f_locals for it in frames if it.f_code in _CLASS_LOSSES)
-    return next(filter(None, (_refused_by(it, batch, size, good) for it in calls)), None)
+    for given in (it.f_locals for it in frames if it.f_code in _CLASS_LOSSES):
+        node = given["input"].grad_fn  # a notebook keeps the tracebacks of earlier runs
+        is_recent = node is not None and node._sequence_nr() >= call.first_node
+        if is_recent and (found := _refused_by(given, batch, size, good, call)):
+            return found
+    return None
 
 
-def _refused_by(given: Arguments, batch: Any, size: int, good: Any) -> BadLabels | None:
+def _refused_by(
+    given: Arguments, batch: Any, size: int, good: Any, call: ModelCall
+) -> BadLabels | None:
     labels, ignored = given["target"], given["ignore_index"]
     classes = class_count(given["input"])
     if not (cause := label_out_of_range(labels, classes, ignored)):
         return None
 
-    def if_equal(field: torch.Tensor) -> int:
-        return classes * same(labels.flatten(), field.flatten())
+    def classes_of(field: torch.Tensor) -> int:
+        """For the labels as they are, or shifted by one token."""
+        views = [field, field[:, 1:]] if field.ndim == 2 else [field]
+        return classes * any(same(labels.flatten(), it.flatten()) for it in views)
 
-    def if_among(field: torch.Tensor) -> int:  # as after a shift by one token
-        return classes * bool(torch.isin(labels[labels != ignored], field.long()).all())
-
-    searches = (_search(batch, size, good, it, ignored) for it in (if_equal, if_among))
-    return next(filter(None, searches), BadLabels(cause, frozenset()))
+    if found := _search(batch, size, good, classes_of, ignored):
+        return found
+    # The loop has changed them, but may have kept them beside the rows of the model's input.
+    rows = _rows_outside(labels, classes, ignored) if labels.shape[:1] == (size,) else frozenset()
+    is_placed = kept_their_place(rows, call.inputs, batch, size)
+    return BadLabels(cause, rows if is_placed else frozenset())
 
 
 def unscored_labels(
-    batch: Any, size: int, good: Any, outputs: Iterable[torch.Size], ignored: int
+    batch: Any, size: int, good: Any, call: ModelCall, ignored: int
 ) -> BadLabels | None:
-    """After a device-side assert: labels beyond the classes that an output of the model scores."""
+    """Labels beyond the classes that an output of the model scores."""
 
     def classes_of(field: torch.Tensor) -> int:
-        return max((_classes(shape, field.shape) for shape in outputs), default=0)
+        shapes = () if field.is_floating_point() else call.output_shapes
+        return max((_classes(shape, field.shape) for shape in shapes), default=0)
 
     return _search(batch, size, good, classes_of, ignored)
 
@@ -136,6 +148,9 @@ def _search(
         classes = classes_of(field) if field.is_cpu else 0
         cause = label_out_of_range(field, classes, ignored) if classes else None
         if cause and not (path in usual and label_out_of_range(usual[path], classes, ignored)):
-            rows = (n for n, row in enumerate(field) if label_out_of_range(row, classes, ignored))
-            found[frozenset(rows)] = cause
+            found[_rows_outside(field, classes, ignored)] = cause
     return next((BadLabels(cause, rows) for rows, cause in found.items() if len(found) == 1), None)
+
+
+def _rows_outside(labels: torch.Tensor, classes: int, ignored: int) -> frozenset[int]:
+    return frozenset(n for n, it in enumerate(labels) if label_out_of_range(it, classes, ignored))

@@ -35,7 +35,7 @@ from .._replay.replay import LossFn, Replayer, Unsafe
 from .._replay.state import Names
 from .._values.tensors import largest_finite
 from .calls import ModelCall
-from .diagnose import Diagnoser, FailedBatch, explained, extremes, opening
+from .diagnose import UNLUCKY_MASK, Diagnoser, FailedBatch, explained, extremes, opening
 from .finding import Finding, with_remark
 from .own_loss import BadLabels, refused_labels, unscored_labels
 from .row_order import (
@@ -58,6 +58,7 @@ _STANDS_OUT = 10
 _BLOWN_UP = 30
 #: A row's values are extreme at this many times those of a good batch, and of the median row.
 _EXTREME = 100
+_LABEL_TYPES = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
 _BY_REPLAY = "The evidence is from replays of the model alone."
 _BY_GRADIENT = (
@@ -66,9 +67,7 @@ _BY_GRADIENT = (
 )
 _BY_DATA = "The evidence is {} in {}, where the other rows have none. The loss was not replayed."
 _BY_ARGUMENTS = "The evidence is the labels that the loss refused, which no other row holds."
-_BY_SHAPE = (
-    "The device is lost, so the evidence is the batch's labels and the shape of the model's output."
-)
+_BY_SHAPE = "The evidence is the batch's labels, and the shape of the model's output."
 _NO_CALL = (
     "No call of the model was seen, as when it is inside a compiled graph or only its parts are "
     "called. With a loss_fn and track(), the batch can be replayed."
@@ -89,42 +88,41 @@ class BatchEvidence:
 
     def diagnose(self, names: Names) -> Finding:
         """For a step in which no call of the model was seen, as inside a compiled graph."""
-        finding, kind = self.opening(), self._failed.failure.kind
-        if known := self.without_rows(finding, names):
-            return known
-        spoilt = self.spoilt_rows()
+        finding = self.opening()
+        known = self.without_rows(finding, names) or self.by_spoilt_rows()
+        return known or with_remark(finding, _NO_CALL)
+
+    def by_spoilt_rows(self) -> Finding | None:
+        spoilt, kind = self.spoilt_rows(), self._failed.failure.kind
         if spoilt and self._failed.good and kind in ("loss", "gradient", "spike"):
-            return self.by_data(finding, *next(iter(spoilt.items())))
-        return with_remark(finding, _NO_CALL)
+            return self.by_data(self.opening(), *next(iter(spoilt.items())))
+        return None
 
     def opening(self) -> Finding:
-        finding, good = opening(self._failed.failure), self._failed.good
-        if good and self._failed.failure.kind == "spike":
+        failure, good = self._failed.failure, self._failed.good
+        finding = opening(failure)
+        if good and failure.kind == "spike":
             return replace(finding, _source=extremes(self._tracked_batch.batch, good.batch))
-        cause = self._failed.loss_settings.ctc_cause()
-        return (
-            explained(finding, cause) if cause and self._failed.failure.kind == "loss" else finding
-        )
+        if failure.kind == "loss" and (cause := self._failed.loss_settings.ctc_cause()):
+            return explained(finding, cause)
+        return finding
 
     def by_refused_labels(self) -> Finding | None:
         """If torch's loss has just raised for a label that is out of range."""
         return self._by_labels(refused_labels, _BY_ARGUMENTS)
 
     def by_unscored_labels(self) -> Finding | None:
-        """If a label that is out of range explains why the device is lost."""
-        call, ignored = self._failed.call, self._failed.loss_settings.ignore_index
-        outputs = call.output_shapes if call else []
-        return self._by_labels(
-            partial(unscored_labels, outputs=outputs, ignored=ignored), _BY_SHAPE
-        )
+        """For a pass that went wrong out of sight: if a label is out of range."""
+        ignored = self._failed.loss_settings.ignore_index
+        return self._by_labels(partial(unscored_labels, ignored=ignored), _BY_SHAPE)
 
     def _by_labels(self, find: Callable[..., BadLabels | None], evidence: str) -> Finding | None:
-        size, good = self._tracked_batch.size, self._failed.good
-        if not (found := find(batch_first(self.loaded(), size), size, good and good.batch)):
+        size, good, call = self._tracked_batch.size, self._failed.good, self._failed.call
+        batch = batch_first(self.loaded(), size)
+        if not (found := call and find(batch, size, good and good.batch, call)):
             return None
-        finding = explained(
-            Finding("inconclusive", _symptom=self._failed.failure.symptom), found.cause
-        )
+        finding = Finding("inconclusive", _symptom=self._failed.failure.symptom)
+        finding = explained(finding, found.cause)
         return self.naming(with_remark(finding, evidence), found.rows) if found.rows else finding
 
     def without_rows(self, finding: Finding, names: Names) -> Finding | None:
@@ -140,13 +138,14 @@ class BatchEvidence:
 
     def _empty(self, finding: Finding) -> Finding:
         is_empty = partial(_has_no_labels, ignored=_ignored_label(self._failed))
-        if not (self._keys and self._failed.good and is_empty(self._tracked_batch.batch)):
+        if not (
+            self._failed.good and is_empty(self._tracked_batch.batch) and self._trials.can_load()
+        ):
             return finding
-        # Masking may be random, and leave no label by bad luck.
-        if all(is_empty(self._trials.anew(self._keys, seed)) for seed in range(3)):
-            reason = "The evidence is the batch's labels, which are the same when loaded again."
-            return replace(finding, verdict="sample", samples=distinct(self._keys), _reason=reason)
-        return finding
+        if self._trials.passes_when_loaded_anew(lambda it: not is_empty(it)):
+            return replace(finding, verdict="rng", _reason=UNLUCKY_MASK)
+        reason = "The evidence is the batch's labels, which are the same when loaded again."
+        return replace(finding, verdict="sample", samples=distinct(self._keys), _reason=reason)
 
     def spoilt_rows(self) -> dict[Path, Rows]:
         """By field, the few rows with NaN or Inf that is not meant, or in a spike extreme ones."""
@@ -204,10 +203,13 @@ class CallDiagnoser:
         self.finding = self._evidence.opening()
         self._failed, self._call = failed, failed.call
         self._replays = replays
-        self._size, self._moved = _layout(self._call, failed.tracked_batch)
-        self._inputs = swapped(self._call.inputs, self._moved)
         self._refetcher = refetcher
         self._from_batch = self._loss_fn_for_batches()
+        if self._from_batch:
+            self._size, self._moved = failed.tracked_batch.size, list[Path]()
+        else:
+            self._size, self._moved = _layout(self._call, failed.tracked_batch)
+        self._inputs = swapped(self._call.inputs, self._moved)
         self._replayer = new_replayer(self._from_batch or self._replay_rows)
         self._replayer.batch_name = "batch" if self._from_batch else "input"
         self._is_model_sound = False
@@ -292,12 +294,15 @@ class CallDiagnoser:
                 is_confirmed = any(rows <= it for it in flagged) and self._has_all_rows()
                 if is_confirmed or (self._failed.good and not flagged and self._kept(rows)):
                     return self._evidence.by_data(self.finding, field, rows)
+        settings = self._failed.loss_settings
+        if self._size == 1 and kind == "loss" and self._failed.good and settings.ctc_cause([0]):
+            flagged = {frozenset([0])}
         # A bad weight on another rank's shard spoils just the rows that use it.
         if len(flagged) == 1 and (self._is_model_sound or kind == "spike"):
             (rows,) = flagged
             if self._kept(rows) and self._is_contradicted(rows, spoilt):
                 return None
-            finding, settings = self.finding, self._failed.loss_settings
+            finding = self.finding
             if kind == "loss" and not finding._source and (cause := settings.ctc_cause(rows)):
                 finding = explained(finding, cause)
             what = "extreme" if kind == "spike" else "NaN or Inf"
@@ -362,6 +367,8 @@ class CallDiagnoser:
         return self._size == self._failed.tracked_batch.size
 
     def _kept(self, rows: Rows) -> bool:
+        if self._from_batch:  # the input is the loader's own
+            return True
         return kept_their_place(rows, self._inputs, self._evidence.loaded(), self._size)
 
 
@@ -379,8 +386,8 @@ def _ignored_label(failed: FailedBatch) -> int:
 
 
 def _has_no_labels(batch: Any, ignored: int) -> bool:
-    labels = [it for it in tensors(batch).values() if it.dtype == torch.int64 and it.numel()]
-    return any(bool((it == ignored).all()) for it in labels)
+    labels = [it for it in tensors(batch).values() if it.dtype in _LABEL_TYPES and it.numel()]
+    return any(bool((it.long() == ignored).all()) for it in labels)
 
 
 def _extreme_rows(batch: Any, size: int, good: Any) -> dict[Path, list[int]]:

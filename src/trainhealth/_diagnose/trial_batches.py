@@ -20,6 +20,7 @@ import torch
 
 from .._replay.batch_tree import (
     Path,
+    nonfinite_rows,
     placed_like,
     row_count,
     same,
@@ -31,11 +32,14 @@ from .._replay.batch_tree import (
 from .._replay.failure import Failure, is_out_of_memory
 from .._replay.indices import as_index, key_like
 from .._replay.reload import Keys, Refetcher
+from .._values.tensors import bad_kinds
 from .bisection import Isolation, Trial, Unbuildable, isolate
 from .finding import Finding
 from .tracked_batch import TrackedBatch
 
 _FETCHES = 3
+#: Masking 15% of three tokens picks none of them so often in a row once in 2,400 times.
+_MASKINGS = 16
 _MIN_OUTSIDERS = 8
 #: How many random pairs of samples are tried, at least and at most, to see what is usual.
 _MIN_PAIRS, _MAX_PAIRS = 4, 12
@@ -52,7 +56,7 @@ class Search:
     isolation: Isolation
     build: Callable[[Trial], Any]
     size: int
-    #: The key of each member of the batch, or None if members are rows of unknown origin.
+    #: The key of each member, or of each guilty one, or None if members are rows of unknown origin.
     keys: Keys | None
     #: Whether the evidence is from samples loaded anew that differ from the real batch.
     is_indirect: bool = False
@@ -89,7 +93,16 @@ class TrialBatches:
                 if by_samples.isolation.proofs or not by_rows:
                     return by_samples
                 break
-        return by_rows
+        return by_rows and self._with_keys(by_rows)
+
+    def _with_keys(self, search: Search) -> Search:
+        """The guilty rows may be known again where the order of all is not."""
+        rows, batch = list(search.isolation.proofs), self._tracked_batch
+        is_wanted = rows and not search.keys and search.size == len(self._keys)
+        if is_wanted and batch.is_faithful() and (keys := self.keys_of_rows(rows, batch.batch)):
+            found = dict(zip(rows, keys, strict=True))
+            return replace(search, keys=[found.get(row) for row in range(search.size)])
+        return search
 
     def fails_at_this_size_only(self) -> bool:
         """Whether healthy samples fail too when there are as few as in this batch."""
@@ -117,6 +130,17 @@ class TrialBatches:
         passing, half = (pair for pair in pairs if not fails(pair)), math.ceil(len(pairs) / 2)
         return len(list(itertools.islice(passing, half))) < half
 
+    def can_load(self) -> bool:
+        return self.anew(self._keys, 0) is not None
+
+    def passes_when_loaded_anew(self, passes: Callable[[Any], bool]) -> bool:
+        """Whether the batch's samples are ever made into another batch, one that `passes`."""
+        batches = (self.anew(self._keys, seed) for seed in range(_MASKINGS))
+        others = (
+            it for it in batches if it is not None and not same(it, self._tracked_batch.batch)
+        )
+        return any(map(passes, others))
+
     def keys_of_rows(self, rows: Sequence[int], loaded: Any) -> list[Any] | None:
         """The keys of these rows of the loader's batch, if all can be told beyond doubt."""
         size = len(self._keys)
@@ -132,9 +156,17 @@ class TrialBatches:
         # A collate_fn that sorts: find the sample that gives the row by itself.
         again = tensors(anew)
         fields = {p: it for p, it in with_rows(loaded, size).items() if same(it, again.get(p))}
-        singles = [tensors(self.anew([key], 0)) for key in self._keys] if fields else []
+        spoilt = [p for p, it in nonfinite_rows(loaded, size).items() if it == sorted(rows)]
+        singles = [tensors(self.anew([key], 0)) for key in self._keys] if fields or spoilt else []
         found = [_sample_of_row(row, fields, singles) for row in rows]
-        return None if None in found else [self._keys[i] for i in found if i is not None]
+        if None not in found:
+            return [self._keys[i] for i in found if i is not None]
+        # Augmentation changes the values, but not which samples hold NaN.
+        for path in spoilt:
+            holders = [i for i, it in enumerate(singles) if path in it and bad_kinds(it[path])]
+            if len(holders) == len(rows):
+                return [self._keys[i] for i in holders]
+        return None
 
     def anew(self, keys: Keys, seed: int) -> Any:
         """The samples loaded and collated again, or None if that cannot be done."""

@@ -1,6 +1,7 @@
 """`Guard` and `protect`: a `StepMonitor` for a loop of the user's own."""
 
 import itertools
+import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -133,6 +134,8 @@ class Guard:
     @property
     def findings(self) -> list[Finding]:
         """One for each failure that was investigated, oldest first."""
+        if sys.exception():  # whose traceback may be keeping the loop from letting go of its pass
+            self._on_leave()
         self._catch_up()
         return list(self._protection.log.findings)
 
@@ -245,8 +248,8 @@ class Guard:
             return
         if error := device_error(self._protection.model):
             self._monitor.note_error(error)
-        elif step.batches and not step.batches[-1].is_used:
-            self._protection.investigator.explain_unfinished(step.batches[-1], step.number)
+        else:
+            self._protection.explain_left_out(step)
 
     def _next(self, batches: Batches, loader: Any, describe: Describe | None) -> Any:
         try:

@@ -14,13 +14,17 @@ from .._diagnose.budget import BudgetedDiagnoser, DiagnosedFailure
 from .._diagnose.diagnose import FailedBatch
 from .._diagnose.finding import Finding, with_remark
 from .._diagnose.tracked_batch import TrackedBatch
-from .._replay.failure import BAD_LOSS, LOSS_ERROR, Failure
+from .._replay.failure import BAD_LOSS, Failure
 from .._replay.replay import LossFn
 from .._replay.state import ForwardContext
 from .findings import FindingLog
 from .ranks import Ranks
 from .step import MicroBatch
 from .stepper import PROBE_SCALE, Stepper
+
+#: After this many sound ones in a row, a loop is taken to leave batches out for its own reasons.
+_MAX_FOUND_SOUND = 4
+_LEFT_OUT = "The loop made no backward pass for this batch."
 
 
 class Investigator:
@@ -43,6 +47,7 @@ class Investigator:
         #: With several optimizers, one batch may pass the turn of the first and fail the second's.
         self._good_before: MicroBatch | None = None
         self._first_loss: float | None = None
+        self._found_sound = 0
         #: Of the present run of failed steps: what was found at the first, and the last failure.
         self._onset: list[DiagnosedFailure] = []
         self._failed: tuple[FailedBatch, int] | None = None
@@ -84,7 +89,7 @@ class Investigator:
             # At the output, a scale that is too high gives Inf, and only further back NaN.
             if failure.kind == "gradient" and math.isnan(batch.output_gradient_norm()):
                 return suspect
-        if stepper.has_collapsed() or failure.kind == "spike":
+        if stepper.has_collapsed() or failure.kind != "gradient":
             is_wanted = self.budget.can_pay()
         else:  # nothing else tells a bad sample from an overflow
             is_wanted = stepper.has_stepped
@@ -129,11 +134,34 @@ class Investigator:
         diagnosis = self._diagnoser.investigate(failed, error)
         error.add_note(str(self._file(diagnosis, failed.tracked_batch, batch.context, number)))
 
-    def explain_unfinished(self, batch: MicroBatch, number: int) -> None:
-        """The loop was left between the model's call and the backward pass: did its loss raise?"""
-        failed = self.failed_batch(LOSS_ERROR, batch)
-        if diagnosis := self._diagnoser.investigate_unfinished(failed):
-            self._file(diagnosis, failed.tracked_batch, batch.context, number)
+    def explain_left_out(self, batches: list[MicroBatch], number: int) -> bool:
+        """Take out of a step's `batches` those that the loop has dropped for a bad loss.
+
+        It may have gone on to the next batch, or have been left by the loss's error.
+        """
+        used = {id(it.tracked_batch.origin) for it in batches if it.is_used}
+        explained: set[int] = set()
+        for batch in batches:
+            origin = id(batch.tracked_batch.origin)
+            is_tracked = batch.tracked_batch.loader is not None and origin not in used | explained
+            if not (is_tracked and self._is_of_training(batch)):
+                continue
+            if self._found_sound >= _MAX_FOUND_SOUND or not self.budget.can_pay():
+                break
+            failed = self.failed_batch(BAD_LOSS, batch)
+            diagnosis = self._diagnoser.investigate_left_out(failed)
+            self._found_sound = 0 if diagnosis else self._found_sound + 1
+            if diagnosis:
+                diagnosis = diagnosis._replace(finding=with_remark(diagnosis.finding, _LEFT_OUT))
+                self._file(diagnosis, failed.tracked_batch, batch.context, number)
+                explained.add(origin)
+        batches[:] = [it for it in batches if id(it.tracked_batch.origin) not in explained]
+        return bool(explained)
+
+    def _is_of_training(self, batch: MicroBatch) -> bool:
+        """Not of an evaluation. Some models are trained in evaluation mode."""
+        call, usual = batch.call, self._good.call if self._good else None
+        return call is not None and (usual is None or call.is_training == usual.is_training)
 
     def explain_lost_device(
         self, error: Exception, batches: Sequence[MicroBatch], number: int

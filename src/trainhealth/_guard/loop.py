@@ -1,9 +1,10 @@
 """What `protect` makes of a plain loop: which batch a pass is of, and when a step is over."""
 
 import math
+from collections import UserDict
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from .._diagnose.own_loss import LossReader, LossSettings
 from .._diagnose.tracked_batch import BatchRegistry, TrackedBatch
 from .._hooks import Handle
 from .._log import log
-from .._replay.batch_tree import version
+from .._replay.batch_tree import version, with_children
 from .._replay.replay import one_number
 from .._replay.state import ForwardContext
 from .._values.transfer import PendingValue
@@ -34,6 +35,21 @@ Scalar: TypeAlias = tuple[str, float | PendingValue, int]
 
 #: How far a prefetcher may run ahead of the loop, for a batch still to be replayed.
 _MAX_DELIVERED = 3
+
+
+class _Delivery(NamedTuple):
+    tracked_batch: TrackedBatch
+    #: With the random state that it met, if there is a `loss_fn`.
+    context: ForwardContext | None
+    #: Of a mapping, as the loader gave it.
+    fields: dict[Any, Any]
+
+    def whole(self) -> TrackedBatch:
+        """With what has been taken out since: `batch.pop("labels")` is common."""
+        batch = self.tracked_batch.batch
+        if not self.fields or self.fields.keys() <= batch.keys():
+            return self.tracked_batch
+        return self.tracked_batch.holding(with_children(batch, self.fields | dict(batch)))
 
 
 class LoopObserver:
@@ -57,8 +73,8 @@ class LoopObserver:
         self._protection = protection
         self._registry = registry
         self._has_loss_fn = has_loss_fn
-        #: What `track` has given last, each with the random state that it met.
-        self._delivered: list[tuple[TrackedBatch, ForwardContext | None]] = []
+        #: What `track` has given last.
+        self._delivered: list[_Delivery] = []
         self._spare_buffers: SavedBuffers | None = protection.buffers.save()
         #: The optimizers that have made this step, and the gradients that the others had then.
         self._stepped: list[Optimizer] = []
@@ -94,7 +110,11 @@ class LoopObserver:
 
     def note_delivered(self, batch: TrackedBatch) -> None:
         context = self._protection.recorder.context() if self._has_loss_fn else None
-        self._delivered = [*self._delivered[1 - _MAX_DELIVERED :], (batch, context)]
+        fields = dict(batch.batch) if isinstance(batch.batch, dict | UserDict) else {}
+        self._delivered = [
+            *self._delivered[1 - _MAX_DELIVERED :],
+            _Delivery(batch, context, fields),
+        ]
 
     def _begin_batch(self, call: ModelCall) -> MicroBatch:
         ranks = self._protection.ranks
@@ -102,16 +122,17 @@ class LoopObserver:
         if wrapper and ranks.group is None:  # the user has given us the model inside it
             ranks.join(wrapper.process_group)
         tracked = self._registry.identify_call(call)
-        whole, context = next(
-            (it for it in reversed(self._delivered) if it[0].origin is tracked.origin), (None, None)
+        deliveries = (it for it in self._delivered if it.tracked_batch.origin is tracked.origin)
+        delivery = next(deliveries, None)
+        context = delivery.context if delivery else None
+        if delivery and (context or tracked is delivery.tracked_batch):
+            tracked = delivery.whole()
+        earlier = tuple(it.tracked_batch for it in reversed(self._delivered[:-1]))
+        batch = self._monitor.begin_batch(
+            replace(tracked, earlier=earlier), can_replay=bool(context)
         )
-        earlier = tuple(it for it, _ in reversed(self._delivered[:-1]))
-        if whole and context:
-            batch = self._monitor.begin_batch(replace(whole, earlier=earlier))
-            # `loss_fn` may draw random numbers before it calls the model.
+        if context:  # `loss_fn` may draw random numbers before it calls the model
             batch.context = replace(batch.context, random=context.random)
-        else:
-            batch = self._monitor.begin_batch(replace(tracked, earlier=earlier), can_replay=False)
         # A lost device allows no backward pass.
         batch.loss_settings = LossSettings(self._loss_reader.settings.ignore_index)
         return batch
@@ -135,7 +156,7 @@ class LoopObserver:
         else:
             batch = unseen_batch()
             if self._delivered:
-                tracked, context = self._delivered[-1]
+                tracked, context = self._delivered[-1].whole(), self._delivered[-1].context
                 batch = MicroBatch(tracked, context or batch.context, can_replay=bool(context))
             step.add_batch(batch)
         if loss is not None:

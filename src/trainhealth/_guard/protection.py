@@ -53,6 +53,8 @@ class _Figures(NamedTuple, Generic[_Value]):
 class _Check:
     step: Step
     batches: list[MicroBatch]
+    #: With those that no backward pass has reached, which change buffers all the same.
+    passes: list[MicroBatch]
     optimizers: Sequence[Optimizer]
     limits: list[float]
 
@@ -100,12 +102,21 @@ class Protection:
     ) -> None:
         """Collective. Give `step` its outcome, and undo its forward passes if it is skipped."""
         batches = [it for it in step.batches if it.is_used]
+        if len(batches) < len(step.batches):
+            self.explain_left_out(step)
         step.optimizers.update(optimizers)
         if not step.is_skipped:  # several optimizers skip together
             # The limits stay a step behind while the device decides: nothing waits for them.
             limits = self.spikes.limits() if self._skips_spikes else [math.inf] * len(MEASURES)
-            self._check(_Check(step, batches, optimizers, limits), sums_losses, may_defer)
+            self._check(
+                _Check(step, batches, step.batches, optimizers, limits), sums_losses, may_defer
+            )
         step.batches = []
+
+    def explain_left_out(self, step: Step) -> None:
+        """A loop that drops a bad batch by itself keeps its NaN in the buffers."""
+        if self.investigator.explain_left_out(step.batches, step.number) and step.buffers:
+            step.buffers.restore()
 
     def _check(self, check: _Check, sums_losses: bool, may_defer: bool) -> None:
         step, device = check.step, self.stepper.device
@@ -324,8 +335,10 @@ class Protection:
             name = f"{quoted(joined(module, slots[0].key))}{others}"
             message = f"{name}, though loss and gradient were finite. The buffers were put back."
             failure = replace(BAD_BUFFER, message=message, module=module)
-            failed = self.investigator.failed_batch(failure, _last(check.batches))
-        self.investigator.investigate_together(check.step.number, failed, check.batches)
+            if len(check.passes) > 1:
+                failed = self.investigator.first_at_fault(failure, check.passes)
+            failed = failed or self.investigator.failed_batch(failure, _last(check.batches))
+        self.investigator.investigate_together(check.step.number, failed, check.passes)
 
     def state_dict(self) -> dict[str, Any]:
         return {"skipped": self.skipped, "spikes": self.spikes.state_dict()}

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import sys
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -26,6 +27,8 @@ def children(node: Any) -> dict[Any, Any] | None:
         return None
     if isinstance(node, dict | UserDict):
         return dict(node)
+    if _is_graph(node):
+        return dict(node.items())
     if isinstance(node, list | tuple):
         is_flat = len(node) > _SHORT_LIST and all(isinstance(node[i], _SCALARS) for i in (0, -1))
         return None if is_flat else dict(enumerate(node))
@@ -36,13 +39,19 @@ def children(node: Any) -> dict[Any, Any] | None:
     return dict(attributes) if holds_arrays and not callable(node) else None
 
 
+def _is_graph(node: Any) -> bool:
+    """PyTorch Geometric's, which works as a mapping. Nobody can hold one without importing it."""
+    module = sys.modules.get("torch_geometric.data")
+    return isinstance(node, getattr(module, "Data", ()))
+
+
 def with_children(node: Any, parts: dict[Any, Any]) -> Any:
     """A container like `node` that holds `parts` instead."""
     if isinstance(node, list | tuple):
         return getattr(type(node), "_make", type(node))(list(parts.values()))
     twin = copy.copy(node)
     for key, part in parts.items():
-        if isinstance(twin, dict | UserDict):
+        if isinstance(twin, dict | UserDict) or _is_graph(twin):
             twin[key] = part
         else:
             object.__setattr__(twin, key, part)  # a dataclass may be frozen
