@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from support.culprits import NAN, Run, protected, table
@@ -102,6 +103,37 @@ def test_a_sequence_longer_than_the_table_of_positions():
     assert finding.samples == (5,)
     assert "position 11 is out of range" in str(finding)
     assert "Truncate" in str(finding)
+
+
+POSITIONS = torch.zeros(1, 8, 2)
+TYPES = torch.zeros(1, 8, dtype=torch.long)
+LOOKUPS = {
+    "added": lambda x: x + POSITIONS[:, : x.shape[1]],
+    "added in place": lambda x: x.add_(POSITIONS[0, : x.shape[1]]),
+    "time first": lambda x: POSITIONS.transpose(0, 1)[: x.shape[1]] + x.transpose(0, 1),
+    "expanded": lambda x: x * TYPES[:, : x.shape[1]].expand(x.shape[:2])[..., None],
+    "gathered": lambda x: x * TYPES.gather(1, torch.arange(x.shape[1])[None])[..., None],
+}
+
+
+def with_a_long_sequence(combine):
+    sequences = [torch.ones(12 if i == 5 else 6, 2) for i in range(12)]
+    loader = DataLoader(sequences, 4, collate_fn=lambda it: pad_sequence(it, batch_first=True))
+    model = nn.Linear(2, 2)
+    (finding,) = scan(loader, lambda it: combine(model(it)).mean(), model=model, progress=False)
+    assert finding.samples == (5,)
+    return str(finding)
+
+
+@pytest.mark.parametrize("lookup", LOOKUPS)
+def test_a_sequence_longer_than_a_table_of_positions_that_is_no_embedding(lookup):
+    text = with_a_long_sequence(LOOKUPS[lookup])
+    assert "position 11 is out of range" in text
+    assert "has 8 rows" in text
+
+
+def test_two_lengths_that_differ_within_the_batch_are_not_put_down_to_positions():
+    assert "position" not in with_a_long_sequence(lambda x: x + x[:, :8])
 
 
 def test_a_ctc_target_that_needs_more_frames_for_its_repeats():

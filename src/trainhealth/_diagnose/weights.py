@@ -14,7 +14,8 @@ from .._text import counted, quoted
 from .._values.tensors import all_finite, bad_kinds, elements, largest_finite
 from .finding import Verdict
 
-DIVERGED = "The run has diverged: resume from an earlier checkpoint, with a lower learning rate."
+# The advice holds both where a rollback follows, and where the user must load a checkpoint.
+DIVERGED = "The run has diverged, and must go back to earlier weights with a lower learning rate."
 #: No working model has such weights.
 _ENORMOUS = 1e12
 #: The weights' norm is taken every so many steps, and the last few are kept.
@@ -105,7 +106,7 @@ def enormous(names: Names) -> str:
 
 def blame(weights: list[Weight], optimizer: Optimizer | None) -> tuple[Verdict, str]:
     """Who is behind the bad values in these parameters, or in a buffer if there are none."""
-    advice = "Resume from an earlier checkpoint."
+    advice = "The run must go back to earlier weights."
     if not weights:
         return "weights", f"The model's state is at fault, not the samples. {advice}"
     others = f" and {len(weights) - 1} more" if len(weights) > 1 else ""

@@ -4,7 +4,7 @@ Everything here is read from the operation's real arguments, and nothing from an
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -91,6 +91,8 @@ def cause_of_error(op: str, arguments: Arguments) -> Cause | None:
     if op in ("aten.gather", "aten.index_select", "aten.scatter", "aten.scatter_"):
         source = arguments["self"]
         size = source.shape[arguments["dim"]] if source.ndim else 1
+        if _are_positions(arguments["index"], size):
+            return _too_long(int(arguments["index"].max()), size)
         if (index := _first_outside(arguments["index"], size)) is not None:
             return Cause(
                 "out of range",
@@ -98,6 +100,11 @@ def cause_of_error(op: str, arguments: Arguments) -> Cause | None:
                 f"Indices run from 0 to {size - 1} there. If they are labels, mask those that "
                 f"are to be ignored ({IGNORE_INDEX}) and replace them with 0 beforehand.",
             )
+    if op == "aten.expand":
+        return _beyond_positions(arguments["size"], arguments["self"])
+    if op in ("aten.add", "aten.add_") and torch.is_tensor(arguments["other"]):
+        left, right = arguments["self"], arguments["other"]
+        return _beyond_positions(left.shape, right) or _beyond_positions(right.shape, left)
     return None
 
 
@@ -124,12 +131,7 @@ def _outside_table(indices: torch.Tensor, size: int) -> Cause | None:
     if (index := _first_outside(indices, size)) is None:
         return None
     if _are_positions(indices, size):
-        return Cause(
-            "out of range",
-            f"position {int(indices.max()):,} is out of range",
-            f"The table of positions has {size:,} rows, so the sequence is too long for the "
-            "model. Truncate it.",
-        )
+        return _too_long(int(indices.max()), size)
     remedy = (
         "A value that marks padding or an ignored label has got into the inputs."
         if index < 0
@@ -138,6 +140,27 @@ def _outside_table(indices: torch.Tensor, size: int) -> Cause | None:
     )
     advice = f"The embedding has {size:,} rows, so ids run from 0 to {size - 1}. {remedy}"
     return Cause("out of range", f"token id {index} is out of range", advice)
+
+
+def _beyond_positions(shape: Sequence[int], table: torch.Tensor) -> Cause | None:
+    """`table[:, :length]` stops silently at the table's end, and then does not fit the batch."""
+    # Ids have a dimension of samples and one of positions. Embeddings have their features too.
+    ndim = 2 + table.is_floating_point()
+    sizes = (1,) * (ndim - table.ndim) + tuple(table.shape)
+    if len(shape) == len(sizes) == ndim and tuple(shape[2:]) == sizes[2:]:
+        for samples, positions in ((0, 1), (1, 0)):
+            if shape[samples] > sizes[samples] == 1 < sizes[positions] < shape[positions]:
+                return _too_long(shape[positions] - 1, sizes[positions])
+    return None
+
+
+def _too_long(position: int, size: int) -> Cause:
+    return Cause(
+        "out of range",
+        f"position {position:,} is out of range",
+        f"The table of positions has {size:,} rows, so the sequence is too long for the model. "
+        "Truncate it.",
+    )
 
 
 def _are_positions(indices: torch.Tensor, size: int) -> bool:
