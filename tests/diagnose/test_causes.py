@@ -237,6 +237,23 @@ def test_labels_that_the_loop_has_popped_are_not_sought_among_the_tokens(loss_fn
     assert "label 7 is out of range" in str(finding)
 
 
+@pytest.mark.parametrize("is_time_first", [False, True])
+def test_a_token_that_is_a_label_of_the_next_position(is_time_first):
+    def loss(model, tokens):
+        x, y = (it.T if is_time_first else it for it in (tokens[:, :-1], tokens[:, 1:]))
+        return functional.cross_entropy(model(x).flatten(0, 1), y.flatten())
+
+    tokens = torch.randint(3, (16, 7), generator=torch.Generator().manual_seed(0))
+    tokens[9, 2] = 3
+    (finding,) = left_by_an_error(tokens, loss, model=nn.Embedding(4, 3))
+    assert finding.samples == (9,)
+
+
+def test_a_first_label_is_refused_in_a_model_that_is_trained_in_evaluation_mode():
+    (finding,) = left_by_an_error(labelled({1: 7}), classified, model=nn.Linear(4, 3).eval())
+    assert finding.samples == (1,)
+
+
 def test_the_traceback_of_an_earlier_run_is_no_evidence():
     with pytest.raises(IndexError) as earlier:
         classified(nn.Linear(4, 3), labelled({1: 7})[:4])
@@ -257,13 +274,14 @@ def test_a_handler_gets_the_finding_though_the_loop_still_holds_its_batches():
     assert guard.findings == findings
 
 
+class Masked(nn.Linear):
+    def forward(self, x, labels):
+        return functional.cross_entropy(super().forward(x), labels)
+
+
 @pytest.mark.parametrize("loss_fn", [False, True])
 @pytest.mark.parametrize("batch_size", [1, 2])
 def test_a_random_mask_that_picks_nothing_is_no_samples_fault(batch_size, loss_fn):
-    class Masked(nn.Linear):
-        def forward(self, x, labels):
-            return functional.cross_entropy(super().forward(x), labels)
-
     def mask(samples):
         x, labels = default_collate(samples)
         return x, labels.where(torch.rand(len(x)) < 0.6, -100)
@@ -273,6 +291,29 @@ def test_a_random_mask_that_picks_nothing_is_no_samples_fault(batch_size, loss_f
     findings = protected(Masked(4, 3), loader, lambda model, it: model(*it), loss_fn=loss_fn)
     assert {it.verdict for it in findings} == {"rng"}
     assert str(findings[0]).count("every label is -100") == 1
+
+
+@pytest.mark.parametrize("is_in_loop", [False, True])
+def test_nor_is_one_that_the_dataset_or_the_loop_draws(is_in_loop):
+    def masked(x, labels):
+        return x, labels.where(torch.rand(labels.shape) < 0.6, -100)
+
+    class Masking(TensorDataset):
+        def __getitem__(self, index):
+            return masked(*super().__getitem__(index))
+
+    torch.manual_seed(0)
+    dataset = labelled({}, 40) if is_in_loop else Masking(*labelled({}, 40).tensors)
+    loss = (lambda model, it: model(*masked(*it))) if is_in_loop else lambda model, it: model(*it)
+    findings = protected(Masked(4, 3), DataLoader(dataset, 2), loss)
+    verdict = "inconclusive" if is_in_loop else "rng"
+    assert {(it.verdict, it.samples, it.positions) for it in findings} == {(verdict, (), ())}
+
+
+def test_samples_whose_labels_are_missing_in_the_dataset_are_named_by_the_models_loss():
+    loader = DataLoader(labelled({8: -100, 9: -100}), 2)
+    (finding,) = protected(Masked(4, 3), loader, lambda model, it: model(*it))
+    assert finding.samples == (8, 9)
 
 
 def test_another_error_is_not_put_down_to_integers_that_are_no_labels():

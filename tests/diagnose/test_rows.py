@@ -447,3 +447,27 @@ def test_a_nan_row_is_known_again_after_a_collate_that_sorts_and_adds_noise():
 
     (finding,) = protected(Net(), DataLoader(table(bad=[5]), 8, collate_fn=collate))
     assert finding.samples == (5,)
+
+
+def test_a_nan_that_the_loop_has_moved_to_another_row_names_no_innocent():
+    def loss(model, batch):
+        x = batch[0].clone()
+        x[:, 0] = x[:, 0].roll(1)
+        return functional.mse_loss(model(x), batch[1])
+
+    dataset = table()
+    dataset.tensors[0][13, 0] = NAN
+    (finding,) = protected(nn.Linear(4, 1), DataLoader(dataset, 8), loss)
+    assert (finding.samples, finding.positions) == ((), ((1, 6),))
+
+
+def test_nor_is_a_time_step_named_where_the_shifted_sequence_is_as_long_as_the_batch():
+    model, tokens = nn.Embedding(50, 1), torch.randperm(216).view(24, 9) % 49
+    tokens[13, 2] = 49
+
+    class Infinite(nn.Sequential):
+        def forward(self, tokens):
+            return super().forward(tokens).exp() / (tokens != 49).unsqueeze(-1)
+
+    (finding,) = protected(Infinite(model), DataLoader(tokens, 8), lambda m, it: m(it.T[:-1]).sum())
+    assert finding.samples == (13,)

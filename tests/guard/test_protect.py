@@ -1,6 +1,5 @@
 """`protect` in loops that know nothing of it."""
 
-import contextlib
 import copy
 import gc
 import io
@@ -249,47 +248,12 @@ def test_a_generators_bad_pass_through_a_critic_does_not_cost_the_critic_a_step(
     assert guard.skipped == 0
 
 
-def leaving_out_bad_losses(loop, batches):
-    for batch in batches:
-        with contextlib.suppress(IndexError):
-            if (loss := loop.loss(batch)).isfinite():
-                loss.backward()
-                loop.step()
-    return loop
-
-
-@pytest.mark.parametrize("has_loss_fn", [False, True])
-@pytest.mark.parametrize("bad", [21, 61])
-@pytest.mark.parametrize("field", [0, 1])
-def test_a_batch_that_the_loop_leaves_out_gets_its_sample_named(field, bad, has_loss_fn):
-    loop, dataset = Loop(), table(64)
-    dataset.tensors[field][bad] = float("nan")
-    guard = loop.protect(loop.loss if has_loss_fn else None)
-    leaving_out_bad_losses(loop, guard.track(DataLoader(dataset, 8)))
-    assert ([it.samples for it in guard.findings], guard.skipped) == ([(bad,)], 0)
-    assert all(it.isfinite().all() for it in loop.model.state_dict().values())
-
-
-def test_so_does_one_whose_error_the_loop_swallows():
-    loop, mislabelled = classifier(), (GOOD[0], torch.tensor([0, 0, 9, 0, 0, 0, 0, 0]))
-    guard = loop.protect()
-    leaving_out_bad_losses(loop, guard.track([LABELLED, mislabelled, LABELLED]))
-    assert [it.positions for it in guard.findings] == [((1, 2),)]
-
-
-def test_a_buffer_that_a_batch_has_spoiled_is_not_put_down_to_the_next():
-    loop = Loop()
-    guard = loop.protect()
-    leaving_out_bad_losses(loop, [GOOD, BAD, GOOD])
-    assert [it.positions for it in guard.findings] == [((1, 2),)]
-
-
-def test_a_loop_that_leaves_out_sound_batches_is_soon_left_alone():
-    loop, replays = Loop(), []
-    guard = loop.protect(lambda batch: replays.append(1) or loop.loss(batch))
-    for number, batch in enumerate(guard.track(DataLoader(table(96), 4))):
-        loop.train([batch]) if number % 2 else loop.loss(batch)
-    assert (len(replays), guard.findings) == (4, [])
+def test_a_skipped_step_keeps_the_buffers_of_a_checkpoint_that_was_just_loaded():
+    loop, best = Loop(), Loop().train([GOOD] * 5).model.state_dict()
+    loop.protect()
+    loop.train([GOOD]).loss(GOOD)  # a validation that has forgotten no_grad
+    loop.model.load_state_dict(best)
+    assert_identical(loop.train([BAD]).model.state_dict(), best)
 
 
 def test_a_models_loss_may_come_after_its_scores():

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from .._replay.batch_tree import nonfinite_rows
-from .._replay.failure import LOSS_ERROR, Failure, OutOfBudget, is_device_lost, is_environmental
+from .._replay.failure import Failure, OutOfBudget, is_device_lost, is_environmental
 from .._replay.reload import Refetcher
 from .._replay.replay import LossFn, Replayer, Unsafe
 from .._replay.state import Names
@@ -108,31 +108,21 @@ class BudgetedDiagnoser:
 
         return self._if_affordable(failure, load_again)
 
-    def investigate_left_out(self, failed: FailedBatch) -> DiagnosedFailure | None:
-        """For a pass that no backward pass has followed. None unless its loss is shown to be bad.
-
-        `failed` is that of a non-finite loss, though the loss may also have raised.
-        """
-        batch, deadline = failed.tracked_batch, _deadline()
+    def investigate_loss_error(
+        self, failed: FailedBatch, *, may_replay: bool
+    ) -> DiagnosedFailure | None:
+        """For a pass whose loss may have raised. None unless that is shown."""
+        batch, deadline, failure = failed.tracked_batch, _deadline(), None
         with contextlib.suppress(Exception):
-            if self._loss_fn and self._can_call_loss_fn(failed):
+            if may_replay and self._loss_fn and self._can_call_loss_fn(failed):
                 replayer = self._replayer(failed, deadline, self._loss_fn)
-                with contextlib.suppress(Unsafe):
-                    with replayer.session():
-                        failure = replayer.run(batch.batch, failed.context, backward=False).failure
-                    return self.investigate(replace(failed, failure=failure)) if failure else None
+                with contextlib.suppress(Unsafe), replayer.session():
+                    failure = replayer.run(batch.batch, failed.context, backward=False).failure
+                if failure and failure.kind == "error":
+                    return self.investigate(replace(failed, failure=failure))
             with _refetcher(batch, deadline) as refetcher:
-                labels = BatchEvidence(replace(failed, failure=LOSS_ERROR), refetcher)
-                if finding := labels.by_refused_labels():
-                    return DiagnosedFailure(finding)
-                with contextlib.suppress(Unsafe):
-                    if self._is_at_fault(failed, deadline):
-                        return self.investigate(failed)
-                if failed.good is None:
-                    return None
-                finding = BatchEvidence(failed, refetcher).by_spoilt_rows()
-                finding = finding or labels.by_unscored_labels()
-                return DiagnosedFailure(finding) if finding else None
+                finding = BatchEvidence(failed, refetcher).by_refused_labels()
+            return DiagnosedFailure(finding) if finding else None
         return None
 
     def investigate_lost_device(

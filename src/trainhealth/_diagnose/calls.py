@@ -27,8 +27,9 @@ class ModelCall:
         self.inputs: dict[Any, Any] = mapped({**dict(enumerate(args)), **kwargs}, _without_graph)
         self._versions = [(it, version(it)) for it in tensors(self.inputs).values()]
         self.is_training = module.training
-        #: Autograd numbers its nodes as it makes them. Those from this one on follow the call.
+        #: Autograd numbers its nodes as it makes them: the call's first, and the first after it.
         self.first_node: int = torch._C._autograd._get_sequence_nr()
+        self.next_node = self.first_node
         self.output_shapes: list[torch.Size] = []
         self._norms: dict[Path, torch.Tensor] = {}
         #: Small gradients wait here, since a healthy step never needs their norms.
@@ -36,6 +37,7 @@ class ModelCall:
 
     def watch(self, output: Any, on_backward: Callable[[], None] = lambda: None) -> None:
         """`on_backward` is called whenever a backward pass reaches one of the outputs."""
+        self.next_node = torch._C._autograd._get_sequence_nr()
         # A parameter would collect a hook at every step.
         outputs = {path: it for path, it in tensors(output).items() if it.grad_fn is not None}
         self.output_shapes = [it.shape for it in outputs.values()]

@@ -162,7 +162,7 @@ class Diagnoser:
         self._replays_left = replays
         self._is_model_alone = is_model_alone
         self._search: Search | None = None
-        self._cause: Cause | None = None
+        self.cause: Cause | None = None
         #: Of a spike: what a good batch gives, and the level above which a replay has failed.
         self._usual, self._bar = math.nan, math.inf
 
@@ -201,7 +201,7 @@ class Diagnoser:
             )
         module = outcome.failure.module if failed.failure.kind == "error" else failed.failure.module
         self.finding = traced(replace(outcome, failure=replace(failed.failure, module=module)))
-        self._cause = outcome.cause
+        self.cause = outcome.cause
         if finding := self._blame_weights(outcome):
             return finding
 
@@ -214,7 +214,7 @@ class Diagnoser:
             return finding
 
         trials = TrialBatches(failed.tracked_batch, failed.good, self._refetcher, self._fails)
-        is_empty = self._cause is not None and self._cause.name == "no labels"
+        is_empty = self.cause is not None and self.cause.name == "no labels"
         if is_empty and trials.passes_when_loaded_anew(lambda it: not self._fails(it)):
             return self._conclude("rng", UNLUCKY_MASK)
         search = self._search = trials.search()
@@ -223,7 +223,7 @@ class Diagnoser:
         if by_chance and not (search and self._raises_the_rate(search)):
             return self._blame_chance()
         if search and search.isolation.proofs:
-            if failed.divergence and not self._cause:
+            if failed.divergence and not self.cause:
                 return self._conclude("weights", failed.divergence)
             if self._is_commonplace(trials, search):
                 return self._conclude("model", _IN_COMPANY)
@@ -330,9 +330,9 @@ class Diagnoser:
         size, weight = largest(self._replayer.names)
         source = outcome.source if self._failed.failure.kind != "error" else None
         overflowed = source and source.kind != "nan" and not _has_pole(str(source.op))
-        if size > _LARGE or (passed and overflowed and weight and not self._cause):
+        if size > _LARGE or (passed and overflowed and weight and not self.cause):
             return self._conclude("weights", f"{fact} {weight} reaches {size:.3g}. {DIVERGED}")
-        if self._cause:
+        if self.cause:
             return self._conclude("model", fact)
         if self._failed.divergence:
             return self._conclude("weights", f"{fact} {self._failed.divergence}")

@@ -18,10 +18,21 @@ def kept_their_place(rows: Iterable[int], given: Any, loaded: Any, size: int) ->
     pairs = [pair for a in ours.values() for b in theirs.values() for pair in _comparable(a, b)]
     lists = list(product(sample_lists(given, size).values(), sample_lists(loaded, size).values()))
     return all(
-        any(_ranks_alike(*pair, row) for pair in pairs)
-        or any(_is_only_at(row, ours[row], theirs) for ours, theirs in lists)
+        not any(_took_bad_value(*pair, row) for pair in product(ours.values(), theirs.values()))
+        and (
+            any(_ranks_alike(*pair, row) for pair in pairs)
+            or any(_is_only_at(row, mine[row], others) for mine, others in lists)
+        )
         for row in rows
     )
+
+
+def _took_bad_value(ours: torch.Tensor, theirs: torch.Tensor, row: int) -> bool:
+    """From another row, as a swap of a few features or pixels does, which leaves the rest."""
+    if ours.shape != theirs.shape:
+        return False
+    made_bad = ~ours[row].isfinite().cpu() & theirs[row].isfinite().cpu()
+    return bool(made_bad.any() and (made_bad & ~theirs.isfinite().cpu()).any())
 
 
 def _is_only_at(row: int, sample: Any, samples: Sequence[Any]) -> bool:

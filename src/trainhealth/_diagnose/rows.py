@@ -67,7 +67,10 @@ _BY_GRADIENT = (
 )
 _BY_DATA = "The evidence is {} in {}, where the other rows have none. The loss was not replayed."
 _BY_ARGUMENTS = "The evidence is the labels that the loss refused, which no other row holds."
-_BY_SHAPE = "The evidence is the batch's labels, and the shape of the model's output."
+_BY_SHAPE = (
+    "The device is lost, so the evidence is the batch's labels and the shape of the model's output."
+)
+_LOOPS_LABELS = "The loop itself has masked the labels, perhaps at random, so no sample is named."
 _NO_CALL = (
     "No call of the model was seen, as when it is inside a compiled graph or only its parts are "
     "called. With a loss_fn and track(), the batch can be replayed."
@@ -89,14 +92,12 @@ class BatchEvidence:
     def diagnose(self, names: Names) -> Finding:
         """For a step in which no call of the model was seen, as inside a compiled graph."""
         finding = self.opening()
-        known = self.without_rows(finding, names) or self.by_spoilt_rows()
-        return known or with_remark(finding, _NO_CALL)
-
-    def by_spoilt_rows(self) -> Finding | None:
+        if known := self.without_rows(finding, names):
+            return known
         spoilt, kind = self.spoilt_rows(), self._failed.failure.kind
         if spoilt and self._failed.good and kind in ("loss", "gradient", "spike"):
-            return self.by_data(self.opening(), *next(iter(spoilt.items())))
-        return None
+            return self.by_data(finding, *next(iter(spoilt.items())))
+        return with_remark(finding, _NO_CALL)
 
     def opening(self) -> Finding:
         failure, good = self._failed.failure, self._failed.good
@@ -112,7 +113,7 @@ class BatchEvidence:
         return self._by_labels(refused_labels, _BY_ARGUMENTS)
 
     def by_unscored_labels(self) -> Finding | None:
-        """For a pass that went wrong out of sight: if a label is out of range."""
+        """If a label that is out of range explains why the device is lost."""
         ignored = self._failed.loss_settings.ignore_index
         return self._by_labels(partial(unscored_labels, ignored=ignored), _BY_SHAPE)
 
@@ -137,15 +138,31 @@ class BatchEvidence:
         return None
 
     def _empty(self, finding: Finding) -> Finding:
-        is_empty = partial(_has_no_labels, ignored=_ignored_label(self._failed))
-        if not (
-            self._failed.good and is_empty(self._tracked_batch.batch) and self._trials.can_load()
-        ):
+        if not (self._failed.good and self._trials.can_load()):
             return finding
-        if self._trials.passes_when_loaded_anew(lambda it: not is_empty(it)):
-            return replace(finding, verdict="rng", _reason=UNLUCKY_MASK)
+        if doubted := self.doubt_of_missing_labels(finding, _ignored_label(self._failed)):
+            return doubted
         reason = "The evidence is the batch's labels, which are the same when loaded again."
         return replace(finding, verdict="sample", samples=distinct(self._keys), _reason=reason)
+
+    def doubt_of_missing_labels(
+        self, finding: Finding, ignored: int, rows: Rows | None = None
+    ) -> Finding | None:
+        """The finding, unless these rows have no labels whenever they are loaded."""
+
+        def is_empty(batch: Any) -> bool:
+            if rows is None:
+                return _has_no_labels(batch, ignored)
+            size = self._tracked_batch.size
+            fields = with_rows(batch_first(batch, size), size).values()
+            return _has_no_labels([it[sorted(rows)] for it in fields], ignored)
+
+        finding = replace(finding, positions=(), descriptions=())
+        if not is_empty(self._tracked_batch.batch):
+            return replace(finding, verdict="inconclusive", _reason=_LOOPS_LABELS)
+        if self._trials.passes_when_loaded_anew(lambda it: not is_empty(it)):
+            return replace(finding, verdict="rng", _reason=UNLUCKY_MASK)
+        return None
 
     def spoilt_rows(self) -> dict[Path, Rows]:
         """By field, the few rows with NaN or Inf that is not meant, or in a spike extreme ones."""
@@ -262,7 +279,14 @@ class CallDiagnoser:
             return finding
         finding = with_remark(finding, _BY_REPLAY)
         rows = frozenset(row for _, row in finding.positions)
-        return self._naming(finding, rows) if rows and not self._from_batch else finding
+        if not rows or self._from_batch:
+            return finding
+        if (cause := diagnoser.cause) and cause.ignored is not None:
+            # Replays of the model cannot draw another mask.
+            some = rows if len(rows) < self._size and self._has_all_rows() else None
+            if doubted := self._evidence.doubt_of_missing_labels(finding, cause.ignored, some):
+                return doubted
+        return self._naming(finding, rows)
 
     def _diagnoser(self) -> Diagnoser:
         if not self._call.inputs_are_intact():
@@ -417,13 +441,15 @@ def _layout(call: ModelCall, tracked_batch: TrackedBatch) -> tuple[int, list[Pat
     """How many rows the model's input has, and which tensors have them in the second dimension."""
     size = tracked_batch.size
     loaded = list(with_rows(tracked_batch.batch, size).values())
+
+    def is_as_loaded(inputs: Any) -> bool:
+        return is_taken_from(inputs, loaded) or kept_their_place([0], inputs, loaded, size)
+
     if size and (rows := with_rows(call.inputs, size)):
         # A sequence may be as long as the batch is large.
         square = [path for path, it in rows.items() if it.shape[1:2] == (size,)]
-        is_moved = square and not is_taken_from(call.inputs, loaded)
-        return size, square if is_moved and is_taken_from(
-            swapped(call.inputs, square), loaded
-        ) else []
+        is_moved = square and not is_as_loaded(call.inputs)
+        return size, square if is_moved and is_as_loaded(swapped(call.inputs, square)) else []
     if size and any(map(tensors, sample_lists(call.inputs, size).values())):
         return size, []
     # A part of the batch may have as many features as the whole has rows.

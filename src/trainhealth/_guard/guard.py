@@ -135,7 +135,7 @@ class Guard:
     def findings(self) -> list[Finding]:
         """One for each failure that was investigated, oldest first."""
         if sys.exception():  # whose traceback may be keeping the loop from letting go of its pass
-            self._on_leave()
+            self._on_leave(is_over=False)
         self._catch_up()
         return list(self._protection.log.findings)
 
@@ -241,17 +241,19 @@ class Guard:
         self._monitor.begin_batch(self._registry.identify(batch))
         return buffers
 
-    def _on_leave(self) -> None:
+    def _on_leave(self, *, is_over: bool = True) -> None:
         """Nothing else tells of an error on a line of the loop's own, such as `loss.item()`."""
         step = self._monitor.step
         if not (step.batches or self._protection.is_pending):
             return
         if error := device_error(self._protection.model):
             self._monitor.note_error(error)
-        else:
-            self._protection.explain_left_out(step)
+        elif self._loop:
+            self._loop.left_out.note_leave(is_over=is_over)
 
     def _next(self, batches: Batches, loader: Any, describe: Describe | None) -> Any:
+        if self._loop:
+            self._loop.left_out.note_next()
         try:
             batch = next(batches)
         except StopIteration:

@@ -14,7 +14,7 @@ from .._diagnose.budget import BudgetedDiagnoser, DiagnosedFailure
 from .._diagnose.diagnose import FailedBatch
 from .._diagnose.finding import Finding, with_remark
 from .._diagnose.tracked_batch import TrackedBatch
-from .._replay.failure import BAD_LOSS, Failure
+from .._replay.failure import BAD_LOSS, LOSS_ERROR, Failure
 from .._replay.replay import LossFn
 from .._replay.state import ForwardContext
 from .findings import FindingLog
@@ -22,8 +22,6 @@ from .ranks import Ranks
 from .step import MicroBatch
 from .stepper import PROBE_SCALE, Stepper
 
-#: After this many sound ones in a row, a loop is taken to leave batches out for its own reasons.
-_MAX_FOUND_SOUND = 4
 _LEFT_OUT = "The loop made no backward pass for this batch."
 
 
@@ -47,7 +45,6 @@ class Investigator:
         #: With several optimizers, one batch may pass the turn of the first and fail the second's.
         self._good_before: MicroBatch | None = None
         self._first_loss: float | None = None
-        self._found_sound = 0
         #: Of the present run of failed steps: what was found at the first, and the last failure.
         self._onset: list[DiagnosedFailure] = []
         self._failed: tuple[FailedBatch, int] | None = None
@@ -134,34 +131,27 @@ class Investigator:
         diagnosis = self._diagnoser.investigate(failed, error)
         error.add_note(str(self._file(diagnosis, failed.tracked_batch, batch.context, number)))
 
-    def explain_left_out(self, batches: list[MicroBatch], number: int) -> bool:
-        """Take out of a step's `batches` those that the loop has dropped for a bad loss.
+    def explain_loss_error(self, batch: MicroBatch, number: int, *, may_replay: bool) -> bool:
+        """Returns whether the loop's own loss is shown to have raised for this batch."""
+        failed = self.failed_batch(LOSS_ERROR, batch)
+        if diagnosis := self._diagnoser.investigate_loss_error(failed, may_replay=may_replay):
+            self._file(diagnosis, failed.tracked_batch, batch.context, number)
+        return diagnosis is not None
 
-        It may have gone on to the next batch, or have been left by the loss's error.
-        """
-        used = {id(it.tracked_batch.origin) for it in batches if it.is_used}
-        explained: set[int] = set()
-        for batch in batches:
-            origin = id(batch.tracked_batch.origin)
-            is_tracked = batch.tracked_batch.loader is not None and origin not in used | explained
-            if not (is_tracked and self._is_of_training(batch)):
-                continue
-            if self._found_sound >= _MAX_FOUND_SOUND or not self.budget.can_pay():
-                break
-            failed = self.failed_batch(BAD_LOSS, batch)
-            diagnosis = self._diagnoser.investigate_left_out(failed)
-            self._found_sound = 0 if diagnosis else self._found_sound + 1
-            if diagnosis:
-                diagnosis = diagnosis._replace(finding=with_remark(diagnosis.finding, _LEFT_OUT))
-                self._file(diagnosis, failed.tracked_batch, batch.context, number)
-                explained.add(origin)
-        batches[:] = [it for it in batches if id(it.tracked_batch.origin) not in explained]
-        return bool(explained)
+    def explain_left_out(self, batch: MicroBatch, number: int) -> bool:
+        """For a loss that is not finite. Returns whether it counts towards a stop."""
+        failed = self.failed_batch(BAD_LOSS, batch)
+        diagnosis = self._diagnoser.investigate(failed)
+        diagnosis = diagnosis._replace(finding=with_remark(diagnosis.finding, _LEFT_OUT))
+        finding = self._file(diagnosis, failed.tracked_batch, batch.context, number)
+        if is_fatal := not self.is_empty(batch):
+            self._onset = self._onset or [diagnosis._replace(finding=finding)]
+        return is_fatal
 
-    def _is_of_training(self, batch: MicroBatch) -> bool:
+    def is_of_training(self, batch: MicroBatch) -> bool:
         """Not of an evaluation. Some models are trained in evaluation mode."""
         call, usual = batch.call, self._good.call if self._good else None
-        return call is not None and (usual is None or call.is_training == usual.is_training)
+        return call is not None and call.is_training == (usual is None or usual.is_training)
 
     def explain_lost_device(
         self, error: Exception, batches: Sequence[MicroBatch], number: int

@@ -24,7 +24,8 @@ from .._values.transfer import PendingValue
 from .._watch.watchdog import core_of
 from .._writer.writer import SummaryWriter, link_of
 from .buffers import SavedBuffers
-from .hooks import ForwardHooks, backward_loss
+from .hooks import ForwardHooks, backward_loss, hidden_from_copies
+from .left_out import LeftOutBatches
 from .monitor import StepMonitor
 from .protection import Protection
 from .step import MicroBatch, Step, unseen_batch
@@ -84,6 +85,7 @@ class LoopObserver:
         self._apart: set[Optimizer] = set()
         self._warned_of_ranks = False
         self._loss_reader = LossReader()
+        self.left_out = LeftOutBatches(monitor, protection)
         self._forward_hooks = ForwardHooks(
             protection.model, monitor, self._begin_batch, self._on_backward
         )
@@ -99,6 +101,9 @@ class LoopObserver:
             for optimizer in protection.stepper.optimizers
             for parameter in _first_and_last_trained(optimizer)
         ]
+        if not isinstance(protection.model, torch.jit.ScriptModule):  # which takes no hooks
+            handle = protection.model.register_load_state_dict_post_hook(self._on_load)
+            self._handles.append(hidden_from_copies([handle]))
         if writer is not None and link_of(writer).watchdog is not monitor.watchdog:
             self._handles.append(link_of(writer).scalar_hooks.register(self._on_scalar))
 
@@ -115,6 +120,12 @@ class LoopObserver:
             *self._delivered[1 - _MAX_DELIVERED :],
             _Delivery(batch, context, fields),
         ]
+
+    def _on_load(self, *_: object) -> None:
+        """A skipped step must not bring back the buffers from before a checkpoint was loaded."""
+        step, save = self._monitor.step, self._protection.buffers.save
+        step.buffers = step.buffers and save()
+        self._spare_buffers = self._spare_buffers and save()
 
     def _begin_batch(self, call: ModelCall) -> MicroBatch:
         ranks = self._protection.ranks
@@ -147,13 +158,14 @@ class LoopObserver:
         if is_training and batch and len(step.batches) > 1 and not self._has_gradients():
             # The loop has thrown the gradients of the earlier batches away.
             step.batches = [it for it in step.batches if it is batch or not it.is_term]
-        if is_training:
-            self._zeroed.clear()
         if batch:
             batch.is_used = True
-        elif not is_training or any(it.is_used and not it.is_term for it in step.batches):
-            return  # which `Guard.loss` has recorded
-        else:
+        if is_training:
+            self._zeroed.clear()
+            self.left_out.note_backward()
+        if not batch:
+            if not is_training or any(it.is_used and not it.is_term for it in step.batches):
+                return  # which `Guard.loss` has recorded
             batch = unseen_batch()
             if self._delivered:
                 tracked, context = self._delivered[-1].whole(), self._delivered[-1].context

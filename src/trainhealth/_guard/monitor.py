@@ -254,6 +254,17 @@ class StepMonitor:
         if protection and isinstance(error, Exception) and is_device_lost(error):
             protection.explain_lost_device(error, self.step, self.batch)
 
+    def note_left_out(self, in_a_row: int) -> None:
+        """Bad batches that the loop passes over by itself make no steps, but must stop it too.
+
+        Not under several ranks, of which the others know nothing of them.
+        """
+        if self._run and self.watchdog is not None and in_a_row:
+            patience = self._core.settings.patience
+            if not (in_a_row % patience or self._core.sync or self._protection.ranks.group):
+                for _ in range(patience):
+                    self.watchdog.update(math.nan, self.step.number, self.tag)
+
     def before_update(
         self, optimizers: Sequence[Optimizer] | None = None, *, may_defer: bool = True
     ) -> None:

@@ -102,8 +102,6 @@ class Protection:
     ) -> None:
         """Collective. Give `step` its outcome, and undo its forward passes if it is skipped."""
         batches = [it for it in step.batches if it.is_used]
-        if len(batches) < len(step.batches):
-            self.explain_left_out(step)
         step.optimizers.update(optimizers)
         if not step.is_skipped:  # several optimizers skip together
             # The limits stay a step behind while the device decides: nothing waits for them.
@@ -112,11 +110,6 @@ class Protection:
                 _Check(step, batches, step.batches, optimizers, limits), sums_losses, may_defer
             )
         step.batches = []
-
-    def explain_left_out(self, step: Step) -> None:
-        """A loop that drops a bad batch by itself keeps its NaN in the buffers."""
-        if self.investigator.explain_left_out(step.batches, step.number) and step.buffers:
-            step.buffers.restore()
 
     def _check(self, check: _Check, sums_losses: bool, may_defer: bool) -> None:
         step, device = check.step, self.stepper.device

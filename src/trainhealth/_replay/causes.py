@@ -27,6 +27,8 @@ class Cause:
     fact: str
     #: Why that fails and what to do. It is the same for all samples, so a scan groups by it.
     advice: str
+    #: For "no labels": the one that stands in their place.
+    ignored: int | None = None
 
 
 def arguments_of(func: Any, args: Any, kwargs: Arguments) -> Arguments:
@@ -43,6 +45,7 @@ def no_labels(ignore_index: int = IGNORE_INDEX) -> Cause:
         "The loss ignores that label, so it is a mean over nothing, and the step is empty. This "
         "does the model no harm. If it is frequent, check that truncation does not cut off the "
         "labelled part and that the masking leaves some, or filter such samples out.",
+        ignore_index,
     )
 
 

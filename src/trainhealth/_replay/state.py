@@ -150,7 +150,8 @@ def walk(model: nn.Module) -> list[nn.Module]:
     """`model.modules()` in a tenth of the time. A shared module comes up more than once."""
     modules = [model]
     for module in modules:
-        modules.extend(child for child in module._modules.values() if child is not None)
+        if children := module._modules.items():
+            modules += [child for _, child in children if child is not None]
     return modules
 
 
