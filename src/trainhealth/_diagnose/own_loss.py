@@ -1,7 +1,8 @@
 """What can be known of a loss that the loop computes itself, with no `loss_fn` to replay.
 
 Its graph holds its settings, and the traceback of its error holds its arguments. A lost device
-leaves neither, but the shape of the model's output still tells how many classes there are.
+leaves neither, but the shape of the model's output still tells how many classes there are. A loss
+that gets no backward pass is seen by no hook, and is looked up among the loop's live objects.
 """
 
 import contextlib
@@ -131,7 +132,7 @@ def send_back(loss: torch.Tensor, call: ModelCall) -> None:
 
 def is_raising() -> bool:
     """Whether an exception is passing through one of the callers, or is being handled there."""
-    callers = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
+    callers = {frame for frame, _ in traceback.walk_stack(sys._getframe(1))}
     return not callers.isdisjoint(_frames_of_tracebacks())
 
 
