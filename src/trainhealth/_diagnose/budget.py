@@ -23,6 +23,7 @@ from .._watch.distributed import timeout_of
 from .diagnose import OUT_OF_BUDGET, Diagnoser, FailedBatch, extremes, opening, without_replay
 from .finding import Finding, with_remark
 from .lost_device import diagnose_on_cpu, lost
+from .own_loss import is_raising
 from .rows import BatchEvidence, CallDiagnoser, looks_empty
 from .tracked_batch import TrackedBatch
 from .trial_batches import investigate_loading
@@ -114,7 +115,7 @@ class BudgetedDiagnoser:
         """For a pass whose loss may have raised. None unless that is shown."""
         batch, deadline, failure = failed.tracked_batch, _deadline(), None
         with contextlib.suppress(Exception):
-            if may_replay and self._loss_fn and self._can_call_loss_fn(failed):
+            if may_replay and self._loss_fn and self._can_call_loss_fn(failed) and is_raising():
                 replayer = self._replayer(failed, deadline, self._loss_fn)
                 with contextlib.suppress(Unsafe), replayer.session():
                     failure = replayer.run(batch.batch, failed.context, backward=False).failure

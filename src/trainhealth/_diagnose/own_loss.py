@@ -63,11 +63,11 @@ class LossReader:
     def read(self, loss: torch.Tensor) -> LossSettings:
         self._passes += 1
         if self._passes <= _FIRST_PASSES or self.settings.ctc_lengths:
-            self.settings = _settings_of(loss)
+            self.settings = read_settings(loss)
         return self.settings
 
 
-def _settings_of(loss: torch.Tensor) -> LossSettings:
+def read_settings(loss: torch.Tensor) -> LossSettings:
     settings = LossSettings()
     nodes: deque[Any] = deque(filter(None, [loss.grad_fn]))
     for _ in range(_NODES):
@@ -91,28 +91,28 @@ class LossFinder:
         self._searches_all = True
 
     def last_after(self, call: ModelCall) -> torch.Tensor | None:
-        """The last number with a gradient that was made since `call` began."""
-        loss = _last_number(gc.get_objects(0) + gc.get_objects(1), call)
+        """The last scalar with a gradient that was made since `call` began."""
+        loss = _last_scalar(gc.get_objects(0) + gc.get_objects(1), call)
         if loss is None and self._searches_all:
-            loss = _last_number(gc.get_objects(), call)
+            loss = _last_scalar(gc.get_objects(), call)
             self._searches_all = loss is not None
         return loss
 
 
-def _last_number(objects: list[Any], call: ModelCall) -> torch.Tensor | None:
-    numbers = (it for it in objects if type(it) is torch.Tensor and not it.ndim)
-    recent = (it for it in numbers if _node_number(it) >= call.first_node)
-    return max(recent, key=_node_number, default=None)
+def _last_scalar(objects: list[Any], call: ModelCall) -> torch.Tensor | None:
+    scalars = (it for it in objects if type(it) is torch.Tensor and not it.ndim)
+    recent = (it for it in scalars if _sequence_nr_of(it) >= call.first_node)
+    return max(recent, key=_sequence_nr_of, default=None)
 
 
-def _node_number(tensor: torch.Tensor) -> int:
+def _sequence_nr_of(tensor: torch.Tensor) -> int:
     with contextlib.suppress(RuntimeError):  # as for a view whose base has been changed
         if (node := tensor.grad_fn) is not None:
             return int(node._sequence_nr())
     return -1
 
 
-def send_back(loss: torch.Tensor, call: ModelCall) -> None:
+def backward_to_outputs(loss: torch.Tensor, call: ModelCall) -> None:
     """Give `call` the gradients of its outputs, by a backward pass that goes no further."""
     if dist.is_available() and dist.is_initialized():  # the loss may hold a collective
         return
@@ -150,7 +150,7 @@ class BadLabels(NamedTuple):
 def refused_labels(batch: Any, size: int, good: Any, call: ModelCall) -> BadLabels | None:
     """While an error of torch's loss is on its way out of the loop: the labels it is about."""
     for given in (it.f_locals for it in _frames_of_tracebacks() if it.f_code in _CLASS_LOSSES):
-        is_recent = _node_number(given["input"]) >= call.first_node  # a notebook keeps old ones
+        is_recent = _sequence_nr_of(given["input"]) >= call.first_node  # a notebook keeps old ones
         if is_recent and (found := _refused_by(given, batch, size, good, call)):
             return found
     return None

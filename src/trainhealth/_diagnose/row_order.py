@@ -18,7 +18,10 @@ def kept_their_place(rows: Iterable[int], given: Any, loaded: Any, size: int) ->
     pairs = [pair for a in ours.values() for b in theirs.values() for pair in _comparable(a, b)]
     lists = list(product(sample_lists(given, size).values(), sample_lists(loaded, size).values()))
     return all(
-        not any(_took_bad_value(*pair, row) for pair in product(ours.values(), theirs.values()))
+        not any(
+            _got_nonfinite_from_other_row(*pair, row)
+            for pair in product(ours.values(), theirs.values())
+        )
         and (
             any(_ranks_alike(*pair, row) for pair in pairs)
             or any(_is_only_at(row, mine[row], others) for mine, others in lists)
@@ -27,8 +30,8 @@ def kept_their_place(rows: Iterable[int], given: Any, loaded: Any, size: int) ->
     )
 
 
-def _took_bad_value(ours: torch.Tensor, theirs: torch.Tensor, row: int) -> bool:
-    """From another row, as a swap of a few features or pixels does, which leaves the rest."""
+def _got_nonfinite_from_other_row(ours: torch.Tensor, theirs: torch.Tensor, row: int) -> bool:
+    """As by a swap of a few features or pixels, which leaves the rest in place."""
     if ours.shape != theirs.shape:
         return False
     made_bad = ~ours[row].isfinite().cpu() & theirs[row].isfinite().cpu()

@@ -140,15 +140,15 @@ class BatchEvidence:
     def _empty(self, finding: Finding) -> Finding:
         if not (self._failed.good and self._trials.can_load()):
             return finding
-        if doubted := self.doubt_of_missing_labels(finding, _ignored_label(self._failed)):
-            return doubted
+        if masked := self.blame_masking(finding, _ignored_label(self._failed)):
+            return masked
         reason = "The evidence is the batch's labels, which are the same when loaded again."
         return replace(finding, verdict="sample", samples=distinct(self._keys), _reason=reason)
 
-    def doubt_of_missing_labels(
+    def blame_masking(
         self, finding: Finding, ignored: int, rows: Rows | None = None
     ) -> Finding | None:
-        """The finding, unless these rows have no labels whenever they are loaded."""
+        """A finding that names nobody, or None if these rows never have labels when loaded."""
 
         def is_empty(batch: Any) -> bool:
             if rows is None:
@@ -284,8 +284,8 @@ class CallDiagnoser:
         if (cause := diagnoser.cause) and cause.ignored is not None:
             # Replays of the model cannot draw another mask.
             some = rows if len(rows) < self._size and self._has_all_rows() else None
-            if doubted := self._evidence.doubt_of_missing_labels(finding, cause.ignored, some):
-                return doubted
+            if masked := self._evidence.blame_masking(finding, cause.ignored, some):
+                return masked
         return self._naming(finding, rows)
 
     def _diagnoser(self) -> Diagnoser:

@@ -131,9 +131,9 @@ class Investigator:
         diagnosis = self._diagnoser.investigate(failed, error)
         error.add_note(str(self._file(diagnosis, failed.tracked_batch, batch.context, number)))
 
-    def explain_loss_error(self, batch: MicroBatch, number: int, *, may_replay: bool) -> bool:
+    def explain_loss_error(self, batch: MicroBatch, number: int) -> bool:
         """Returns whether the loop's own loss is shown to have raised for this batch."""
-        failed = self.failed_batch(LOSS_ERROR, batch)
+        failed, may_replay = self.failed_batch(LOSS_ERROR, batch), self.is_of_training(batch)
         if diagnosis := self._diagnoser.investigate_loss_error(failed, may_replay=may_replay):
             self._file(diagnosis, failed.tracked_batch, batch.context, number)
         return diagnosis is not None

@@ -6,7 +6,7 @@ have a reason of its own, so nothing is replayed or put back unless a bad loss o
 
 import math
 
-from .._diagnose.own_loss import LossFinder, LossReader, is_raising, send_back
+from .._diagnose.own_loss import LossFinder, backward_to_outputs, read_settings
 from .._replay.replay import one_number
 from .monitor import StepMonitor
 from .protection import Protection
@@ -23,34 +23,32 @@ class LeftOutBatches:
         self._examined: MicroBatch | None = None
         self._is_trained_on = False
         #: Whether the loop fetches a batch ahead of the last one's backward pass.
-        self._reads_ahead = False
+        self._prefetches = False
         self._in_a_row = 0
 
     def note_backward(self) -> None:
         self._is_trained_on, self._in_a_row = True, 0
-        self._reads_ahead |= self._examined is not None and self._examined.is_used
+        self._prefetches |= self._examined is not None and self._examined.is_used
         self._examined = None
 
     def note_next(self) -> None:
         """The loop asks for another batch. Raises the verdict on bad ones in a row."""
-        if not (self._is_trained_on or self._reads_ahead) and (batch := self._pending()):
+        if not (self._is_trained_on or self._prefetches) and (batch := self._unexamined()):
             self._in_a_row = self._in_a_row + 1 if self._explain_loss(batch) else 0
             self._monitor.note_left_out(self._in_a_row)
         self._is_trained_on = False
 
     def note_leave(self, *, is_over: bool) -> None:
         """Unless the loop `is_over`, a handler is asking, and the step may yet go on."""
-        if not (batch := self._pending()):
+        if not (batch := self._unexamined()):
             return
-        investigator, number = self._investigator, self._monitor.step.number
-        may_replay = investigator.is_of_training(batch) and is_raising()
-        if investigator.explain_loss_error(batch, number, may_replay=may_replay):
+        if self._investigator.explain_loss_error(batch, self._monitor.step.number):
             self._examined = batch
-            self._undo()
+            self._restore_buffers()
         elif is_over:
             self._explain_loss(batch)
 
-    def _pending(self) -> MicroBatch | None:
+    def _unexamined(self) -> MicroBatch | None:
         batches = self._monitor.step.batches
         if not batches or (batch := batches[-1]).is_used or batch is self._examined:
             return None
@@ -60,19 +58,19 @@ class LeftOutBatches:
         """Returns whether it counts towards a stop."""
         if not (batch.call and self._investigator.is_of_training(batch)):
             return False
-        self._examined, loss = None, self._losses.last_after(batch.call)
+        loss = self._losses.last_after(batch.call)
         value = batch.loss if loss is None else one_number(loss)
         is_fatal = False
         if value is not None and not math.isfinite(value):
             if loss is not None:
-                batch.loss, batch.loss_settings = value, LossReader().read(loss)
-                send_back(loss, batch.call)
+                batch.loss, batch.loss_settings = value, read_settings(loss)
+                backward_to_outputs(loss, batch.call)
                 batch.is_used = False  # which the hooks on the outputs have just set
-            self._undo()
+            self._restore_buffers()
             is_fatal = self._investigator.explain_left_out(batch, self._monitor.step.number)
         self._examined = batch
         return is_fatal
 
-    def _undo(self) -> None:
+    def _restore_buffers(self) -> None:
         if buffers := self._monitor.step.buffers:
             buffers.restore()

@@ -45,8 +45,8 @@ class _Delivery(NamedTuple):
     #: Of a mapping, as the loader gave it.
     fields: dict[Any, Any]
 
-    def whole(self) -> TrackedBatch:
-        """With what has been taken out since: `batch.pop("labels")` is common."""
+    def with_popped_fields(self) -> TrackedBatch:
+        """`batch.pop("labels")` is common."""
         batch = self.tracked_batch.batch
         if not self.fields or self.fields.keys() <= batch.keys():
             return self.tracked_batch
@@ -137,7 +137,7 @@ class LoopObserver:
         delivery = next(deliveries, None)
         context = delivery.context if delivery else None
         if delivery and (context or tracked is delivery.tracked_batch):
-            tracked = delivery.whole()
+            tracked = delivery.with_popped_fields()
         earlier = tuple(it.tracked_batch for it in reversed(self._delivered[:-1]))
         batch = self._monitor.begin_batch(
             replace(tracked, earlier=earlier), can_replay=bool(context)
@@ -168,7 +168,8 @@ class LoopObserver:
                 return  # which `Guard.loss` has recorded
             batch = unseen_batch()
             if self._delivered:
-                tracked, context = self._delivered[-1].whole(), self._delivered[-1].context
+                delivery = self._delivered[-1]
+                tracked, context = delivery.with_popped_fields(), delivery.context
                 batch = MicroBatch(tracked, context or batch.context, can_replay=bool(context))
             step.add_batch(batch)
         if loss is not None:

@@ -54,7 +54,7 @@ class _Check:
     step: Step
     batches: list[MicroBatch]
     #: With those that no backward pass has reached, which change buffers all the same.
-    passes: list[MicroBatch]
+    all_batches: list[MicroBatch]
     optimizers: Sequence[Optimizer]
     limits: list[float]
 
@@ -328,10 +328,10 @@ class Protection:
             name = f"{quoted(joined(module, slots[0].key))}{others}"
             message = f"{name}, though loss and gradient were finite. The buffers were put back."
             failure = replace(BAD_BUFFER, message=message, module=module)
-            if len(check.passes) > 1:
-                failed = self.investigator.first_at_fault(failure, check.passes)
+            if len(check.all_batches) > 1:
+                failed = self.investigator.first_at_fault(failure, check.all_batches)
             failed = failed or self.investigator.failed_batch(failure, _last(check.batches))
-        self.investigator.investigate_together(check.step.number, failed, check.passes)
+        self.investigator.investigate_together(check.step.number, failed, check.all_batches)
 
     def state_dict(self) -> dict[str, Any]:
         return {"skipped": self.skipped, "spikes": self.spikes.state_dict()}

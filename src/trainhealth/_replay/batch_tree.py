@@ -27,7 +27,7 @@ def children(node: Any) -> dict[Any, Any] | None:
         return None
     if isinstance(node, dict | UserDict):
         return dict(node)
-    if _is_graph(node):
+    if _is_pyg_data(node):
         return dict(node.items())
     if isinstance(node, list | tuple):
         is_flat = len(node) > _SHORT_LIST and all(isinstance(node[i], _SCALARS) for i in (0, -1))
@@ -39,7 +39,7 @@ def children(node: Any) -> dict[Any, Any] | None:
     return dict(attributes) if holds_arrays and not callable(node) else None
 
 
-def _is_graph(node: Any) -> bool:
+def _is_pyg_data(node: Any) -> bool:
     """PyTorch Geometric's, which works as a mapping. Nobody can hold one without importing it."""
     module = sys.modules.get("torch_geometric.data")
     return isinstance(node, getattr(module, "Data", ()))
@@ -51,7 +51,7 @@ def with_children(node: Any, parts: dict[Any, Any]) -> Any:
         return getattr(type(node), "_make", type(node))(list(parts.values()))
     twin = copy.copy(node)
     for key, part in parts.items():
-        if isinstance(twin, dict | UserDict) or _is_graph(twin):
+        if isinstance(twin, dict | UserDict) or _is_pyg_data(twin):
             twin[key] = part
         else:
             object.__setattr__(twin, key, part)  # a dataclass may be frozen

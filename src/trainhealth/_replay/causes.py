@@ -95,7 +95,7 @@ def cause_of_error(op: str, arguments: Arguments) -> Cause | None:
         source = arguments["self"]
         size = source.shape[arguments["dim"]] if source.ndim else 1
         if _are_positions(arguments["index"], size):
-            return _too_long(int(arguments["index"].max()), size)
+            return _position_out_of_range(int(arguments["index"].max()), size)
         if (index := _first_outside(arguments["index"], size)) is not None:
             return Cause(
                 "out of range",
@@ -134,7 +134,7 @@ def _outside_table(indices: torch.Tensor, size: int) -> Cause | None:
     if (index := _first_outside(indices, size)) is None:
         return None
     if _are_positions(indices, size):
-        return _too_long(int(indices.max()), size)
+        return _position_out_of_range(int(indices.max()), size)
     remedy = (
         "A value that marks padding or an ignored label has got into the inputs."
         if index < 0
@@ -153,11 +153,11 @@ def _beyond_positions(shape: Sequence[int], table: torch.Tensor) -> Cause | None
     if len(shape) == len(sizes) == ndim and tuple(shape[2:]) == sizes[2:]:
         for samples, positions in ((0, 1), (1, 0)):
             if shape[samples] > sizes[samples] == 1 < sizes[positions] < shape[positions]:
-                return _too_long(shape[positions] - 1, sizes[positions])
+                return _position_out_of_range(shape[positions] - 1, sizes[positions])
     return None
 
 
-def _too_long(position: int, size: int) -> Cause:
+def _position_out_of_range(position: int, size: int) -> Cause:
     return Cause(
         "out of range",
         f"position {position:,} is out of range",
