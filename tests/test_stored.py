@@ -48,8 +48,9 @@ def test_a_webhook():
     assert repr(webhook) == "Webhook(<secret>, format='slack')"
 
 
-def test_a_watchdog(logged):
-    assert_stops_at_the_third(load("watchdog"), "loss", 32)
+@pytest.mark.parametrize("generation", [1, 2])
+def test_a_watchdog(logged, generation):
+    assert_stops_at_the_third(load("watchdog", generation), "loss", 32)
     assert any("Run 'runs/a'" in line for line in logged())
 
 
@@ -59,8 +60,9 @@ def test_a_watchdog_whose_sink_is_a_writer():
     assert_stops_at_the_third(watchdog, "loss", 2)
 
 
-def test_a_finding():
-    finding = load("finding")
+@pytest.mark.parametrize("generation", [1, 2])
+def test_a_finding(generation):
+    finding = load("finding", generation)
     assert (finding.verdict, finding.samples, finding.batch) == ("sample", (17,), (4, 17))
     assert (finding.module, finding.op, finding.positions) == ("encoder.0", "aten.log", ((2, 1),))
     assert str(finding).splitlines() == [
@@ -92,6 +94,20 @@ def test_a_writer():
     files = fsspec.filesystem("memory")
     assert files.glob("/runs/a/*tfevents*.x")
     assert files.read_text("/runs/a/projector_config.pbtxt").count("tensor_name") == 2
+
+
+@pytest.mark.parametrize("name", ["writer", "writer-subclass"])
+def test_a_writer_of_the_second_release(name):
+    with load(name, 2) as writer:
+        assert writer.history("loss")[:2] == [(0, 2.0), (1, 1.5)]
+        with pytest.raises(NonFiniteLossError, match="3 steps in a row"):
+            writer.add_scalar("loss", math.nan, 4)
+        assert writer.counts()["loss"] == Counts(total=5, nan=3, first_step=2, last_step=4)
+
+
+def test_rollbacks_settings_and_the_logger_of_the_second_release():
+    assert load("rollback", 2) == trainhealth.Rollback(every=7, attempts=2, lr_factor=0.25)
+    assert load("lightning-logger", 2).experiment.counts()["train_loss"].nan == 1
 
 
 def test_the_lightning_callback_and_logger(tmp_path):
