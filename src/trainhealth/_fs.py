@@ -8,9 +8,13 @@ import re
 import stat
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, BinaryIO, TypeAlias
 
 StrPath: TypeAlias = str | os.PathLike[str]
+
+#: The mode of files that hold training data or weights.
+OWNER_ONLY = 0o600
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
 # These show an object only once its upload is complete, and have no directories to create.
@@ -35,19 +39,20 @@ def remote_filesystem(url: StrPath) -> tuple[Any, str]:
     return filesystem, path
 
 
-def replacing(path: StrPath) -> contextlib.AbstractContextManager[BinaryIO]:
+def replacing(path: StrPath, max_mode: int = 0o7777) -> contextlib.AbstractContextManager[BinaryIO]:
     """Yield a binary file that takes the place of `path`, a local path or an fsspec URL.
 
     When the block ends, the new content is on stable storage. If it raises, the old file is
     untouched and nothing is left beside it. Missing directories are created, a symbolic link is
-    followed, and the old file's permissions are kept.
+    followed, and the old file's permissions are kept. A local file never has a permission that
+    `max_mode` lacks, not even while it is written.
     """
     local = local_path(path)
-    return _replacing_remote(path) if local is None else _replacing_local(local)
+    return _replacing_remote(path) if local is None else _replacing_local(local, max_mode)
 
 
 @contextlib.contextmanager
-def _replacing_local(path: str) -> Iterator[BinaryIO]:
+def _replacing_local(path: str, max_mode: int) -> Iterator[BinaryIO]:
     try:
         old = os.stat(path)
     except FileNotFoundError:
@@ -63,9 +68,9 @@ def _replacing_local(path: str) -> Iterator[BinaryIO]:
     _make_directory(directory)
     draft = os.path.join(directory, _draft_name())
     try:
-        with open(draft, "xb") as file:
+        with open(draft, "xb", opener=partial(os.open, mode=0o666 & max_mode)) as file:
             if old:
-                _inherit_access(draft, old)
+                _inherit_access(draft, old, max_mode)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -100,14 +105,14 @@ def _draft_name() -> str:
     return f".trainhealth-{os.urandom(8).hex()}.tmp"
 
 
-def _inherit_access(path: str, old: os.stat_result) -> None:
+def _inherit_access(path: str, old: os.stat_result, max_mode: int) -> None:
     """Copy owner and mode, as far as this user and this file system are allowed to."""
     if hasattr(os, "chown"):
         with contextlib.suppress(OSError):
             os.chown(path, -1, old.st_gid)
             os.chown(path, old.st_uid, -1)
     with contextlib.suppress(OSError):
-        os.chmod(path, stat.S_IMODE(old.st_mode))
+        os.chmod(path, old.st_mode & max_mode)
 
 
 def _make_directory(directory: str) -> None:

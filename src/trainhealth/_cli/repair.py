@@ -6,11 +6,13 @@ whole or not at all.
 
 import io
 import os
+import stat
 from collections import Counter
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .._analysis.series import Progress
-from .._fs import local_path, replacing
+from .._fs import OWNER_ONLY, local_path, replacing
 from .._logs.files import JSON_SUFFIXES, File, InputError, explain, files_at
 from .._logs.json_logs import (
     document_text,
@@ -50,7 +52,7 @@ def repair(path: str, output: str, *, force: bool) -> int:
         try:
             with progress_bar(file.size, "Repairing") as progress:
                 run_totals = totals.setdefault(os.path.dirname(file.path), Counter())
-                changes = _repair_file(file, target, run_totals, progress)
+                changes = _repair_file(file, target, _mode(file, path), run_totals, progress)
         except (InputError, OSError) as error:
             failures.append(f"{getattr(error, 'filename', None) or file.path}: {explain(error)}")
         else:
@@ -104,11 +106,26 @@ def _identity(path: str) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _repair_file(file: File, target: str, totals: "Totals", progress: Progress) -> list[str]:
+def _mode(file: File, root: str) -> int:
+    """The permissions of a copy: nobody may read it who could not read the file under `root`."""
+    source, top = local_path(file.path), local_path(root)
+    if not (source and top and os.path.isfile(source)):  # a remote file, or a pipe
+        return OWNER_ONLY
+    mode = os.stat(source).st_mode & 0o666 | OWNER_ONLY
+    for folder in Path(source).parents:
+        for may_enter, rights in ((stat.S_IXGRP, stat.S_IRWXG), (stat.S_IXOTH, stat.S_IRWXO)):
+            if folder.is_relative_to(top) and not folder.stat().st_mode & may_enter:
+                mode &= ~rights
+    return mode
+
+
+def _repair_file(
+    file: File, target: str, mode: int, totals: "Totals", progress: Progress
+) -> list[str]:
     if file.holds_events():
         from .repair_events import repair_events  # imports numpy
 
-        return repair_events(file, target, totals, progress)
+        return repair_events(file, target, mode, totals, progress)
     data = file.read_whole()
     check_is_text(data)
     if not (plain := document_text(data)).strip():
@@ -125,7 +142,7 @@ def _repair_file(file: File, target: str, totals: "Totals", progress: Progress) 
         parse_document(strict)
     if plain.encode() != data:
         changes.append("the text is now plain UTF-8, with nothing around the JSON")
-    with replacing(target) as copy:
+    with replacing(target, mode) as copy:
         copy.write(strict.encode())
     return changes
 

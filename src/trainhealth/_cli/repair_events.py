@@ -26,10 +26,12 @@ from .._text import counted, quoted, span
 Totals: TypeAlias = Counter[str]
 
 
-def repair_events(file: File, target: str, totals: Totals, progress: Progress) -> list[str]:
+def repair_events(
+    file: File, target: str, mode: int, totals: Totals, progress: Progress
+) -> list[str]:
     """Write the copy, and return what was changed."""
     repairer, reader = _Repairer(totals, _counted_tags(file)), RecordReader()
-    with file.open() as stream, replacing(target) as copy:
+    with file.open() as stream, replacing(target, mode) as copy:
         done = 0
         for batch in reader.batches(stream):
             copy.write(b"".join(it for payload in batch for it in repairer.records_for(payload)))

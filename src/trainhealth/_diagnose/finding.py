@@ -23,7 +23,7 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 import torch
 
-from .._fs import StrPath, local_path, remote_filesystem, replacing
+from .._fs import OWNER_ONLY, StrPath, local_path, remote_filesystem, replacing
 from .._replay.batch_tree import Path, children
 from .._replay.state import ForwardContext, RandomState
 from .._text import joined, listed_indices, printable, shortened
@@ -157,7 +157,7 @@ def save_finding(path: str, finding: Any, batch: Any, context: ForwardContext | 
         content["autocast"] = {
             kind: str(dtype).removeprefix("torch.") for kind, dtype in context.autocast.items()
         }
-    with replacing(path) as file:
+    with replacing(path, OWNER_ONLY) as file:
         torch.save(content, file)
 
 

@@ -19,11 +19,19 @@ _MAX_SAVED = 10
 
 
 class FindingLog:
-    """Keeps, saves and announces findings."""
+    """Keeps, saves and announces findings. By default they are saved beside the writer's files."""
 
-    def __init__(self, writer: SummaryWriter | None, watchdog: Watchdog | None, tag: str) -> None:
+    def __init__(
+        self,
+        writer: SummaryWriter | None,
+        watchdog: Watchdog | None,
+        tag: str,
+        directory: str | None = None,
+    ) -> None:
         self.findings: list[Finding] = []
-        self._writer = writer
+        self.directory: str | None = None
+        if writer is not None and writer.write_to_disk:
+            self.directory = directory or posixpath.join(link_of(writer).run, "findings")
         self._watchdog = watchdog
         self._tag = tag
         self._dispatcher = core_of(watchdog).dispatcher if watchdog else AlertDispatcher(None, None)
@@ -31,11 +39,6 @@ class FindingLog:
             self._dispatcher.attach(link_of(writer))
         self._saved = 0
         self._passed_over = 0
-
-    @property
-    def directory(self) -> str | None:
-        writer = self._writer
-        return link_of(writer).run if writer is not None and writer.write_to_disk else None
 
     def _is_news(self, finding: Finding) -> bool:
         """Not a known cause, nor the same failure as a step ago with nothing more to tell."""
@@ -59,7 +62,7 @@ class FindingLog:
             return diagnosis
         self._saved += 1
         name = f"step-{finding.step}-rank-{finding.rank or 0}-{self._saved}.pt"
-        path = posixpath.join(directory, "findings", name)
+        path = posixpath.join(directory, name)
         try:
             save_finding(path, finding, batch, context)
         except Exception as error:

@@ -14,7 +14,7 @@ from typing import Any, Protocol, TypeAlias
 
 import torch
 
-from .._fs import replacing
+from .._fs import OWNER_ONLY, replacing
 from .._text import printable
 from .._values.transfer import TRANSPORTS
 
@@ -154,7 +154,7 @@ def _local_processes() -> int:
 class _InFile:
     def __init__(self, path: str, tensors: Tensors) -> None:
         self._path, self._keys = path, list(tensors)
-        with replacing(path) as file:
+        with replacing(path, OWNER_ONLY) as file:
             torch.save(list(tensors.values()), file)
         weakref.finalize(self, _remove, path, os.getpid())
 

@@ -85,9 +85,10 @@ class MonitoringCallback:
         *,
         ranks: Ranks,
         writer: SummaryWriter | None,
+        findings_directory: str | None = None,
     ) -> Protection:
         """From now on the optimizers skip the steps that the monitor finds bad."""
-        log = FindingLog(writer, self.watchdog, self._TAG)
+        log = FindingLog(writer, self.watchdog, self._TAG, findings_directory)
         self._findings = log.findings
         self._protection = Protection(model, stepper, loss_fn, log, ranks=ranks, skip_spikes=True)
         self._attached.append(StepHooks(self._monitor, stepper, self._check_if_unchecked))

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -16,14 +17,14 @@ from transformers.integrations.integration_utils import rewrite_logs
 
 from ..._diagnose.finding import Describe
 from ..._errors import TrainingHealthError
-from ..._fs import StrPath
+from ..._fs import StrPath, local_path
 from ..._guard.context import TrainingContext
 from ..._guard.ranks import Ranks
 from ..._guard.rollback import Rollback
 from ..._guard.stepper import Stepper
 from ..._guard.weights import Weights
 from ..._watch.watchdog import Watchdog
-from ..._writer.writer import SummaryWriter
+from ..._writer.writer import SummaryWriter, link_of
 from .._callback import MonitoringCallback
 from . import checkpoints, internals
 from .internals import Loaders
@@ -132,7 +133,12 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
         if self._settings.protect:
             ranks = Ranks.of_job(trainer.model_wrapped, args.world_size)
             protection = self._protect(
-                kwargs["model"], stepper, steps.protect(), ranks=ranks, writer=self.writer
+                kwargs["model"],
+                stepper,
+                steps.protect(),
+                ranks=ranks,
+                writer=self.writer,
+                findings_directory=_unpublished_directory(args, self.writer),
             )
         run = TrainingContext(
             stepper=stepper,
@@ -196,3 +202,17 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
             if self.writer is not None:
                 self.writer.close()
             raise
+
+
+def _unpublished_directory(args: TrainingArguments, writer: SummaryWriter | None) -> str | None:
+    """Where to save findings, which hold training data, if the logs are inside `output_dir`.
+
+    `push_to_hub` uploads all of that, except for the checkpoints and what begins with "_".
+    """
+    if writer is None:
+        return None
+    logs, output = link_of(writer).run, os.path.abspath(args.output_dir or "")
+    spellings = [(logs, output), (os.path.realpath(logs), os.path.realpath(output))]
+    if local_path(logs) and any(Path(inner).is_relative_to(outer) for inner, outer in spellings):
+        return os.path.join(output, "_findings", os.path.basename(logs))
+    return None
