@@ -1,6 +1,7 @@
 """The package as a whole: its layers, its public names, its wheel and its demo."""
 
 import ast
+import graphlib
 import json
 import os
 import re
@@ -16,23 +17,20 @@ from support.events import read_histograms, read_scalars, read_texts
 from support.processes import ROOT, run_code, run_python
 
 SOURCE = ROOT / "src/trainhealth"
-LAYERS = ["__main__", "__init__", "integrations", "_cli", "_report", "_logs", "_guard"]
-LAYERS += [
-    "_diagnose",
-    "_replay",
-    "_writer",
-    "_watch",
-    "_values",
-    "_analysis",
-    "_alerts",
-    "_events",
-    "_json",
-]
+MODULES = {
+    ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in SOURCE.rglob("*.py")
+}
+NO_PYTHON_MODULES = {"__version__", *(path.stem for path in SOURCE.rglob("*.c"))}
+LAYERS = ["__main__", "__init__", "integrations", "_cli", "_report", "_logs", "_guard", "_rollback"]
+LAYERS += ["_layers", "_diagnose", "_batches", "_model", "_writer", "_watchdog", "_values"]
+LAYERS += ["_rules", "_alerts", "_events", "_json"]
 #: Private names of ours that torch or a framework has too, and that are used on their objects.
 ALSO_IN_LIBRARIES = {
     "_buffers",
     "_fields",
     "_iterator",
+    "_parameters",
     "_replace",
     "_timeout",
     "_values",
@@ -54,7 +52,8 @@ def depth(name):
     return LAYERS.index(name) if name in LAYERS else len(LAYERS)
 
 
-def imported_layers(path):
+def imports_of(name, path):
+    """Our modules that this one imports, also inside functions and for type checking alone."""
     package = path.relative_to(SOURCE.parent).parts[:-1]
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
@@ -64,19 +63,29 @@ def imported_layers(path):
                 *filter(None, [module]),
             ]
             for alias in node.names:
-                root, *rest = ".".join([*base, alias.name]).split(".")
-                if root == "trainhealth" and rest != ["__version__"]:
-                    yield rest[0] if rest and rest[0] not in trainhealth.__all__ else "__init__"
+                imported = ".".join([*base, alias.name])
+                owner = imported if imported in MODULES else imported.rpartition(".")[0]
+                if owner in MODULES and owner != name and alias.name not in NO_PYTHON_MODULES:
+                    yield owner
 
 
-def test_imports_point_down_only():
-    edges = {
-        (path.relative_to(SOURCE).parts[0].removesuffix(".py"), layer)
-        for path in SOURCE.rglob("*.py")
-        for layer in imported_layers(path)
-    }
+@pytest.fixture(scope="module")
+def imports():
+    return {name: set(imports_of(name, path)) for name, path in MODULES.items()}
+
+
+def test_imports_point_down_only(imports):
+    def layer(name):
+        return [*name.split("."), "__init__"][1]
+
+    edges = {(layer(user), layer(used)) for user in imports for used in imports[user]}
     assert ("_writer", "_events") in edges
     assert {(user, used) for user, used in edges if depth(used) < depth(user)} == set()
+
+
+def test_no_files_import_each_other_in_a_cycle(imports):
+    order = list(graphlib.TopologicalSorter(imports).static_order())  # raises for a cycle
+    assert order.index("trainhealth._writer.recorder") < order.index("trainhealth._writer.writer")
 
 
 def private_members(tree):
@@ -121,7 +130,7 @@ def test_the_root_the_json_functions_alerts_and_the_command_line_need_no_torch()
         import importlib, pkgutil, sys, trainhealth
         assert not {"numpy", "orjson"} & set(sys.modules)
         trainhealth.dumps, trainhealth.Webhook, trainhealth.Counts, trainhealth.NonFiniteLossError
-        for name in ("_cli", "_report", "_logs", "_analysis", "_alerts", "_events", "_json"):
+        for name in ("_cli", "_report", "_logs", "_rules", "_alerts", "_events", "_json"):
             package = importlib.import_module(f"trainhealth.{name}")
             for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
                 importlib.import_module(module.name)

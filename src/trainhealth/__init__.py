@@ -41,10 +41,10 @@ _HOMES = {
     "._diagnose.scan": ("scan",),
     "._errors": ("DivergenceError", "NonFiniteLossError", "TrainingHealthError"),
     "._guard.guard": ("Guard", "protect"),
-    "._guard.layers": ("watch",),
+    "._layers": ("watch",),
     "._guard.rollback": ("Rollback",),
     "._json": ("dumps", "load_json", "loads", "sanitize", "save_json"),
-    "._watch.watchdog": ("Watchdog",),
+    "._watchdog.watchdog": ("Watchdog",),
     "._writer.install": ("install",),
     "._writer.writer": ("SummaryWriter",),
 }
@@ -57,10 +57,10 @@ if _TYPE_CHECKING:
     from ._diagnose.scan import scan
     from ._errors import DivergenceError, NonFiniteLossError, TrainingHealthError
     from ._guard.guard import Guard, protect
-    from ._guard.layers import watch
     from ._guard.rollback import Rollback
     from ._json import dumps, load_json, loads, sanitize, save_json
-    from ._watch.watchdog import Watchdog
+    from ._layers import watch
+    from ._watchdog.watchdog import Watchdog
     from ._writer.install import install
     from ._writer.writer import SummaryWriter
 else:

@@ -9,6 +9,7 @@ from types import ModuleType, SimpleNamespace  # noqa: F401 (named below)
 
 #: By released module and name: the module and name of today.
 _MOVED = {
+    "_watch.watchdog": {"Watchdog": "_watchdog.watchdog:Watchdog"},
     "_writer.feed": {"Feed": "_writer.watchdog_link:WatchdogLink"},
     "integrations._monitor": {"Monitor": "_pickles:watchdog_of_monitor"},
     "integrations._huggingface.board": {

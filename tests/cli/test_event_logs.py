@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from support.cli import DEAD, INF, NAN, cli, event, gist, only_run, records, scalars, write_events
-from trainhealth._analysis import series
 from trainhealth._events.records import frame, header
-from trainhealth._logs import files
+from trainhealth._logs import files, series
 from trainhealth._logs.events import Shortcut
 
 SCALARS = {"plugin_data": {"plugin_name": "scalars"}}

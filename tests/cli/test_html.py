@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from support.cli import DEAD, FALLING, NAN, cli, scalars, write_events
-from trainhealth._analysis.series import Run
+from trainhealth._logs.series import Run
 from trainhealth._report.chart import StepAxis, chart
 
 BLOWN_UP = FALLING + [10.0**power for power in range(1, 18)] + [NAN] * 5

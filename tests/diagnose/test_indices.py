@@ -8,7 +8,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from support.culprits import Run, random_state
-from trainhealth._replay.indices import Batches
+from trainhealth._batches.tracking import Batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 from support.culprits import Net, Run, assert_identical, mse, random_state, table
 from support.processes import ROOT
 from trainhealth import Finding, SummaryWriter
-from trainhealth._replay.state import RandomState
+from trainhealth._model.context import RandomState
 
 Pair = collections.namedtuple("Pair", "x y")
 

@@ -20,8 +20,8 @@ from support.culprits import Net, assert_identical, mse, snapshot, table
 from support.plain_loops import BAD, GOOD, HUGE, LOOPS, Loop, adam, fused
 from trainhealth import NonFiniteLossError, SummaryWriter, Watchdog, Webhook, protect
 from trainhealth._guard.spikes import SpikeRule
-from trainhealth._guard.stepper import squared_norms_of
-from trainhealth._watch.watchdog import core_of
+from trainhealth._model.optimizers import squared_norms_of
+from trainhealth._watchdog.watchdog import core_of
 
 
 @pytest.fixture(params=LOOPS)

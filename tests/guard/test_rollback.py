@@ -23,7 +23,7 @@ from trainhealth import (
     Watchdog,
     protect,
 )
-from trainhealth._guard import snapshot_storage
+from trainhealth._rollback import storage
 
 
 def went_back_to(loop):
@@ -413,7 +413,7 @@ def test_snapshots_that_cannot_fit_are_refused_at_set_up(tmp_path):
 
 
 def test_fewer_snapshots_are_kept_where_memory_is_short(monkeypatch):
-    monkeypatch.setattr(snapshot_storage, "_available_memory", lambda: 2 * 4.5 * 3 * 49 * 4)
+    monkeypatch.setattr(storage, "_available_memory", lambda: 2 * 4.5 * 3 * 49 * 4)
     loop = Loop(Rollback(5)).run(70, {62: nan_weight})
     assert went_back_to(loop) == [59]
     assert len(loop.guard._rollback.policy.snapshots) == 3

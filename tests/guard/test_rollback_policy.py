@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainhealth._guard.rollback_policy import Incident, RollbackPolicy
+from trainhealth._rollback.policy import Incident, RollbackPolicy
 
 
 class Run:

@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from support.layer_toys import Net, Run, loss_of, train
 from trainhealth import DivergenceError
 from trainhealth._cli import main
-from trainhealth._guard.layers import check_learning
+from trainhealth._layers import check_learning
 
 
 def watched(run, model, optimizer=None, steps=30, **options):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from support.events import read_scalars, read_texts
 from support.layer_toys import Net, loss_of, train
 from trainhealth import SummaryWriter, protect, watch
-from trainhealth._guard.layers.charts import MAX_CHARTS, charts
+from trainhealth._layers.charts import MAX_CHARTS, charts
 
 
 def norm(tensors):

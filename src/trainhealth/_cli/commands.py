@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _report(options: argparse.Namespace) -> int:
-    from .._analysis.run import Overrides
+    from .._report.diagnosis import Overrides
     from .report import follow, present, reporting
 
     if options.webhook and not options.follow:

@@ -11,7 +11,6 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._analysis.series import Progress
 from .._fs import OWNER_ONLY, local_path, replacing
 from .._logs.files import JSON_SUFFIXES, File, InputError, explain, files_at
 from .._logs.json_logs import (
@@ -23,6 +22,7 @@ from .._logs.json_logs import (
     parse_line,
 )
 from .._logs.lines import Line, check_is_text
+from .._logs.series import Progress
 from .._report.terminal import complain, progress_bar, show
 from .._text import counted, printable
 

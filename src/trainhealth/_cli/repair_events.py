@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 
-from .._analysis.series import Progress
 from .._counts import COUNTER_PREFIX, FLOAT32_MAX, KINDS, Kind, counter_tag, parse_counter_tag
 from .._events.encode import record, scalar_body
 from .._events.records import RecordReader, frame, payloads
@@ -20,6 +19,7 @@ from .._events.sanitize import Sanitized, sanitize_summary
 from .._fs import replacing
 from .._logs.events import flaws
 from .._logs.files import File, InputError
+from .._logs.series import Progress
 from .._text import counted, quoted, span
 
 #: The value of each counter of a run, by its tag.

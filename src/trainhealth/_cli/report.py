@@ -7,18 +7,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from .._alerts.alert import AlertKind, Sink, signed_alert
-from .._analysis.detection import Detection
-from .._analysis.roles import DEFAULT_TAGS
-from .._analysis.run import Diagnosis, Overrides, diagnose
-from .._analysis.series import Run
-from .._analysis.wording import alert_text
 from .._globs import Globs
 from .._logs.discover import LogFinder, Problem
 from .._logs.files import ScratchError, explain
+from .._logs.series import Run
 from .._report.as_html import save_html
 from .._report.as_json import to_json
 from .._report.as_text import describe, describe_alert, describe_all, resume_advice
+from .._report.diagnosis import Diagnosis, Overrides, diagnose
 from .._report.terminal import complain, progress_bar, show
+from .._rules.detection import Detection
+from .._rules.roles import DEFAULT_TAGS
+from .._rules.wording import alert_text
 
 _POLL_SECONDS = 1.0
 #: Each look judges the runs from their start. Rest this many times as long as that took.

@@ -1,1 +1,1 @@
-"""Naming the sample or module behind a failure, by experiments that `_replay` runs."""
+"""Naming the sample or module behind a failure, by running its batch again."""

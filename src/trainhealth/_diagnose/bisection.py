@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from .._replay.failure import OutOfBudget
+from .._batches.failure import OutOfBudget
 
 Trial: TypeAlias = tuple[int, ...]
 

@@ -13,18 +13,18 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch import nn
 
-from .._replay.batch_tree import nonfinite_rows
-from .._replay.failure import Failure, OutOfBudget, is_device_lost, is_environmental
-from .._replay.reload import Refetcher
-from .._replay.replay import LossFn, Replayer, Unsafe
-from .._replay.state import Names
+from .._batches.failure import Failure, OutOfBudget, is_device_lost, is_environmental
+from .._batches.reload import Refetcher
+from .._batches.tree import nonfinite_rows
+from .._model.modules import Names
 from .._values.tensors import explain
-from .._watch.distributed import timeout_of
-from .diagnose import OUT_OF_BUDGET, Diagnoser, FailedBatch, extremes, opening, without_replay
+from .._watchdog.distributed import timeout_of
+from .by_replay import OUT_OF_BUDGET, Diagnoser, FailedBatch, extremes, opening, without_replay
+from .by_rows import BatchEvidence, CallDiagnoser, looks_empty
 from .finding import Finding, with_remark
 from .lost_device import diagnose_on_cpu, lost
 from .own_loss import is_raising
-from .rows import BatchEvidence, CallDiagnoser, looks_empty
+from .replay import LossFn, Replayer, Unsafe
 from .tracked_batch import TrackedBatch
 from .trial_batches import investigate_loading
 from .weights import DIVERGED, WeightHistory

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._replay.batch_tree import Path, leaves, mapped, placed_like, same, tensors, version
-from .._replay.replay import LossFn, Unsafe, wide
-from .._values.tensors import elements
+from .._batches.tree import Path, leaves, mapped, placed_like, same, tensors, version
+from .._values.tensors import elements, wide
+from .replay import LossFn, Unsafe
 
 _KEPT_WHOLE = 2**18
 

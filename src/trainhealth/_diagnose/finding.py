@@ -23,9 +23,9 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 import torch
 
+from .._batches.tree import Path, children
 from .._fs import OWNER_ONLY, StrPath, local_path, remote_filesystem, replacing
-from .._replay.batch_tree import Path, children
-from .._replay.state import ForwardContext, RandomState
+from .._model.context import ForwardContext, RandomState
 from .._text import joined, listed_indices, printable, shortened
 
 Verdict: TypeAlias = Literal["sample", "weights", "optimizer", "model", "rng", "inconclusive"]

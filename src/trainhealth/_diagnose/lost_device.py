@@ -10,14 +10,14 @@ from typing import Any
 
 from torch import nn
 
-from .._replay.batch_tree import tensors
-from .._replay.failure import Failure
-from .._replay.on_cpu import on_cpu
-from .._replay.reload import Refetcher
-from .._replay.replay import LossFn, Replayer, Unsafe
-from .._replay.state import ForwardContext
-from .diagnose import Diagnoser, FailedBatch
+from .._batches.failure import Failure
+from .._batches.reload import Refetcher
+from .._batches.tree import tensors
+from .._model.context import ForwardContext
+from .by_replay import Diagnoser, FailedBatch
 from .finding import Finding, with_remark
+from .on_cpu import on_cpu
+from .replay import LossFn, Replayer, Unsafe
 from .tracked_batch import TrackedBatch
 
 ON_CPU = "The device is lost, so this was shown on the CPU, with made-up weights."

@@ -20,17 +20,10 @@ import torch.distributed as dist
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import functional
 
-from .._replay.batch_tree import same, with_rows
-from .._replay.causes import (
-    IGNORE_INDEX,
-    Arguments,
-    Cause,
-    class_count,
-    ctc_too_long,
-    label_out_of_range,
-)
+from .._batches.rows import kept_their_place
+from .._batches.tree import same, with_rows
 from .calls import ModelCall
-from .row_order import kept_their_place
+from .causes import IGNORE_INDEX, Arguments, Cause, class_count, ctc_too_long, label_out_of_range
 
 #: The loss operation is among this many nodes of the graph, counted from its root.
 _NODES = 24

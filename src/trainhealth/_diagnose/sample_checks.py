@@ -18,10 +18,9 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from .._counts import KINDS, Kind, kind_of
-from .._replay.batch_tree import cloned, leaves, spelled
-from .._replay.failure import Failure
-from .._replay.indices import (
+from .._batches.failure import Failure
+from .._batches.reload import Keys, Recipe
+from .._batches.tracking import (
     Member,
     as_index,
     draws_lists,
@@ -30,7 +29,8 @@ from .._replay.indices import (
     keys_of,
     why_untrackable,
 )
-from .._replay.reload import Keys, Recipe
+from .._batches.tree import cloned, leaves, spelled
+from .._counts import KINDS, Kind, kind_of
 from .._values.tensors import bad_kinds
 
 #: These only choose among the samples, and say nothing about which of them go together.

@@ -16,18 +16,18 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm.auto import tqdm
 
+from .._batches.failure import Failure, is_device_lost, is_out_of_memory, is_worker_lost
+from .._batches.reload import Keys, Refetcher, job_loader, layers, stop_workers
+from .._batches.tracking import Batches, Origin, as_index, why_untrackable
+from .._batches.tree import moved, row_count, take_rows
 from .._log import log
-from .._replay.batch_tree import moved, row_count, take_rows
-from .._replay.failure import Failure, is_device_lost, is_out_of_memory, is_worker_lost
-from .._replay.indices import Batches, Origin, as_index, why_untrackable
-from .._replay.on_cpu import on_cpu
-from .._replay.reload import Keys, Refetcher, job_loader, layers, stop_workers
-from .._replay.replay import LossFn, Replayer, Unsafe
-from .._replay.state import ForwardContext, OwnGenerators, RandomState
+from .._model.context import ForwardContext, OwnGenerators, RandomState
 from .._values.tensors import require
-from .diagnose import Diagnoser, FailedBatch, opening, traced
+from .by_replay import Diagnoser, FailedBatch, opening, traced
 from .finding import Describe, Finding, described
 from .lost_device import lost
+from .on_cpu import on_cpu
+from .replay import LossFn, Replayer, Unsafe
 from .sample_checks import Loaded, expendable, flaw_in, load, whole_dataset
 from .tracked_batch import TrackedBatch
 from .trial_batches import distinct, outsiders, unloadable

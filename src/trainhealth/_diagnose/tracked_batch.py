@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, Self
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._replay.batch_tree import row_count, row_of, same, tensors
-from .._replay.batch_tree import version as version
-from .._replay.indices import Origin
+from .._batches.rows import is_taken_from
+from .._batches.tracking import Origin
+from .._batches.tree import row_count, row_of, same, tensors
+from .._batches.tree import version as version
 from .calls import ModelCall
 from .finding import Describe, Finding, described
-from .row_order import is_taken_from
 
 
 @dataclass(frozen=True, slots=True)

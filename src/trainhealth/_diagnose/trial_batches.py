@@ -18,7 +18,10 @@ from typing import Any
 
 import torch
 
-from .._replay.batch_tree import (
+from .._batches.failure import Failure, is_out_of_memory
+from .._batches.reload import Keys, Refetcher
+from .._batches.tracking import as_index, key_like
+from .._batches.tree import (
     Path,
     nonfinite_rows,
     placed_like,
@@ -29,9 +32,6 @@ from .._replay.batch_tree import (
     tensors,
     with_rows,
 )
-from .._replay.failure import Failure, is_out_of_memory
-from .._replay.indices import as_index, key_like
-from .._replay.reload import Keys, Refetcher
 from .._values.tensors import bad_kinds
 from .bisection import Isolation, Trial, Unbuildable, isolate
 from .finding import Finding

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .._replay.state import Names, joined
+from .._model.modules import Names, joined
 from .._text import counted, quoted
 from .._values.tensors import all_finite, bad_kinds, elements, largest_finite
 from .finding import Verdict

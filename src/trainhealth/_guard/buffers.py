@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._replay.state import STEP_BUFFER_LIMIT, walk
+from .._diagnose.module_state import STEP_BUFFER_LIMIT
+from .._model.modules import walk
 
 _flatten: Any = torch._utils._flatten_dense_tensors
 _unflatten: Any = torch._utils._unflatten_dense_tensors

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .._text import printable
-from .._watch.core import Stop
+from .._watchdog.core import Stop
 
 
 class Checkpoint(NamedTuple):

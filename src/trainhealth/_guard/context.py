@@ -2,17 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from .._diagnose.finding import Describe
+from .._layers import LayerWatcher
+from .._model.optimizers import Stepper
 from .._writer.writer import SummaryWriter
 from .protection import Protection
 from .rollback import Rollback
-from .stepper import Stepper
 from .weights import Weights
-
-if TYPE_CHECKING:  # whose hooks lead back to the monitor
-    from .layers import LayerWatcher
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,7 +24,7 @@ class TrainingContext:
     protection: Protection | None = None
     #: Needs `protection` and a watchdog.
     rollback: Rollback | None = None
-    layers: "LayerWatcher | None" = None
+    layers: LayerWatcher | None = None
     #: Given where the monitor hears of checkpoints.
     weights: Weights | None = None
     #: Whether a step's loss is the sum of its batches' losses, rather than their mean.

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from .._alerts.dispatch import AlertDispatcher
-from .._analysis.detection import Detection
 from .._diagnose.budget import DiagnosedFailure
 from .._diagnose.finding import Finding, cause_of, save_finding
 from .._log import log
-from .._replay.state import ForwardContext
+from .._model.context import ForwardContext
+from .._rules.detection import Detection
 from .._values.tensors import explain
-from .._watch.watchdog import Watchdog, core_of
+from .._watchdog.watchdog import Watchdog, core_of
 from .._writer.writer import SummaryWriter, link_of
 
 _MAX_KEPT = 1000

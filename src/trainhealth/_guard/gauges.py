@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.optim import Optimizer
 
+from .._model.optimizers import Stepper
 from .._values.scalars import read_scalar
-from .._watch.core import WatchdogCore
+from .._watchdog.core import WatchdogCore
 from .step import Step
-from .stepper import Stepper
 
 
 class Gauges:

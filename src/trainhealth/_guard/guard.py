@@ -11,26 +11,26 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from .._batches.failure import device_error
+from .._batches.tracking import Batches, Tracked
 from .._checks import positive_integer
 from .._diagnose.finding import Describe, Finding
+from .._diagnose.replay import LossFn, require_loss
 from .._diagnose.tracked_batch import BatchRegistry, TrackedBatch
 from .._errors import TrainingHealthError
-from .._replay.failure import device_error
-from .._replay.indices import Batches, Tracked
-from .._replay.replay import LossFn, require_loss
+from .._layers import LayerWatcher, check_learning
+from .._model.optimizers import Stepper
+from .._model.ranks import Ranks
 from .._values.tensors import eager, require
-from .._watch.watchdog import Watchdog, core_of
+from .._watchdog.watchdog import Watchdog, core_of
 from .._writer.writer import SummaryWriter, link_of
 from .buffers import SavedBuffers
 from .context import TrainingContext
 from .findings import FindingLog
-from .layers import LayerWatcher, check_learning
 from .loop import LoopObserver
 from .monitor import StepMonitor, loading
 from .protection import Protection
-from .ranks import Ranks
 from .rollback import Rollback, settings_of
-from .stepper import Stepper
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

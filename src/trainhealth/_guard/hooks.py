@@ -2,21 +2,19 @@
 
 import sys
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import FrameType, MethodType
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
+from .._batches.tree import children
 from .._diagnose.calls import ModelCall
-from .._hooks import Handle
+from .._model.hooks import hidden_from_copies
 from .._muting import is_muted, muted_threads
-from .._replay.batch_tree import children
 from .._values.tensors import eager
 from .monitor import StepMonitor
 from .step import MicroBatch
@@ -24,8 +22,6 @@ from .step import MicroBatch
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _BACKWARD = torch.autograd.backward.__code__
-#: The ids of our hooks on all models.
-_our_hooks: set[int] = set()
 
 
 def _uncompiled(function: _Function) -> _Function:
@@ -119,30 +115,6 @@ class ForwardHooks:
             and not torch._C._is_tracing()
             and not torch._C._are_functorch_transforms_active()
         )
-
-
-def hidden_from_copies(handles: Sequence[RemovableHandle]) -> Handle:
-    """Keep module hooks out of `deepcopy` and `pickle`, until the result removes them all."""
-    references = (it for h in handles for it in (h.hooks_dict_ref, *h.extra_dict_ref))
-    tables = [table for it in references if (table := it()) is not None]
-    _our_hooks.update(handle.id for handle in handles)
-    for table in tables:  # both look for this on the instance
-        vars(table)["__reduce_ex__"] = MethodType(_without_our_hooks, table)
-
-    def remove() -> None:
-        for handle in handles:
-            handle.remove()
-            _our_hooks.discard(handle.id)
-        for table in tables:
-            if _our_hooks.isdisjoint(table):
-                vars(table).pop("__reduce_ex__", None)
-
-    return Handle(remove)
-
-
-def _without_our_hooks(table: dict[int, Any], protocol: int) -> tuple[Any, ...]:
-    items = [(key, hook) for key, hook in table.items() if key not in _our_hooks]
-    return OrderedDict, (), None, None, iter(items)
 
 
 def backward_loss() -> tuple[bool, torch.Tensor | None]:

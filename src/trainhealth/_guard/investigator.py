@@ -10,17 +10,17 @@ from dataclasses import replace
 
 from torch import nn
 
+from .._batches.failure import BAD_LOSS, LOSS_ERROR, Failure
 from .._diagnose.budget import BudgetedDiagnoser, DiagnosedFailure
-from .._diagnose.diagnose import FailedBatch
+from .._diagnose.by_replay import FailedBatch
 from .._diagnose.finding import Finding, with_remark
+from .._diagnose.replay import LossFn
 from .._diagnose.tracked_batch import TrackedBatch
-from .._replay.failure import BAD_LOSS, LOSS_ERROR, Failure
-from .._replay.replay import LossFn
-from .._replay.state import ForwardContext
+from .._model.context import ForwardContext
+from .._model.optimizers import PROBE_SCALE, Stepper
+from .._model.ranks import Ranks
 from .findings import FindingLog
-from .ranks import Ranks
 from .step import MicroBatch
-from .stepper import PROBE_SCALE, Stepper
 
 _LEFT_OUT = "The loop made no backward pass for this batch."
 

@@ -7,7 +7,7 @@ have a reason of its own, so nothing is replayed or put back unless a bad loss o
 import math
 
 from .._diagnose.own_loss import LossFinder, backward_to_outputs, read_settings
-from .._replay.replay import one_number
+from .._values.tensors import one_number
 from .monitor import StepMonitor
 from .protection import Protection
 from .step import MicroBatch

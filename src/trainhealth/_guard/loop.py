@@ -12,25 +12,26 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from .._batches.tree import version, with_children
 from .._diagnose.calls import ModelCall
 from .._diagnose.own_loss import LossReader, LossSettings
 from .._diagnose.tracked_batch import BatchRegistry, TrackedBatch
 from .._hooks import Handle
 from .._log import log
-from .._replay.batch_tree import version, with_children
-from .._replay.replay import one_number
-from .._replay.state import ForwardContext
+from .._model.context import ForwardContext
+from .._model.hooks import hidden_from_copies
+from .._model.optimizers import gradients_of
+from .._values.tensors import one_number
 from .._values.transfer import PendingValue
-from .._watch.watchdog import core_of
+from .._watchdog.watchdog import core_of
 from .._writer.writer import SummaryWriter, link_of
 from .buffers import SavedBuffers
-from .hooks import ForwardHooks, backward_loss, hidden_from_copies
+from .hooks import ForwardHooks, backward_loss
 from .left_out import LeftOutBatches
 from .monitor import StepMonitor
 from .protection import Protection
 from .step import MicroBatch, Step, unseen_batch
 from .step_hooks import StepHooks
-from .stepper import gradients_of
 
 Scalar: TypeAlias = tuple[str, float | PendingValue, int]
 

@@ -27,21 +27,21 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from .._analysis.detector import Detector
-from .._analysis.roles import GAUGES, guess
+from .._batches.failure import is_device_lost
+from .._batches.tracking import Sources
 from .._diagnose.tracked_batch import TrackedBatch
 from .._errors import TrainingHealthError
 from .._events.encode import PLAIN
 from .._hooks import Handle
 from .._log import log
-from .._replay.failure import is_device_lost
-from .._replay.indices import Sources
-from .._replay.replay import one_number
+from .._rollback.policy import Attempt
+from .._rules.detector import Detector
+from .._rules.roles import GAUGES, guess
 from .._text import quoted
 from .._values.scalars import read_scalar
-from .._values.tensors import eager
-from .._watch.core import Stop, Trouble, WatchdogCore
-from .._watch.watchdog import Watchdog, core_of
+from .._values.tensors import eager, one_number
+from .._watchdog.core import Stop, Trouble, WatchdogCore
+from .._watchdog.watchdog import Watchdog, core_of
 from .._writer.watchdog_link import WatchdogLink
 from .._writer.writer import SummaryWriter, link_of
 from .buffers import SavedBuffers
@@ -51,7 +51,6 @@ from .gauges import Gauges
 from .hidden_loss import HiddenLossWarnings
 from .protection import Protection
 from .rollback import RollbackController
-from .rollback_policy import Attempt
 from .step import MicroBatch, Step
 
 _VERSION = 1

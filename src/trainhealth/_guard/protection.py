@@ -15,19 +15,19 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from .._batches.failure import BAD_BUFFER, BAD_GRADIENT, BAD_LOSS, Failure, is_device_lost
 from .._diagnose.finding import Finding
-from .._replay.failure import BAD_BUFFER, BAD_LOSS, Failure, is_device_lost
-from .._replay.replay import LossFn
-from .._replay.state import Names, joined
+from .._diagnose.replay import LossFn
+from .._model.modules import Names, joined
+from .._model.optimizers import Stepper
+from .._model.ranks import Ranks
 from .._text import quoted
 from .._values.transfer import TRANSPORTS, PendingValue
 from .buffers import BufferSaver
 from .findings import FindingLog
 from .investigator import Investigator
-from .ranks import Ranks
 from .spikes import MEASURES, SpikeRule
 from .step import BatchRecorder, MicroBatch, Outcome, Step, unseen_batch
-from .stepper import Stepper
 
 _Value = TypeVar("_Value")
 _Terms: TypeAlias = Sequence[torch.Tensor | float]
@@ -272,14 +272,19 @@ class Protection:
         self, check: _Check, mine: _Figures[float], undo: Callable[[], None]
     ) -> Outcome:
         stepper, investigator, step = self.stepper, self.investigator, check.step
-        failed = investigator.first_at_fault(stepper.bad_gradient(), check.batches)
+        failure = BAD_GRADIENT
+        if stepper.scaler and stepper.has_collapsed():
+            failure = replace(
+                failure, message=f"the GradScaler's scale is down to {stepper.scale():g}"
+            )
+        failed = investigator.first_at_fault(failure, check.batches)
         is_proven = any(self.ranks.poll(failed is not None).values())
         step.lowers_scale = not is_proven
         if not is_proven and not stepper.has_collapsed():
             return "overflow"
         undo()
         if not is_proven:  # a collapsed scaler's overflow recurs only at its own scale
-            failed = investigator.failed_batch(stepper.bad_gradient(), _last(check.batches))
+            failed = investigator.failed_batch(failure, _last(check.batches))
             failed = replace(failed, grad_scale=stepper.scale())
         investigator.investigate_together(
             step.number, failed, [] if is_proven else check.batches, is_fatal=True

@@ -15,21 +15,21 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from .._analysis.analyzer import Levels
-from .._analysis.detection import Detection
 from .._checks import positive_integer, positive_number
 from .._events.encode import PLAIN
 from .._fs import StrPath, local_path
 from .._hooks import Handle
 from .._log import log
+from .._rollback.policy import Attempt, Incident, RollbackPolicy
+from .._rollback.snapshots import Snapshot, Snapshots
+from .._rollback.storage import Directory, HostMemory, Storage
+from .._rules.analyzer import Levels
+from .._rules.detection import Detection
 from .._text import counted
 from .._values.tensors import describe, eager, explain, require
-from .._watch.core import Stop, Trouble, WatchdogCore
+from .._watchdog.core import Stop, Trouble, WatchdogCore
 from .._writer.watchdog_link import WatchdogLink
 from .protection import Protection
-from .rollback_policy import Attempt, Incident, RollbackPolicy
-from .snapshot_storage import Directory, HostMemory, Storage
-from .snapshots import Snapshot, Snapshots
 from .step import Step
 
 _EVERY_IN_MEMORY, _EVERY_ON_DISK = 25, 100

@@ -8,15 +8,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from .._batches.tracking import Origin, Sources, describe_sources
+from .._batches.tree import cloned, mapped, tensors, version
 from .._diagnose.calls import ModelCall
 from .._diagnose.finding import Describe, described
 from .._diagnose.own_loss import LossSettings
 from .._diagnose.tracked_batch import TrackedBatch
-from .._replay.batch_tree import cloned, mapped, tensors, version
-from .._replay.indices import Origin, Sources, describe_sources
-from .._replay.replay import one_number
-from .._replay.state import ForwardContext, devices_of
+from .._model.context import ForwardContext, devices_of
 from .._text import printable, shortened
+from .._values.tensors import one_number
 from .buffers import SavedBuffers
 
 #: Bounds the memory of a long accumulation, or of a loop that never steps.

@@ -13,9 +13,9 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from .._model.optimizers import Stepper
 from .._values.tensors import eager
 from .monitor import StepMonitor
-from .stepper import Stepper
 
 #: The hooks that each optimizer's steps go through.
 _hooks_by_optimizer: weakref.WeakKeyDictionary[Any, weakref.ref["StepHooks"]]

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import nn
 
 from .._counts import Kind
+from .._model.ranks import Ranks
 from .._values.tensors import bad_kinds
-from .ranks import Ranks
 
 #: What FSDP 1 and DeepSpeed's ZeRO 3 leave on parameters. Their wrapper may be outside the model.
 _SHARD_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_tensor")

@@ -15,7 +15,6 @@ from itertools import chain, count, groupby, zip_longest
 from operator import itemgetter
 from typing import IO, NamedTuple
 
-from .._analysis.series import UNNAMED, Point, Run, Series
 from .._counts import STEP_LIMIT
 from .._globs import Globs
 from .._text import counted, listed, quoted, shortened
@@ -30,6 +29,7 @@ from .console_lines import (
 from .console_text import as_pairs, header_in, prints_in, without_escapes
 from .lines import Line
 from .passes import StepCounter, Track, is_watched, numbered, passes_of
+from .series import UNNAMED, Point, Run, Series
 
 _MAX_LAYOUTS = 2000
 #: Free text makes up names without end.

@@ -16,10 +16,10 @@ from enum import IntEnum
 from itertools import chain, dropwhile, islice, takewhile
 from pathlib import PurePath
 
-from .._analysis.series import Run, Series, is_bad
 from .._counts import Counts
 from .._globs import Globs
 from .._text import listed
+from .series import Run, Series, is_bad
 from .table import plain_name
 
 _CHECKPOINT_FOLDER = re.compile(r"checkpoint|ckpt|^(step|epoch|iter|best|last)", re.IGNORECASE)

@@ -10,12 +10,12 @@ from itertools import chain
 from operator import itemgetter
 from typing import IO, NamedTuple
 
-from .._analysis.series import UNNAMED, Run
 from .._globs import Globs
 from .._text import quoted
 from .cells import Notation, is_number
 from .files import InputError
 from .lines import Line
+from .series import UNNAMED, Run
 from .table import EPOCH_NAMES, STEP_NAMES, VALUE_NAMES, Row, Table, find_name, plain_name
 
 _SEPARATORS = ",;\t|"

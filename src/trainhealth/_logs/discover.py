@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._analysis.series import Progress, Run
 from .._globs import Globs
 from .copies import Log, LogKind, without_copies
 from .events import EventLog, joined
 from .files import File, InputError, Pipe, Scratch, explain, files_at, natural_order
 from .passes import runs_of
+from .series import Progress, Run
 
 if TYPE_CHECKING:
     from .formats import FileLog

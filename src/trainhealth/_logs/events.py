@@ -25,14 +25,15 @@ from typing import IO, Any
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from .._analysis import journal
-from .._analysis.series import TOO_LARGE, LoggedStop, Point, Progress, Run, Series, is_bad
 from .._counts import STEP_LIMIT, Kind, parse_counter_tag
 from .._events.decode import scalar_in, worst_in
 from .._events.records import MAX_RECORD_BYTES, RecordReader
+from .._rules import journal
 from .._text import counted, quoted
 from .files import File, natural_order
+from .journal import take_entry
 from .passes import Track, is_return
+from .series import TOO_LARGE, LoggedStop, Point, Progress, Run, Series, is_bad
 
 _STAND_INS = {"nan": math.nan, "posinf": math.inf, "neginf": -math.inf, "overflow": TOO_LARGE}
 _STOP_ALERT = "alerts/stopped/text_summary"
@@ -126,7 +127,7 @@ class EventLog:
         tag, number = value.tag, scalar_in(value)
         if value.metadata.plugin_data.plugin_name == journal.PLUGIN:
             text = b"".join(value.tensor.string_val)
-            self._undecodable += not journal.take_entry(self.run, text, step)
+            self._undecodable += not take_entry(self.run, text, step)
             return
         if tag == _STOP_ALERT and not (self.run.stop and self.run.stop.step == step):
             self.run.stop = LoggedStop(step, self.run.ends())  # the writer was only a sink

@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from typing import IO, Protocol
 
-from .._analysis.series import UNNAMED, Progress, Run
 from .._globs import Globs
 from .cells import is_number
 from .console import ConsoleLog
@@ -17,6 +16,7 @@ from .glance import is_log
 from .json_logs import JsonDocument, JsonLines, is_document, is_json_lines, looks_like_json
 from .lines import Line, LineFormat, LineReader, check_is_text, lines_in
 from .passes import is_watched
+from .series import UNNAMED, Progress, Run
 from .table import TAG_NAMES, VALUE_NAMES, find_name
 from .trackers import WANDB_SIGNATURE, MlflowLog, WandbLog, is_mlflow, mlflow_place
 

@@ -11,7 +11,6 @@ from dataclasses import replace
 from itertools import accumulate, chain, count
 from typing import IO, Any
 
-from .._analysis.series import TOO_LARGE, Run
 from .._counts import KINDS, STATE_VERSION, Counts
 from .._globs import Globs
 from .._json import loads
@@ -23,6 +22,7 @@ from .csv_logs import title_of
 from .files import JSON_SUFFIXES, File, InputError, check_fits_memory
 from .lines import Line
 from .passes import is_watched
+from .series import TOO_LARGE, Run
 from .table import DIVIDER_NAMES, EPOCH_NAMES, RUN_NAMES, STEP_NAMES, Table, find_name, plain_name
 
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"?'

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import IO, NamedTuple, Protocol
 
-from .._analysis.series import Run
 from .._json.load import encoding_of
 from .files import InputError
+from .series import Run
 
 #: The rest of a longer line is left out, which makes a row torn.
 MAX_LINE_CHARS = 8 * 2**20

@@ -17,10 +17,10 @@ from operator import itemgetter
 from statistics import median_low
 from typing import IO
 
-from .._analysis.series import UNNAMED, Point, Run, Series, is_bad
 from .._counts import STEP_LIMIT
 from .._globs import Globs
 from .._text import counted
+from .series import UNNAMED, Point, Run, Series, is_bad
 
 _SORTED = "The rows are not in the order of their steps, and were sorted."
 _SORTED_AT_ONCE = 2**16

@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from typing import IO, NamedTuple, TypeAlias
 
-from .._analysis.series import UNNAMED, Run
 from .._counts import STEP_LIMIT
 from .._globs import Globs
 from .._text import counted, quoted, shortened
 from .cells import Notation
 from .files import InputError
 from .passes import StepCounter, Track, is_watched, runs_of
+from .series import UNNAMED, Run
 
 # Each in order of preference, and spelled as `plain_name` leaves it.
 STEP_NAMES = (

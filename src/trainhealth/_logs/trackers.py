@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import IO, Any
 
-from .._analysis.series import Run
 from .._globs import Globs
 from .._json import loads
 from .._text import counted
 from .files import InputError
 from .json_logs import flattened
 from .lines import Line
+from .series import Run
 from .table import Row, Table
 
 WANDB_SIGNATURE = b":W&B\xe1\xbe"

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 
-from .._analysis.analyzer import HEALTHS
-from .._analysis.detection import Detection
-from .._analysis.run import Diagnosis
-from .._analysis.series import Series
-from .._analysis.wording import alert_text
 from .._counts import KINDS
 from .._fs import replacing
 from .._logs.discover import Problem
 from .._logs.files import InputError
+from .._logs.series import Series
+from .._rules.analyzer import HEALTHS
+from .._rules.detection import Detection
+from .._rules.wording import alert_text
 from .._text import counted, printable, shortened
 from .as_text import account, overview
 from .chart import Chart, Mark, StepAxis, chart
+from .diagnosis import Diagnosis
 
 _LOSS_HEIGHT, _SMALL_HEIGHT = 280, 130
 _CURVES_SHOWN = 4

@@ -6,8 +6,8 @@ Scripts depend on it. Keys may be added; any other change needs a new `VERSION`.
 import json
 from typing import Any
 
-from .._analysis.run import Curve, Diagnosis
 from .._logs.discover import Problem
+from .diagnosis import Curve, Diagnosis
 
 VERSION = 1
 

@@ -3,12 +3,12 @@
 import textwrap
 from collections import Counter
 
-from .._analysis import wording
-from .._analysis.analyzer import HEALTHS, Health
-from .._analysis.detection import Detection
-from .._analysis.run import Diagnosis
 from .._counts import KINDS
+from .._rules import wording
+from .._rules.analyzer import HEALTHS, Health
+from .._rules.detection import Detection
 from .._text import counted, printable, quoted
+from .diagnosis import Diagnosis
 from .plot import plot
 from .terminal import Colour, paint
 

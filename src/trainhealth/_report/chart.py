@@ -7,7 +7,7 @@ from html import escape
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from .._analysis.series import Series
+from .._logs.series import Series
 from .._text import counted
 from .plot import Column, ceiling, is_logarithmic, thinned
 

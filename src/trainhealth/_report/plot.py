@@ -5,8 +5,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .._analysis.detection import Detection
-from .._analysis.series import Series, all_good, is_bad
+from .._logs.series import Series, all_good, is_bad
+from .._rules.detection import Detection
 from .terminal import paint
 
 WIDTH = 60

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
-from .._analysis.series import Progress
+from .._logs.series import Progress
 from .._text import printable
 
 Colour: TypeAlias = Literal["red", "green", "yellow"]

@@ -3,6 +3,7 @@
 Also the search for NaN and Inf in tensors of any layout, which waits for their device.
 """
 
+import functools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -205,6 +206,19 @@ def elements(tensor: torch.Tensor) -> torch.Tensor:
         return torch.view_as_real(tensor.resolve_conj())
     is_float8 = tensor.is_floating_point() and tensor.element_size() == 1
     return tensor.float() if is_float8 else tensor
+
+
+def one_number(loss: torch.Tensor) -> torch.Tensor:
+    """A snapshot of the loss, which the user may go on to change in place."""
+    values = elements(loss)
+    dtype = wide(values.dtype)
+    return values.mean(dtype=dtype) if values.ndim else values.to(dtype, copy=True)
+
+
+@functools.cache
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """float32 at least: a sum in 16 bits overflows or rounds."""
+    return torch.promote_types(dtype, torch.float32)
 
 
 def bad_kinds(tensor: torch.Tensor) -> tuple[Kind, ...]:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeAlias
 
-from .._analysis.detection import BadStretch
 from .._counts import KINDS, STATE_VERSION, Counts, Kind
 from .._events.sanitize import ValueCounts
 from .._json.convert import members
+from .._rules.detection import BadStretch
 from .._values.tensors import describe
 
 #: Further tags are written and sanitized like any other, but counted together.

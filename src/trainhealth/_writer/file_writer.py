@@ -4,7 +4,8 @@ Frameworks send protos of their own through the first. Subclasses assign and cha
 """
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -13,14 +14,41 @@ from torch.utils.tensorboard import FileWriter
 from .._events.encode import ScalarStyle
 from .._events.records import frame
 from .._events.sanitize import chart_of, sanitize_value
+from .._fs import StrPath
 from .._muting import is_muted
+from .._values.media import Encoded
+from .encoder import SubRun
 from .recorder import Recorder
-
-if TYPE_CHECKING:
-    from .writer import SummaryWriter
+from .watchdog_link import WatchdogLink
 
 # These describe the run. They are not values of a tag, and are not counted.
 _DESCRIPTIONS = ("hparams", "custom_scalars")
+
+
+class Intake(Protocol):
+    """The way into a `SummaryWriter` that its own `add_` methods take."""
+
+    log_dir: StrPath
+    _link: WatchdogLink
+    _recorder: Recorder
+
+    def _stamp(self, step: Any, walltime: Any) -> tuple[int, float]: ...
+
+    def _add_scalar(
+        self,
+        tag: str,
+        style: ScalarStyle,
+        where: SubRun | None,
+        given: object,
+        step: Any,
+        walltime: Any,
+    ) -> None: ...
+
+    def _add_summary(
+        self, tag: object, given: object, step: Any, walltime: Any, build: Callable[[str], Encoded]
+    ) -> None: ...
+
+    def _refuse(self, tag: str, given: object, step: Any, error: Exception) -> None: ...
 
 
 class FileWriters:
@@ -35,17 +63,17 @@ class FileWriters:
     def __reduce__(self) -> tuple[Any, ...]:
         return FileWriters, (self._recorder,)
 
-    def main(self, writer: "SummaryWriter") -> Any:
+    def main(self, writer: Intake) -> Any:
         if self._recorder.forwarder.replacement is None:
             return RawWriter(writer) if self._by_directory or not self._is_assigned else None
         self._recorder.settle()  # whoever asks for it may be about to flush or close it
         return self._recorder.forwarder.replacement
 
-    def assign_main(self, writer: "SummaryWriter", file_writer: Any) -> None:
+    def assign_main(self, writer: Intake, file_writer: Any) -> None:
         is_own = isinstance(file_writer, RawWriter) and file_writer._writer == writer
         self._recorder.replace_file(None if is_own else file_writer)
 
-    def all(self, writer: "SummaryWriter") -> Any:
+    def all(self, writer: Intake) -> Any:
         if self._by_directory is None and not self._is_assigned:
             # A proxy, so that a writer is still closed as soon as its last reference goes.
             self._by_directory = {str(writer.log_dir): RawWriter(weakref.proxy(writer))}
@@ -82,7 +110,7 @@ class FileWriters:
 class RawWriter(FileWriter):
     """Sanitizes and counts like the writer itself. Every inherited `add_` ends in `add_event`."""
 
-    def __init__(self, writer: "SummaryWriter", run: str = "") -> None:
+    def __init__(self, writer: Intake, run: str = "") -> None:
         self._writer = writer
         self._run = run
 

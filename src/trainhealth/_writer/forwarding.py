@@ -25,11 +25,11 @@ from torch.utils.tensorboard import writer as torch_writer
 from torch.utils.tensorboard.writer import FileWriter
 from torch.utils.tensorboard.writer import SummaryWriter as TorchWriter
 
-from .._analysis import journal
 from .._events.buffer import EventBuffer
 from .._events.destination import Destination
 from .._events.records import FOOTER, HEADER
 from .._events.sanitize import chart_of
+from .._rules import journal
 from .._values.tensors import explain
 
 _STOCK_MODULES = ("torch.utils.tensorboard.writer", "tensorboard.summary.writer.event_file_writer")

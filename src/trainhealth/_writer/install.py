@@ -10,14 +10,15 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from .._errors import TrainingHealthError
 from .._log import log
+from .defaults import installed_options, run_options
 
 _VARIABLE = "TRAINHEALTH_RUN"
 _PACKAGES = ("torch.utils.tensorboard", "tensorboardX")
@@ -26,15 +27,6 @@ _LIGHTNING_LOGGERS = (
     "lightning_fabric.loggers.tensorboard",
 )
 _SCRIPTS = ("__main__", "__mp_main__")
-#: The constructor's positional arguments. Only tensorboardX has the last three in this place.
-_POSITIONS = ("log_dir", "comment", "purge_step", "max_queue", "flush_secs", "filename_suffix")
-_POSITIONS_OF_X = ("write_to_disk", "log_dir", "comet_config")
-
-#: The options of `trainhealth run`, and those of `install`, which take precedence.
-_run_options: dict[str, Any] = {}
-_options: dict[str, Any] = {}
-
-_Constructor = TypeVar("_Constructor", bound=Callable[..., None])
 
 
 def install(**writer_options: Any) -> None:
@@ -51,8 +43,8 @@ def install(**writer_options: Any) -> None:
 
     # So that a wrong option fails here, and not deep inside a library.
     SummaryWriter(**{**writer_options, "write_to_disk": False}).close()
-    _options.clear()
-    _options.update(writer_options)
+    installed_options.clear()
+    installed_options.update(writer_options)
     _watch_imports()
 
 
@@ -67,36 +59,16 @@ def environment_for(settings: Mapping[str, Any], webhook: str | None) -> dict[st
 def install_from_environment() -> None:
     """As `install`, at the start of each such process."""
     if saved := os.environ.get(_VARIABLE):
-        _run_options["watchdog"] = functools.partial(_watchdog, **json.loads(saved))
+        run_options["watchdog"] = functools.partial(_watchdog, **json.loads(saved))
         _watch_imports()
 
 
 def _watchdog(settings: Mapping[str, Any], webhook: str | None) -> object:
     """One for each writer: two writers may use one tag for different curves."""
     from .._alerts.webhook import Webhook
-    from .._watch.watchdog import Watchdog
+    from .._watchdog.watchdog import Watchdog
 
     return Watchdog(**settings, alerts=[Webhook(webhook)] if webhook else [])
-
-
-def with_installed_options(constructor: _Constructor) -> _Constructor:
-    """Fill in the arguments that a caller leaves out."""
-
-    @functools.wraps(constructor)
-    def construct(self: Any, *args: Any, **kwargs: Any) -> None:
-        names = _POSITIONS
-        if len(names) < len(args) <= len(names) + len(_POSITIONS_OF_X):
-            kwargs |= zip(("logdir", *names[1:], *_POSITIONS_OF_X), args, strict=False)
-            args = ()
-        defaults = (_run_options | _options).items()
-        kwargs = {name: it for name, it in defaults if name not in names[: len(args)]} | kwargs
-        from .._watch.watchdog import Watchdog
-
-        if callable(make := kwargs.get("watchdog")) and not isinstance(make, Watchdog):
-            kwargs["watchdog"] = make()
-        constructor(self, *args, **kwargs)
-
-    return cast(_Constructor, construct)
 
 
 def _watch_imports() -> None:

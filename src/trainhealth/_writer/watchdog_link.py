@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from torch.utils.tensorboard.summary import text
 
 from .._alerts.alert import Alert
-from .._analysis import journal
-from .._analysis.detection import BadStretch
 from .._events import encode
 from .._events.buffer import RESERVE_BYTES
 from .._hooks import Hooks
+from .._rules import journal
+from .._rules.detection import BadStretch
 from .._text import code_span, printable
 from .._values.scalars import read_step
 from .._values.transfer import PendingValue
-from .._watch.watchdog import Watchdog, core_of
+from .._watchdog.watchdog import Watchdog, core_of
 from .counters import MAX_TAGS
 from .recorder import Recorder
 

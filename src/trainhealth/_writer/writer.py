@@ -40,11 +40,11 @@ from .._values.histogram import DEFAULT_BINS, read_histogram, read_histograms
 from .._values.media import Encoded, embedding
 from .._values.scalars import read_scalar, read_step, read_walltime
 from .._values.tensors import Unusable, describe, eager, explain, weights_and_gradients
-from .._watch.watchdog import Watchdog
+from .._watchdog.watchdog import Watchdog
 from .counters import read_state, with_counts
+from .defaults import with_installed_options
 from .encoder import Exports, SubRun, tag_text
 from .file_writer import FileWriters, RawWriter
-from .install import with_installed_options
 from .projector import Projector
 from .recorder import Recorder
 from .watchdog_link import WatchdogLink

@@ -8,19 +8,19 @@ from torch.optim import Optimizer
 
 from .._checks import positive_integer
 from .._diagnose.finding import Describe, Finding
+from .._diagnose.replay import LossFn
 from .._guard.findings import FindingLog
 from .._guard.hooks import ForwardHooks
-from .._guard.layers import LayerWatcher
 from .._guard.monitor import StepMonitor
 from .._guard.protection import Protection
-from .._guard.ranks import Ranks
 from .._guard.rollback import Rollback, settings_of
 from .._guard.step_hooks import StepHooks
-from .._guard.stepper import Stepper
+from .._layers import LayerWatcher
 from .._log import log
-from .._replay.replay import LossFn
+from .._model.optimizers import Stepper
+from .._model.ranks import Ranks
 from .._values.tensors import require
-from .._watch.watchdog import Watchdog
+from .._watchdog.watchdog import Watchdog
 from .._wrappers import Wrappers
 from .._writer.writer import SummaryWriter
 

@@ -19,11 +19,11 @@ from ..._diagnose.finding import Describe
 from ..._errors import TrainingHealthError
 from ..._fs import StrPath, local_path
 from ..._guard.context import TrainingContext
-from ..._guard.ranks import Ranks
 from ..._guard.rollback import Rollback
-from ..._guard.stepper import Stepper
 from ..._guard.weights import Weights
-from ..._watch.watchdog import Watchdog
+from ..._model.optimizers import Stepper
+from ..._model.ranks import Ranks
+from ..._watchdog.watchdog import Watchdog
 from ..._writer.writer import SummaryWriter, link_of
 from .._callback import MonitoringCallback
 from . import checkpoints, internals

@@ -18,9 +18,9 @@ from typing import Any
 from accelerate.data_loader import DataLoaderShard  # type: ignore[import-untyped]
 from transformers import Trainer, TrainingArguments
 
+from ..._batches.tracking import IndexTrackingLoader, Origin, Sources, unknown, why_untrackable
 from ..._diagnose.finding import Describe
 from ..._diagnose.tracked_batch import TrackedBatch
-from ..._replay.indices import IndexTrackingLoader, Origin, Sources, unknown, why_untrackable
 from ..._text import listed_indices
 from ..._wrappers import Wrappers
 from .._callback import private, warn_of_missing

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import Trainer
 
+from ..._diagnose.replay import LossFn
 from ..._guard.monitor import StepMonitor
-from ..._replay.replay import LossFn
 from ..._wrappers import Wrappers
 from . import internals
 from .internals import Loaders

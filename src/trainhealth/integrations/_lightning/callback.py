@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from ..._analysis.roles import guess
+from ..._batches.tracking import Sources
 from ..._diagnose.finding import Describe
 from ..._diagnose.tracked_batch import TrackedBatch
 from ..._errors import TrainingHealthError
 from ..._events.sanitize import ONE
 from ..._guard.context import TrainingContext
 from ..._guard.protection import Protection
-from ..._guard.ranks import Ranks
 from ..._guard.rollback import Rollback
-from ..._guard.stepper import Stepper
 from ..._guard.weights import Weights
-from ..._replay.indices import Sources
-from ..._watch.watchdog import Watchdog
+from ..._model.optimizers import Stepper
+from ..._model.ranks import Ranks
+from ..._rules.roles import guess
+from ..._watchdog.watchdog import Watchdog
 from ..._writer.writer import SummaryWriter, link_of
 from .._callback import MonitoringCallback
 from . import checkpoints, internals, parent

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ..._batches.tracking import IndexTrackingLoader, Origin, Sources, unknown, why_untrackable
 from ..._diagnose.finding import Describe
 from ..._diagnose.tracked_batch import TrackedBatch
-from ..._replay.indices import IndexTrackingLoader, Origin, Sources, unknown, why_untrackable
 from .._callback import private
 
 if TYPE_CHECKING:

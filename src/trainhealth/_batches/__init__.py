@@ -1,0 +1,1 @@
+"""Batches: their structure, the samples that went into them, and loading those again."""

@@ -1,0 +1,125 @@
+"""What went wrong in one pass, as plain data that can leave a worker process."""
+
+import contextlib
+import itertools
+import os
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import torch
+
+from .._model.modules import Names
+from .._text import printable, shortened
+from .._values.tensors import elements
+
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,  # this package
+    "<",  # generated code
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    kind: Literal["loss", "gradient", "error", "data", "spike", "buffer"]
+    #: The same for all samples that fail in the same way, unlike `message`.
+    symptom: str
+    message: str = ""
+    #: The innermost module that an exception passed through.
+    module: str | None = None
+    #: The name of an exception's class.
+    error_type: str = ""
+    #: Of a spike: whether it is one of the loss, or else of a gradient.
+    is_of_loss: bool = False
+
+    @classmethod
+    def spike(cls, quantity: str, value: float, usual: float) -> Self:
+        """A finite but extreme "loss", "gradient norm" or "gradient of the output"."""
+        message = f"{value:,.3g}, where {usual:,.3g} is usual"
+        return cls("spike", f"Extreme {quantity}", message, is_of_loss=quantity == "loss")
+
+    @property
+    def needs_backward(self) -> bool:
+        return self.kind == "gradient" or (self.kind == "spike" and not self.is_of_loss)
+
+    @classmethod
+    def of(cls, error: BaseException, names: Names | None = None, during: str = "") -> Self:
+        module, site = None, ""
+        # Not the frame that caught it: reading its locals would tie the error into a cycle.
+        for frame, line in list(traceback.walk_tb(error.__traceback__))[1:]:
+            file = frame.f_code.co_filename
+            if not file.startswith(_LIBRARIES) and not file.endswith((".pyx", ".pxi")):
+                site = f" ({printable(os.path.basename(file))}:{line})"
+            if names and isinstance(owner := frame.f_locals.get("self"), torch.nn.Module):
+                module = names.modules.get(owner, module)
+        symptom = f"{type(error).__name__}{site} {during}".rstrip()
+        return cls("error", symptom, _gist(error), module, type(error).__name__)
+
+    def __str__(self) -> str:
+        return f"{self.symptom}: {self.message}" if self.message else self.symptom
+
+
+BAD_LOSS = Failure("loss", "Non-finite loss")
+BAD_GRADIENT = Failure("gradient", "Non-finite gradient")
+BAD_BUFFER = Failure("buffer", "Non-finite buffer")
+LOSS_ERROR = Failure("error", "An error in the loss")
+
+
+class OutOfBudget(Exception):
+    """The time or the replays that a diagnosis may take are spent."""
+
+
+def _gist(error: BaseException) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    # A worker's error arrives as its whole traceback, which ends with the message.
+    is_relayed = lines[0].startswith("Caught ") and "DataLoader worker" in lines[0]
+    return printable(shortened(lines[-1].partition(": ")[2] if is_relayed else lines[0]))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError)
+        and any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    )
+
+
+def is_device_lost(error: BaseException) -> bool:
+    """After such an error, every later CUDA call of the process fails as well."""
+    signs = ("CUDA error", "HIP error", "device-side assert", "CUDNN_STATUS_EXECUTION_FAILED")
+    is_signed = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return is_signed and not is_out_of_memory(error)
+
+
+def device_error(model: torch.nn.Module) -> Exception | None:
+    """The error that the model's device is lost to, if it is. Waits for the device."""
+    try:
+        for parameter in itertools.islice(model.parameters(), 1):
+            elements(parameter).flatten()[:1].clone().tolist()
+    except Exception as error:
+        return error if is_device_lost(error) else None
+    return None
+
+
+@contextlib.contextmanager
+def unless_device_is_lost() -> Iterator[None]:
+    """For clean-up, which fails on a lost device and must not hide what was found."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_device_lost(error):
+            raise
+
+
+def is_worker_lost(error: BaseException) -> bool:
+    """torch raises this from a signal handler, so it may surface in any code at all."""
+    return isinstance(error, RuntimeError) and str(error).startswith(
+        ("DataLoader worker (pid", "DataLoader timed out")
+    )
+
+
+def is_environmental(error: BaseException) -> bool:
+    """Whether the error says more about the machine than about the batch."""
+    return is_out_of_memory(error) or is_device_lost(error) or is_worker_lost(error)

@@ -1,0 +1,455 @@
+"""From a batch that failed in `loss_fn` or in the backward pass to a finding.
+
+Samples are accused last, because every other cause can make an innocent one look guilty:
+
+1. Replay the real batch under its random state, traced. If it does not fail alike: inconclusive.
+2. The trace leads to a parameter or a buffer, or weights are enormous: weights, or optimizer.
+3. Replay it under other seeds. If it passes under one, chance plays a part.
+4. Replay a batch that passed before. If it fails now: chance, weights or model.
+5. Isolate samples. Where chance plays a part, they must also raise the rate of failure.
+
+A spike is diagnosed in the same way, with a bar between the batch and one that passed.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.optim import Optimizer
+
+from .._batches.failure import Failure, OutOfBudget
+from .._batches.reload import Refetcher
+from .._batches.tree import spelled, tensors
+from .._model.context import ForwardContext
+from .._model.modules import Names, place
+from .._values.tensors import largest_finite
+from .bisection import Isolation
+from .calls import ModelCall
+from .causes import Cause, bfloat16_for_float16, float16_range
+from .finding import Finding, Verdict
+from .own_loss import LossSettings
+from .replay import Outcome, Replayer
+from .tracked_batch import TrackedBatch
+from .trial_batches import Search, TrialBatches, distinct
+from .weights import DIVERGED, blame, enormous, largest, nonfinite_weights
+
+_OTHER_SEEDS = 4
+#: A sample that fails by chance is named if the batch fails under 4 of 16 seeds and the rest never.
+_PAIRED_SEEDS, _PAIRED_FAILURES = 16, 4
+#: Weights that suffice to explain a good batch's failure.
+_LARGE = 1e4
+#: A good batch whose loss is this many times the run's first one is about to fail too.
+_BLOWN_UP = 1e3
+#: If this many different samples fail and none passes, the data is not the cause.
+_MANY_SAMPLES = 4
+#: These give Inf at a point, while any other operation gives it by overflowing.
+_POLES = ("div", "log", "reciprocal", "sqrt", "atanh")
+#: A spike recurs if the batch exceeds a good one by this many times the good one's level.
+_LOSS_EXCESS, _GRADIENT_EXCESS = 0.5, 2.0
+#: A part of a batch is mentioned if it is this many times larger than in a good one.
+_EXTREME = 30
+
+OUT_OF_BUDGET = "The search for samples ran out of budget."
+UNLUCKY_MASK = "It depends on chance: loaded again, the same samples have labels."
+_IN_COMPANY = (
+    "Samples pass by themselves and most pairs of them fail, so look at how padding is treated."
+)
+_LINGERS = (
+    "A batch that passed before now fails too. The bad value may have stayed in the model, in a "
+    "large buffer or a plain attribute, which a skipped step does not put back."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class FailedBatch:
+    """A batch that failed, and all else that is known when its diagnosis begins."""
+
+    failure: Failure
+    tracked_batch: TrackedBatch
+    context: ForwardContext
+    #: A batch that passed, and the first finite loss of the run.
+    good: TrackedBatch | None = None
+    first_loss: float | None = None
+    optimizer: Optimizer | None = None
+    #: What a replay multiplies the loss by for its backward pass.
+    grad_scale: float = 1.0
+    #: What the model was called with, for this batch and for the good one.
+    call: ModelCall | None = None
+    good_call: ModelCall | None = None
+    #: False if `tracked_batch` is not what a `loss_fn` takes, so that only `call` is evidence.
+    can_call_loss_fn: bool = True
+    #: Why the weights are to blame even if only some samples fail, or "".
+    divergence: str = ""
+    loss_settings: LossSettings = LossSettings()  # noqa: RUF009 (it is a tuple)
+
+
+def opening(failure: Failure, reason: str = "") -> Finding:
+    """What can be said before any experiment."""
+    is_placed = failure.kind == "error" and failure.module is not None
+    return Finding(
+        "inconclusive",
+        module=failure.module,
+        _symptom=failure.symptom,
+        _message=failure.message,
+        _source=f"It was raised in {place(failure.module)}." if is_placed else "",
+        _reason=reason,
+    )
+
+
+def traced(outcome: Outcome) -> Finding:
+    """What a traced replay that failed says about the place."""
+    assert outcome.failure is not None
+    finding, source = opening(outcome.failure), outcome.source
+    if outcome.failure.kind == "error":
+        op = outcome.raising_op
+        sentence = f"It was raised in {place(finding.module)}{f' ({op})' if op else ''}."
+        finding = replace(finding, op=op, _source=sentence)
+    elif source is not None:
+        finding = replace(finding, module=source.module, op=source.op, _source=str(source))
+    return explained(finding, outcome.cause) if outcome.cause else finding
+
+
+def explained(finding: Finding, cause: Cause) -> Finding:
+    if cause.advice in finding._source:
+        return finding
+    message = "; ".join(filter(None, [finding._message.rstrip("."), cause.fact]))
+    source = "\n".join(filter(None, [finding._source, cause.advice]))
+    return replace(finding, _message=f"{message}.", _source=source)
+
+
+def without_replay(failed: FailedBatch, names: Names, reason: str) -> Finding:
+    """The weights can be examined all the same."""
+    finding = opening(failed.failure, reason)
+    if spoiled := nonfinite_weights(names):
+        verdict, reason = blame(spoiled, failed.optimizer)
+        return replace(finding, verdict=verdict, module=spoiled[0].module, _reason=reason)
+    return finding
+
+
+def extremes(batch: Any, good: Any) -> str:
+    """A sentence on the part of a batch that is far larger than in a good one, if there is one."""
+    usual = {path: largest_finite(tensor) for path, tensor in tensors(good).items()}
+    for path, tensor in tensors(batch).items():
+        if (size := largest_finite(tensor)) > _EXTREME * usual.get(path, 0) > 0:
+            name = spelled("batch", path)
+            return f"{name} reaches {size:,.3g}, and {usual[path]:,.3g} in a batch that passed."
+    return ""
+
+
+class Diagnoser:
+    """Runs inside a session of the replayer. `finding` always holds what is known so far.
+
+    `is_model_alone` says that the replayer runs only the model. A bad output then stands for a bad
+    loss or gradient, whichever was seen.
+    """
+
+    def __init__(
+        self,
+        failed: FailedBatch,
+        replayer: Replayer,
+        refetcher: Refetcher | None,
+        *,
+        backward: bool = False,
+        replays: float = math.inf,
+        is_model_alone: bool = False,
+    ) -> None:
+        self.finding = opening(failed.failure)
+        self._failed = failed
+        self._replayer = replayer
+        self._refetcher = refetcher
+        self._backward = backward or failed.failure.needs_backward
+        self._replays_left = replays
+        self._is_model_alone = is_model_alone
+        self._search: Search | None = None
+        self.cause: Cause | None = None
+        #: Of a spike: what a good batch gives, and the level above which a replay has failed.
+        self._usual, self._bar = math.nan, math.inf
+
+    def run(self) -> Finding:
+        try:
+            return self._decide_spike() if self._failed.failure.kind == "spike" else self._decide()
+        except OutOfBudget:
+            return self._conclude("inconclusive", OUT_OF_BUDGET)
+
+    def recurs(self) -> bool:
+        """Whether the batch fails again as it did. It takes two replays at most."""
+        if self._failed.failure.kind == "spike":
+            return self._set_bar() > self._bar
+        return self._is_alike(self._replay(self._failed.tracked_batch.batch))
+
+    def each_sample(self, finding: Finding) -> Iterator[Finding]:
+        """Split the finding of `run`, since samples of one batch may fail for different reasons."""
+        search = self._search
+        if finding.verdict != "sample" or not search or len(search.isolation.proofs) < 2:
+            yield finding
+            return
+        for member, trial in search.isolation.proofs.items():
+            outcome = self._trace(search.build(trial))
+            yield self._naming(traced(outcome) if outcome.failure else finding, search, [member])
+
+    def _decide(self) -> Finding:
+        failed = self._failed
+        outcome = self._trace(failed.tracked_batch.batch)
+        if not self._is_alike(outcome):  # some kernels refuse to be traced
+            outcome = replace(self._replay(failed.tracked_batch.batch), was_random=True)
+        if not (outcome.failure and self._is_alike(outcome)):
+            instead = f"ended otherwise ({outcome.failure})" if outcome.failure else "passed"
+            return self._without_replay(
+                f"Replayed with the same random state, the batch {instead}. The cause is outside "
+                "loss_fn, or depends on something besides batch, weights and random state."
+            )
+        module = outcome.failure.module if failed.failure.kind == "error" else failed.failure.module
+        self.finding = traced(replace(outcome, failure=replace(failed.failure, module=module)))
+        self.cause = outcome.cause
+        if finding := self._blame_weights(outcome):
+            return finding
+
+        seeds = range(_OTHER_SEEDS if outcome.was_random else 0)
+        by_chance = not all(self._fails(failed.tracked_batch.batch, seed) for seed in seeds)
+        control = self._replay(failed.good.batch) if failed.good else None
+        if control and control.failure:
+            return self._blame_chance() if by_chance else self._blame_model(outcome, passed=True)
+        if control and (finding := self._blame_growth(control.loss)):
+            return finding
+
+        trials = TrialBatches(failed.tracked_batch, failed.good, self._refetcher, self._fails)
+        is_empty = self.cause is not None and self.cause.name == "no labels"
+        if is_empty and trials.passes_when_loaded_anew(lambda it: not self._fails(it)):
+            return self._conclude("rng", UNLUCKY_MASK)
+        search = self._search = trials.search()
+        if control and not (search and search.isolation.proofs):
+            search = self._search = self._sole_sample() or search
+        if by_chance and not (search and self._raises_the_rate(search)):
+            return self._blame_chance()
+        if search and search.isolation.proofs:
+            if failed.divergence and not self.cause:
+                return self._conclude("weights", failed.divergence)
+            if self._is_commonplace(trials, search):
+                return self._conclude("model", _IN_COMPANY)
+            return self._blame_samples(search)
+        if search and is_empty:
+            return self._blame_all(search, has_control=bool(control))
+        if trials.fails_at_this_size_only():
+            size = len(failed.tracked_batch.origin.indices)
+            reason = f"Healthy samples fail too in a batch of {size}: consider drop_last=True."
+            return self._conclude("model", reason)
+        in_batch = outcome.source is not None and outcome.source.nature == "batch"
+        if search and search.isolation.all_failed >= _MANY_SAMPLES and not (control or in_batch):
+            return self._blame_model(outcome, passed=False)
+        return self._conclude("inconclusive", "No single sample could be shown to cause it.")
+
+    def _decide_spike(self) -> Finding:
+        failed = self._failed
+        if reason := failed.divergence or enormous(self._replayer.names):
+            return self._conclude("weights", reason)
+        if failed.good is None:
+            return self._conclude("inconclusive", "There is no good batch to compare it with.")
+        size = self._set_bar()
+        if not size > self._bar:
+            return self._conclude(
+                "inconclusive",
+                f"Replayed, it gives {size:,.3g} and a batch that passed {self._usual:,.3g}, so no "
+                "sample stands out. Look at the last updates and the learning rate.",
+            )
+        source = (
+            "" if self._is_model_alone else extremes(failed.tracked_batch.batch, failed.good.batch)
+        )
+        self.finding = replace(self.finding, _source=source)
+        if finding := self._blame_growth(self._replay(failed.good.batch).loss):
+            return finding
+        search = TrialBatches(
+            failed.tracked_batch, failed.good, self._refetcher, self._fails
+        ).search()
+        if not (search and search.isolation.proofs):
+            search = self._sole_sample()
+        if search and (search := self._with_margin(search)):
+            return self._blame_samples(search)
+        return self._conclude("inconclusive", "No single sample makes the batch extreme.")
+
+    def _set_bar(self) -> float:
+        """Returns the size of the spike, in the replay's own units."""
+        failed = self._failed
+        size = self._size(self._replay(failed.tracked_batch.batch))
+        usual = self._usual = (
+            self._size(self._replay(failed.good.batch)) if failed.good else math.nan
+        )
+        least = usual + abs(usual) * (
+            _LOSS_EXCESS if failed.failure.is_of_loss else _GRADIENT_EXCESS
+        )
+        # Far from both, on whichever scale: halfway, or for a large ratio a hundredth of the way.
+        halfway = math.sqrt(size * usual) if size > usual > 0 else (size + usual) / 2
+        self._bar = max(least, halfway, usual + (size - usual) / 100)
+        return size
+
+    def _with_margin(self, search: Search) -> Search | None:
+        """Beside stand-ins that are just under the bar, any hard sample would seem guilty."""
+        proofs, rest = search.isolation.proofs, search.isolation.rest
+        if rest is None:
+            return None
+        level = self._size(self._replay(search.build(rest))) + (self._bar - self._usual) / 2
+        clear = {
+            member: trial
+            for member, trial in proofs.items()
+            if self._size(self._replay(search.build(trial))) > level
+        }
+        isolation = Isolation(clear, rest if clear == proofs else None)
+        return replace(search, isolation=isolation) if clear else None
+
+    def _size(self, outcome: Outcome) -> float:
+        return outcome.loss if self._failed.failure.is_of_loss else outcome.gradient_norm
+
+    def _without_replay(self, reason: str) -> Finding:
+        found = without_replay(self._failed, self._replayer.names, reason)
+        if found.verdict != "inconclusive":
+            self.finding = replace(self.finding, module=found.module)
+        return self._conclude(found.verdict, found._reason)
+
+    def _blame_weights(self, outcome: Outcome) -> Finding | None:
+        source, names = outcome.source, self._replayer.names
+        if source and source.nature == "weights":
+            self.finding = replace(self.finding, module=source.module, op=source.op)
+            spoiled = nonfinite_weights(names, did_harm=True)
+            return self._conclude(*blame(spoiled, self._failed.optimizer))
+        if self._failed.failure.kind == "error" or (source and source.nature == "batch"):
+            return None
+        if source is None and nonfinite_weights(names):
+            return self._without_replay("")
+        reason = enormous(names)
+        return self._conclude("weights", reason) if reason else None
+
+    def _blame_growth(self, loss: float) -> Finding | None:
+        first = self._failed.first_loss
+        if first is None or abs(loss) <= _BLOWN_UP * max(1.0, abs(first)):
+            return None
+        fact = f"A batch that passed has a loss of {loss:.3g}; the run began at {first:.3g}."
+        return self._conclude("weights", f"{fact} {DIVERGED}")
+
+    def _blame_model(self, outcome: Outcome, *, passed: bool) -> Finding:
+        fact = "A batch that passed before now fails too." if passed else "All samples tried fail."
+        size, weight = largest(self._replayer.names)
+        source = outcome.source if self._failed.failure.kind != "error" else None
+        overflowed = source and source.kind != "nan" and not _has_pole(str(source.op))
+        if size > _LARGE or (passed and overflowed and weight and not self.cause):
+            return self._conclude("weights", f"{fact} {weight} reaches {size:.3g}. {DIVERGED}")
+        if self.cause:
+            return self._conclude("model", fact)
+        if self._failed.divergence:
+            return self._conclude("weights", f"{fact} {self._failed.divergence}")
+        if nonfinite_weights(self._replayer.names):
+            return self._without_replay("")
+        if source and source.nature == "batch":
+            return self._conclude("inconclusive", _LINGERS)
+        reason = f"{fact} The weights are finite, so look at the code of the model or the loss."
+        return self._conclude("model", reason)
+
+    def _blame_all(self, search: Search, *, has_control: bool) -> Finding:
+        """One label is enough for a batch to pass, so no sample makes healthy ones fail."""
+        if search.isolation.all_failed and not has_control:
+            return self._conclude("model", "All samples tried fail.")
+        members = list(range(search.size))
+        is_by_chance = search.keys is None and bool(self._failed.tracked_batch.origin.keys)
+        if is_by_chance or not all(
+            self._fails(search.build((it,) * search.size)) for it in members
+        ):
+            return self._conclude("inconclusive", "No single sample could be shown to cause it.")
+        reason = "Each fails by itself, and other samples pass."
+        return self._naming(self._conclude("sample", reason), search, members)
+
+    def _blame_chance(self) -> Finding:
+        return self._conclude("rng", "It depends on chance: the batch passes under other seeds.")
+
+    def _blame_samples(self, search: Search) -> Finding:
+        proofs, origin = search.isolation.proofs, self._failed.tracked_batch.origin
+        them = "it" if len(proofs) == 1 else "them"
+        if search.isolation.rest is not None:
+            reason = f"The batch passes without {them}."
+        else:
+            reason = f"Healthy samples fail along with {them}. There may be more culprits."
+        if search.is_indirect:
+            reason += " (Shown on the samples loaded again, which differ from the real batch.)"
+        if search.keys is None and origin.keys:
+            reason += (
+                " This is no dataset index: collate_fn, or the code between track() and loss(),"
+                " may have changed the order of the rows."
+            )
+        return self._naming(self._conclude("sample", reason), search, list(proofs))
+
+    def _is_commonplace(self, trials: TrialBatches, search: Search) -> bool:
+        if search.keys is not None:
+            with contextlib.suppress(OutOfBudget):  # the proofs stand
+                return trials.fails_for_most_pairs(
+                    [search.keys[i] for i in search.isolation.proofs]
+                )
+        return False
+
+    def _naming(self, finding: Finding, search: Search, members: list[int]) -> Finding:
+        if search.keys is not None:
+            samples = distinct(search.keys[member] for member in members)
+            return replace(finding, verdict="sample", samples=samples)
+        tracked_batch = self._failed.tracked_batch
+        positions = tuple((tracked_batch.origin.position, row) for row in members)
+        descriptions = tracked_batch.describe_rows(members)
+        return replace(finding, verdict="sample", positions=positions, descriptions=descriptions)
+
+    def _sole_sample(self) -> Search | None:
+        """A batch of one needs no taking apart, if a batch of one has passed."""
+        tracked_batch, good = self._failed.tracked_batch, self._failed.good
+        if not good or (tracked_batch.size, good.size) != (1, 1):
+            return None
+        batches = tracked_batch.batch, good.batch
+        keys = tracked_batch.origin.keys if tracked_batch.is_faithful() else None
+        return Search(Isolation({0: (0,)}, (1,)), lambda trial: batches[trial[0]], 1, keys)
+
+    def _raises_the_rate(self, search: Search) -> bool:
+        if search.isolation.rest is None:
+            return False
+        seeds = range(_PAIRED_SEEDS)
+        rest = search.build(search.isolation.rest)
+        if any(self._fails(rest, seed) for seed in seeds):
+            return False
+        failures = sum(self._fails(self._failed.tracked_batch.batch, seed) for seed in seeds)
+        return failures >= _PAIRED_FAILURES
+
+    def _fails(self, batch: Any, seed: int | None = None) -> bool:
+        outcome = self._replay(batch, seed=seed)
+        return outcome.failure is not None or self._size(outcome) > self._bar
+
+    def _is_alike(self, outcome: Outcome) -> bool:
+        """The line may differ: a compiled model raises elsewhere than its eager replay."""
+        original, again = self._failed.failure, outcome.failure
+        if again is None:
+            return False
+        if (original.kind, again.kind) == ("buffer", "loss"):  # the loop has left that batch out
+            return True
+        if self._is_model_alone and {original.kind, again.kind} == {"loss", "gradient"}:
+            return True
+        return (again.kind, again.error_type) == (original.kind, original.error_type)
+
+    def _trace(self, batch: Any) -> Outcome:
+        """A traced replay. If the bad value was made in float16, bfloat16 is tried too."""
+        outcome = self._replay(batch, trace=True)
+        source = outcome.source if outcome.failure and outcome.failure.kind != "error" else None
+        if outcome.cause or not (source and source.in_float16):
+            return outcome
+        context, backward = self._failed.context, source.nature == "backward"
+        with bfloat16_for_float16():
+            if self._replayer.run(batch, context, backward=backward).failure:
+                return outcome
+        overflowed = source.kind != "nan" and not _has_pole(str(source.op))
+        return replace(outcome, cause=float16_range(overflowed=overflowed))
+
+    def _replay(self, batch: Any, *, seed: int | None = None, trace: bool = False) -> Outcome:
+        if self._replays_left <= 0:
+            raise OutOfBudget
+        self._replays_left -= 1
+        context = self._failed.context
+        return self._replayer.run(batch, context, backward=self._backward, seed=seed, trace=trace)
+
+    def _conclude(self, verdict: Verdict, reason: str) -> Finding:
+        return replace(self.finding, verdict=verdict, _reason=reason)
+
+
+def _has_pole(op: str) -> bool:
+    return any(word in op.lower() for word in _POLES)

@@ -1,0 +1,460 @@
+"""Naming the sample without a `loss_fn`, from one call of the model.
+
+The evidence, from the strongest:
+
+1. The model can be replayed by itself. If that fails, it is diagnosed like any `loss_fn`.
+2. The model is sound, so the fault is in the loss, and the gradient of the output shows its rows.
+3. The loss mixes the rows, or the model cannot be replayed or was not seen, but a few rows of the
+   batch hold NaN or Inf where the last good batch held none, or values far beyond its own.
+
+A row of the model's input becomes a dataset index only if it is shown to be the loader's row, and
+that to be one sample's.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._batches.reload import Refetcher
+from .._batches.rows import (
+    batch_first,
+    copied_from,
+    is_taken_from,
+    kept_their_place,
+    sequence_first,
+    swapped,
+)
+from .._batches.tracking import Origin
+from .._batches.tree import (
+    Path,
+    nonfinite_rows,
+    row_count,
+    same,
+    sample_lists,
+    spelled,
+    tensors,
+    with_rows,
+)
+from .._model.modules import Names
+from .._values.tensors import largest_finite
+from .by_replay import UNLUCKY_MASK, Diagnoser, FailedBatch, explained, extremes, opening
+from .calls import ModelCall
+from .causes import IGNORE_INDEX, no_labels
+from .finding import Finding, with_remark
+from .own_loss import BadLabels, refused_labels, unscored_labels
+from .replay import LossFn, Replayer, Unsafe
+from .tracked_batch import TrackedBatch
+from .trial_batches import TrialBatches, distinct
+from .weights import blame_weights
+
+Rows = frozenset[int]
+
+#: A row stands out if its gradient is this many times that of the usual rows.
+_STANDS_OUT = 10
+#: If the other rows' gradients have grown so much too, the run is diverging.
+_BLOWN_UP = 30
+#: A row's values are extreme at this many times those of a good batch, and of the median row.
+_EXTREME = 100
+_LABEL_TYPES = (torch.int64, torch.int32, torch.int16, torch.uint8)
+
+_BY_REPLAY = "The evidence is from replays of the model alone."
+_BY_GRADIENT = (
+    "The evidence is the gradient of the model's output, which is {} in no other row. "
+    "The loss was not replayed."
+)
+_BY_DATA = "The evidence is {} in {}, where the other rows have none. The loss was not replayed."
+_BY_ARGUMENTS = "The evidence is the labels that the loss refused, which no other row holds."
+_BY_SHAPE = (
+    "The device is lost, so the evidence is the batch's labels and the shape of the model's output."
+)
+_LOOPS_LABELS = "The loop itself has masked the labels, perhaps at random, so no sample is named."
+_NO_CALL = (
+    "No call of the model was seen, as when it is inside a compiled graph or only its parts are "
+    "called. With a loss_fn and track(), the batch can be replayed."
+)
+_NO_ROWS = (
+    "Neither the model's input nor the gradient of its output singles out a row. "
+    "With a loss_fn the batch can be replayed."
+)
+
+
+class BatchEvidence:
+    """What the loader's batch shows with no replay, and which samples its rows are."""
+
+    def __init__(self, failed: FailedBatch, refetcher: Refetcher | None) -> None:
+        self._failed, self._tracked_batch = failed, failed.tracked_batch
+        self._keys = failed.tracked_batch.origin.keys or ()
+        self._trials = TrialBatches(failed.tracked_batch, None, refetcher, _is_never_replayed)
+
+    def diagnose(self, names: Names) -> Finding:
+        """For a step in which no call of the model was seen, as inside a compiled graph."""
+        finding = self.opening()
+        if known := self.without_rows(finding, names):
+            return known
+        spoilt, kind = self.spoilt_rows(), self._failed.failure.kind
+        if spoilt and self._failed.good and kind in ("loss", "gradient", "spike"):
+            return self.by_data(finding, *next(iter(spoilt.items())))
+        return with_remark(finding, _NO_CALL)
+
+    def opening(self) -> Finding:
+        failure, good = self._failed.failure, self._failed.good
+        finding = opening(failure)
+        if good and failure.kind == "spike":
+            return replace(finding, _source=extremes(self._tracked_batch.batch, good.batch))
+        if failure.kind == "loss" and (cause := self._failed.loss_settings.ctc_cause()):
+            return explained(finding, cause)
+        return finding
+
+    def by_refused_labels(self) -> Finding | None:
+        """If torch's loss has just raised for a label that is out of range."""
+        return self._by_labels(refused_labels, _BY_ARGUMENTS)
+
+    def by_unscored_labels(self) -> Finding | None:
+        """If a label that is out of range explains why the device is lost."""
+        ignored = self._failed.loss_settings.ignore_index
+        return self._by_labels(partial(unscored_labels, ignored=ignored), _BY_SHAPE)
+
+    def _by_labels(self, find: Callable[..., BadLabels | None], evidence: str) -> Finding | None:
+        size, good, call = self._tracked_batch.size, self._failed.good, self._failed.call
+        batch = batch_first(self.loaded(), size)
+        if not (found := call and find(batch, size, good and good.batch, call)):
+            return None
+        finding = Finding("inconclusive", _symptom=self._failed.failure.symptom)
+        finding = explained(finding, found.cause)
+        return self.naming(with_remark(finding, evidence), found.rows) if found.rows else finding
+
+    def without_rows(self, finding: Finding, names: Names) -> Finding | None:
+        """The verdict, if the batch is empty or the weights are plainly at fault."""
+        if self._failed.failure.kind == "loss" and looks_empty(self._failed):
+            return self._empty(explained(finding, no_labels(_ignored_label(self._failed))))
+        if blamed := blame_weights(names, self._failed.optimizer):
+            verdict, module, reason = blamed
+            return replace(finding, verdict=verdict, module=module, _reason=reason)
+        if self._failed.divergence:
+            return replace(finding, verdict="weights", _reason=self._failed.divergence)
+        return None
+
+    def _empty(self, finding: Finding) -> Finding:
+        if not (self._failed.good and self._trials.can_load()):
+            return finding
+        if masked := self.blame_masking(finding, _ignored_label(self._failed)):
+            return masked
+        reason = "The evidence is the batch's labels, which are the same when loaded again."
+        return replace(finding, verdict="sample", samples=distinct(self._keys), _reason=reason)
+
+    def blame_masking(
+        self, finding: Finding, ignored: int, rows: Rows | None = None
+    ) -> Finding | None:
+        """A finding that names nobody, or None if these rows never have labels when loaded."""
+
+        def is_empty(batch: Any) -> bool:
+            if rows is None:
+                return _has_no_labels(batch, ignored)
+            size = self._tracked_batch.size
+            fields = with_rows(batch_first(batch, size), size).values()
+            return _has_no_labels([it[sorted(rows)] for it in fields], ignored)
+
+        finding = replace(finding, positions=(), descriptions=())
+        if not is_empty(self._tracked_batch.batch):
+            return replace(finding, verdict="inconclusive", _reason=_LOOPS_LABELS)
+        if self._trials.passes_when_loaded_anew(lambda it: not is_empty(it)):
+            return replace(finding, verdict="rng", _reason=UNLUCKY_MASK)
+        return None
+
+    def spoilt_rows(self) -> dict[Path, Rows]:
+        """By field, the few rows with NaN or Inf that is not meant, or in a spike extreme ones."""
+        tracked_batch, good = self._tracked_batch, self._failed.good
+        if not tracked_batch.is_faithful():
+            return {}
+        size = tracked_batch.size
+        batch = batch_first(tracked_batch.batch, size)
+        if self._failed.failure.kind == "spike":
+            found = _extreme_rows(batch, size, good.batch) if good else {}
+        else:
+            allowed = nonfinite_rows(good.batch, good.size or None) if good else {}
+            found = {
+                key: it for key, it in nonfinite_rows(batch, size).items() if key not in allowed
+            }
+        return {key: frozenset(it) for key, it in found.items() if 0 < len(it) < max(size, 2)}
+
+    def by_data(self, finding: Finding, field: Path, rows: Rows) -> Finding:
+        what = "extreme values" if self._failed.failure.kind == "spike" else "NaN or Inf"
+        remark = _BY_DATA.format(what, spelled("batch", field))
+        return self.naming(with_remark(finding, remark), rows)
+
+    def naming(self, finding: Finding, rows: Rows) -> Finding:
+        if keys := self._trials.keys_of_rows(sorted(rows), self.loaded()):
+            return replace(finding, verdict="sample", samples=distinct(keys), positions=())
+        if self._keys:
+            remark = "This is no dataset index: collate_fn may have changed the order of the rows."
+            finding = with_remark(finding, remark)
+        descriptions = self._tracked_batch.describe_rows(sorted(rows))
+        return replace(self.at_positions(finding, rows), descriptions=descriptions)
+
+    def at_positions(self, finding: Finding, rows: Rows) -> Finding:
+        positions = tuple((self._tracked_batch.origin.position, row) for row in sorted(rows))
+        return replace(finding, verdict="sample", positions=positions)
+
+    def loaded(self) -> Any:
+        """The batch as the loader made it, or made anew if that is gone or has been changed."""
+        if self._tracked_batch.is_faithful():
+            return self._tracked_batch.batch
+        return self._trials.anew(self._keys, 0)
+
+
+class CallDiagnoser:
+    """Diagnoses `failed.call`. `finding` always holds what is known so far."""
+
+    def __init__(
+        self,
+        failed: FailedBatch,
+        new_replayer: Callable[[LossFn], Replayer],
+        refetcher: Refetcher | None,
+        replays: float,
+    ) -> None:
+        assert failed.call
+        self._evidence = BatchEvidence(failed, refetcher)
+        self.finding = self._evidence.opening()
+        self._failed, self._call = failed, failed.call
+        self._replays = replays
+        self._refetcher = refetcher
+        self._from_batch = self._loss_fn_for_batches()
+        if self._from_batch:
+            self._size, self._moved = failed.tracked_batch.size, list[Path]()
+        else:
+            self._size, self._moved = _layout(self._call, failed.tracked_batch)
+        self._inputs = swapped(self._call.inputs, self._moved)
+        self._replayer = new_replayer(self._from_batch or self._replay_rows)
+        self._replayer.batch_name = "batch" if self._from_batch else "input"
+        self._is_model_sound = False
+
+    def _loss_fn_for_batches(self) -> LossFn | None:
+        """Rows cannot undo what a `collate_fn` has done, such as padding. Loading anew can."""
+        batch, refetcher = self._failed.tracked_batch, self._refetcher
+        if refetcher and not refetcher.stacks and batch.origin.keys and batch.is_faithful():
+            return self._call.fed_from(batch.batch, same, self._failed.good_call)
+        return None
+
+    def _replay_rows(self, inputs: Any) -> torch.Tensor:
+        return self._call.replay(swapped(inputs, self._moved))
+
+    def run(self) -> Finding:
+        why_not = ""
+        try:
+            if finding := self._by_replay():
+                return finding
+        except Unsafe as why:
+            why_not = f"The model was not replayed, because {why}."
+        if known := self._evidence.without_rows(self.finding, self._replayer.names):
+            return known
+        finding = self._by_rows() or with_remark(self.finding, why_not)
+        return with_remark(finding, _NO_ROWS) if finding.verdict == "inconclusive" else finding
+
+    def is_at_fault(self) -> bool:
+        """Whether this call shows the failure, which all calls of the step and all ranks share."""
+        is_spike = self._failed.failure.kind == "spike"
+        if any(self._flagged()) or (not is_spike and self._has_bad_gradient()):
+            return True
+        with self._replayer.session():
+            return self._diagnoser().recurs()
+
+    def _by_replay(self) -> Finding | None:
+        failure = self._failed.failure
+        if failure.kind == "spike" and not self._call.returns_loss() and any(self._flagged()):
+            return None  # the real loss says more than the size of the outputs
+        with self._replayer.session():
+            diagnoser = self._diagnoser()
+            if not diagnoser.recurs():
+                self._is_model_sound = True
+                return None
+            finding = diagnoser.run()
+        finding = replace(finding, _source=finding._source or self.finding._source)
+        self.finding = replace(finding, verdict="inconclusive", positions=(), _reason="")
+        if finding.verdict == "inconclusive":
+            return None
+        if finding.verdict in ("weights", "optimizer"):
+            return finding
+        finding = with_remark(finding, _BY_REPLAY)
+        rows = frozenset(row for _, row in finding.positions)
+        if not rows or self._from_batch:
+            return finding
+        if (cause := diagnoser.cause) and cause.ignored is not None:
+            # Replays of the model cannot draw another mask.
+            some = rows if len(rows) < self._size and self._has_all_rows() else None
+            if masked := self._evidence.blame_masking(finding, cause.ignored, some):
+                return masked
+        return self._naming(finding, rows)
+
+    def _diagnoser(self) -> Diagnoser:
+        if not self._call.inputs_are_intact():
+            raise Unsafe("its input has been changed in place")
+        failed, good = self._failed, self._failed.good_call
+        failed = failed if self._call.returns_loss() else replace(failed, first_loss=None)
+        is_control = good and good.module is self._call.module and good.inputs_are_intact()
+        if self._from_batch:
+            known = failed.good
+            is_alike = known and known.is_faithful() and known.size == failed.tracked_batch.size
+            failed = replace(failed, good=known if is_control and is_alike else None)
+        else:
+            origin = Origin(failed.tracked_batch.origin.position)
+            control = TrackedBatch(swapped(good.inputs, self._moved), origin) if good else None
+            batch = TrackedBatch(self._inputs, origin, rows=self._size)
+            failed = replace(failed, tracked_batch=batch, good=control if is_control else None)
+        refetcher = self._refetcher if self._from_batch else None
+        return Diagnoser(
+            failed, self._replayer, refetcher, replays=self._replays, is_model_alone=True
+        )
+
+    def _by_rows(self) -> Finding | None:
+        kind, flagged = self._failed.failure.kind, self._flagged()
+        if kind in ("error", "buffer"):
+            return None
+        spoilt = self._evidence.spoilt_rows()
+        if not flagged if kind == "spike" else self._has_bad_gradient(even_if_scaled=True):
+            for field, rows in spoilt.items():
+                is_confirmed = any(rows <= it for it in flagged) and self._has_all_rows()
+                if is_confirmed or (self._failed.good and not flagged and self._kept(rows)):
+                    return self._evidence.by_data(self.finding, field, rows)
+        settings = self._failed.loss_settings
+        if self._size == 1 and kind == "loss" and self._failed.good and settings.ctc_cause([0]):
+            flagged = {frozenset([0])}
+        # A bad weight on another rank's shard spoils just the rows that use it.
+        if len(flagged) == 1 and (self._is_model_sound or kind == "spike"):
+            (rows,) = flagged
+            if self._kept(rows) and self._is_contradicted(rows, spoilt):
+                return None
+            finding = self.finding
+            if kind == "loss" and not finding._source and (cause := settings.ctc_cause(rows)):
+                finding = explained(finding, cause)
+            what = "extreme" if kind == "spike" else "NaN or Inf"
+            return self._naming(with_remark(finding, _BY_GRADIENT.format(what)), rows)
+        return None
+
+    def _is_contradicted(self, rows: Rows, spoilt: dict[Path, Rows]) -> bool:
+        """Whether only other rows have a spoilt target: the loop may have moved those alone."""
+        coped_with = set(map(frozenset, nonfinite_rows(self._inputs, self._size).values()))
+        targets = set(spoilt.values()) - coped_with
+        return bool(targets) and all(map(rows.isdisjoint, targets))
+
+    def _has_bad_gradient(self, *, even_if_scaled: bool = False) -> bool:
+        counts_inf = even_if_scaled or self._failed.grad_scale == 1
+        return any(_is_bad(it, counts_inf).any() for it in self._call.output_gradients)
+
+    def _flagged(self) -> set[Rows]:
+        """The rows that the outputs' gradients single out: several answers, if they are in doubt.
+
+        An output may have the batch in its first dimension or, like an RNN's, in its second.
+        """
+        good = self._failed.good_call.gradients if self._failed.good_call else {}
+        answers: set[Rows] = set()
+        for path, norms in self._call.gradients.items():
+            for dim in range(norms.ndim):
+                if norms.shape[dim] == self._size:
+                    is_known = path in good and good[path].ndim == norms.ndim
+                    usual = _by_row(good[path], dim) if is_known else None
+                    answers.add(self._standing_out(_by_row(norms, dim), usual))
+        return answers - {frozenset(), frozenset(range(self._size))}
+
+    def _standing_out(self, norms: torch.Tensor, usual: torch.Tensor | None) -> Rows:
+        level = float(usual.max()) if usual is not None and len(usual) else 0.0
+        if self._failed.failure.kind == "spike":
+            # Of a gradient that has overflowed, only this much is known.
+            dtype = torch.float32 if self._failed.grad_scale == 1 else torch.float16
+            norms = norms.nan_to_num(nan=0.0, posinf=torch.finfo(dtype).max)
+            bar = _STANDS_OUT * max(level, float(norms.median()))
+            is_out = (norms > bar) & (norms > norms.max() / _STANDS_OUT**2) & (bar > 0)
+        else:
+            # A scale that is too high gives Inf at the output, and only further back NaN.
+            is_out = _is_bad(norms, counts_inf=self._failed.grad_scale == 1)
+        others = norms[~is_out]
+        if level and len(others) and others.median() > _BLOWN_UP * level:
+            return frozenset()
+        return frozenset(is_out.nonzero().flatten().tolist())
+
+    def _naming(self, finding: Finding, rows: Rows) -> Finding:
+        """For rows of the model's input."""
+        if self._kept(rows):
+            return self._evidence.naming(finding, rows)
+        loaded = with_rows(self._evidence.loaded(), self._failed.tracked_batch.size)
+        if sources := copied_from(rows, self._inputs, self._size, list(loaded.values())):
+            return self._evidence.naming(finding, sources)
+        for spoilt in self._evidence.spoilt_rows().values():
+            if spoilt <= rows and self._has_all_rows():
+                return self._evidence.naming(finding, spoilt)  # as after mixup, which spreads it
+        remark = "That is a row of the model's input, which could not be matched to the loader's."
+        return with_remark(self._evidence.at_positions(finding, rows), remark)
+
+    def _has_all_rows(self) -> bool:
+        return self._size == self._failed.tracked_batch.size
+
+    def _kept(self, rows: Rows) -> bool:
+        if self._from_batch:  # the input is the loader's own
+            return True
+        return kept_their_place(rows, self._inputs, self._evidence.loaded(), self._size)
+
+
+def looks_empty(failed: FailedBatch) -> bool:
+    """Whether a batch with a NaN loss has labels that are all ignored. It takes no replay."""
+    batch = failed.tracked_batch
+    seen = [failed.call and failed.call.inputs, batch.is_faithful() and batch.batch]
+    return _has_no_labels(seen, _ignored_label(failed))
+
+
+def _ignored_label(failed: FailedBatch) -> int:
+    """A field of zeros is common, so the loss's own choice counts only if it sent nothing back."""
+    is_borne_out = failed.call and failed.call.got_no_gradient()
+    return failed.loss_settings.ignore_index if is_borne_out else IGNORE_INDEX
+
+
+def _has_no_labels(batch: Any, ignored: int) -> bool:
+    labels = [it for it in tensors(batch).values() if it.dtype in _LABEL_TYPES and it.numel()]
+    return any(bool((it.long() == ignored).all()) for it in labels)
+
+
+def _extreme_rows(batch: Any, size: int, good: Any) -> dict[Path, list[int]]:
+    usual, found = tensors(good), {}
+    for path, field in with_rows(batch, size).items():
+        if field.is_floating_point() and path in usual:
+            peaks = torch.tensor(list(map(largest_finite, field)), dtype=torch.float64)
+            level = max(largest_finite(usual[path]), float(peaks.median()) if size > 1 else 0.0)
+            found[path] = (peaks > _EXTREME * level).nonzero().flatten().tolist() if level else []
+    return found
+
+
+def _is_never_replayed(batch: Any) -> bool:
+    raise Unsafe("there is no loss_fn")
+
+
+def _is_bad(norms: torch.Tensor, counts_inf: bool) -> torch.Tensor:
+    return ~norms.isfinite() if counts_inf else norms.isnan()
+
+
+def _by_row(norms: torch.Tensor, dim: int) -> torch.Tensor:
+    rows = norms.cpu().double().movedim(dim, 0)
+    return torch.linalg.vector_norm(rows, dim=1) if rows.ndim > 1 else rows
+
+
+def _layout(call: ModelCall, tracked_batch: TrackedBatch) -> tuple[int, list[Path]]:
+    """How many rows the model's input has, and which tensors have them in the second dimension."""
+    size = tracked_batch.size
+    loaded = list(with_rows(tracked_batch.batch, size).values())
+
+    def is_as_loaded(inputs: Any) -> bool:
+        return is_taken_from(inputs, loaded) or kept_their_place([0], inputs, loaded, size)
+
+    if size and (rows := with_rows(call.inputs, size)):
+        # A sequence may be as long as the batch is large.
+        square = [path for path, it in rows.items() if it.shape[1:2] == (size,)]
+        is_moved = square and not is_as_loaded(call.inputs)
+        return size, square if is_moved and is_as_loaded(swapped(call.inputs, square)) else []
+    if size and any(map(tensors, sample_lists(call.inputs, size).values())):
+        return size, []
+    # A part of the batch may have as many features as the whole has rows.
+    is_part = is_taken_from(call.inputs, loaded)
+    if not is_part and (moved := sequence_first(call.inputs, size)):
+        return size, moved
+    lengths = (len(it) for it in with_rows(call.inputs).values())
+    return row_count(call.inputs) or next(lengths, 0), []

@@ -1,0 +1,149 @@
+"""A model as a list of layers, and an optimizer as what it holds."""
+
+import sys
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from .._model.modules import Names
+from .._values.tensors import require
+
+
+@dataclass(slots=True)
+class Layer:
+    """The trainable parameters that a module holds itself. One of the model's own stands alone."""
+
+    name: str
+    module: nn.Module | None
+    branch: str | None
+    #: By their full names.
+    parameters: dict[str, nn.Parameter] = field(default_factory=dict)
+
+    @property
+    def first(self) -> nn.Parameter:
+        """In torch's own layers, the weight."""
+        return next(iter(self.parameters.values()))
+
+
+class Layers:
+    """Made anew for each look, since freezing, sharding and lazy modules change the parameters.
+
+    The parameters whose `id` is in `also` count though they are frozen now: a GAN's loop may freeze
+    each network while it trains the other.
+    """
+
+    def __init__(self, model: nn.Module, also: Collection[int] = ()) -> None:
+        self._names = names = Names(model)
+        # Of a wrapper and the module that it wraps, which share a name, this keeps the inner one.
+        self._by_name = {name: module for module, name in names.modules.items()}
+        layers: dict[str, Layer] = {}
+        #: Of the layers' parameters.
+        self.ids: set[int] = set()
+        for owner, key, parameter in names.parameters():
+            is_frozen = not parameter.requires_grad and id(parameter) not in also
+            if is_frozen or id(parameter) in self.ids:  # or tied
+                continue
+            self.ids.add(id(parameter))
+            name = f".{owner}".partition(".parametrizations.")[0][1:]
+            layer = layers.get(name or key)
+            if layer is None:
+                module = self._by_name[name] if name else None
+                layer = layers[name or key] = Layer(name or key, module, self._branch_of(name))
+            layer.parameters[f"{owner}.{key}" if owner else key] = parameter
+        self.trainable = list(layers.values())
+
+    def _branch_of(self, name: str) -> str | None:
+        while name:
+            parent = name.rpartition(".")[0]
+            if isinstance(self._by_name.get(parent), nn.ModuleList | nn.ModuleDict):
+                return name
+            name = parent
+        return None
+
+    def running_variances(self) -> dict[str, Any]:
+        """By layer. A running mean cannot go bad without its variance."""
+        return {
+            name: variance
+            for name, module in self._by_name.items()
+            if isinstance(module, nn.modules.batchnorm._NormBase)
+            and (variance := module.running_var) is not None
+            and not nn.parameter.is_lazy(variance)
+        }
+
+    def compiled(self) -> set[nn.Module]:
+        """The modules that run under `torch.compile`, as far as they have run yet."""
+        if (dynamo := sys.modules.get("torch._dynamo")) is None:
+            return set()
+        found: set[nn.Module] = set()
+        for module in self._names.modules:
+            if module not in found and (
+                isinstance(module, dynamo.OptimizedModule)
+                or getattr(module, "_compiled_call_impl", None) is not None
+                # The compiler's mark is the only trace of a wrapper or function that we never see.
+                or any(map(dynamo.utils.get_static_address_type, module.parameters(recurse=False)))
+            ):
+                found.update(module.modules())
+        return found
+
+    def replicated_or_scripted(self) -> set[nn.Module]:
+        """The modules whose hooks would not run, or not on them."""
+        return {
+            inner
+            for module in self._names.modules
+            if isinstance(module, torch.jit.ScriptModule)
+            or (isinstance(module, nn.DataParallel) and len(module.device_ids) > 1)
+            for inner in module.modules()
+        }
+
+    def with_fast_path(self) -> set[nn.Module]:
+        """The modules in which a hook would make torch leave a fused path, and round otherwise."""
+        return {
+            inner
+            for module in self._names.modules
+            if isinstance(module, nn.TransformerEncoderLayer) and not module.training
+            for inner in module.modules()
+        }
+
+
+def optimizers_of(given: object) -> list[Optimizer]:
+    """One optimizer or several, out of their wrappers. Empty if a wrapper hides one.
+
+    Unlike a `Stepper`, which must skip the outermost step, this wants the one that runs hooks.
+    """
+    is_several = isinstance(given, Iterable) and not isinstance(given, str | Optimizer)
+    optimizers: list[Any] = list(given) if is_several else [given]  # type: ignore[call-overload]
+    for index, optimizer in enumerate(optimizers):
+        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+            optimizers[index] = optimizer = inner
+        expected = "a torch.optim.Optimizer, or a list of them"
+        require(hasattr(optimizer, "param_groups"), "optimizer", expected, optimizer)
+    return list(dict.fromkeys(optimizers)) if all(map(_runs_hooks, optimizers)) else []
+
+
+def _runs_hooks(optimizer: Any) -> bool:
+    """Only if `Optimizer.__init__` was called, which wrappers such as Lookahead leave out."""
+    is_hooked = isinstance(optimizer, Optimizer) and hasattr(type(optimizer).step, "hooked")
+    return is_hooked and hasattr(optimizer, "_optimizer_step_post_hooks")
+
+
+def groups_of(optimizer: Optimizer) -> dict[int, dict[str, Any]]:
+    """Each parameter's group, by the parameter's `id`."""
+    return {id(it): group for group in optimizer.param_groups for it in group["params"]}
+
+
+def trainable_in(optimizer: Optimizer) -> set[int]:
+    return {
+        id(it) for group in optimizer.param_groups for it in group["params"] if it.requires_grad
+    }
+
+
+def steps_taken(optimizer: Optimizer) -> int:
+    """By its own count, which survives a checkpoint. 0 if it keeps none, as SGD does not."""
+    counts = [state["step"] for state in optimizer.state.values() if "step" in state]
+    # Each count on a GPU is a wait, so the first stands for all.
+    on_host = [it for it in counts if getattr(it, "is_cpu", True)]
+    return max(map(int, on_host or counts[:1]), default=0)

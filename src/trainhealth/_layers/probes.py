@@ -1,0 +1,119 @@
+"""The hooks of one step: on the layers' outputs, and on gradients that may not have been zeroed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from .._model.hooks import hidden_from_copies
+from .._muting import is_muted
+from .model import Layer
+from .readings import Readings
+
+#: Of a layer that runs more often in a step, as a recurrent cell does, later outputs are not read.
+_MAX_CALLS = 16
+
+
+class OutputProbe:
+    """Notes the range of each layer's output, and the order in which the layers ran.
+
+    It starts again when `step` changes, since the passes so far were of a step that was skipped.
+    A layer's outputs in evaluation mode count only if it gives none in training mode.
+    """
+
+    def __init__(self, layers: Iterable[Layer], step: Callable[[], int] | None) -> None:
+        self._ranges: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        self._ran_in_training: set[str] = set()
+        self._step, self._number = step or (lambda: 0), 0
+        self._names = {layer.module: layer.name for layer in layers if layer.module is not None}
+        handles = [module.register_forward_hook(self._hook) for module in self._names]
+        self.remove = hidden_from_copies(handles).remove
+
+    def calls(self) -> dict[str, bool]:
+        """Whether each hooked layer ran. Those that did come first, in their order."""
+        ran = dict.fromkeys(self._ranges, True)
+        # If none did, the hooks were bypassed, and that says nothing of the layers.
+        return ran and ran | {name: False for name in self._names.values() if name not in ran}
+
+    def record(self, readings: Readings) -> None:
+        lows, highs = {}, {}
+        for name, ranges in self._ranges.items():
+            if len(ranges) == 1:
+                lows[name], highs[name] = ranges[0]
+            elif ranges:
+                ends = [end.to(ranges[0][0].device) for pair in ranges for end in pair]
+                lows[name], highs[name] = torch.stack(ends).aminmax()
+        readings.add("output_min", lows)
+        readings.add("output_max", highs)
+
+    def _hook(self, module: nn.Module, inputs: object, output: object) -> None:
+        # Not in a graph, an evaluation, a replay, or a replica of DataParallel.
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or is_muted():
+            return
+        if (name := self._names.get(module)) is None:
+            return
+        if isinstance(output, tuple | list) and output:
+            output = output[0]
+        if isinstance(output, Tensor) and not output.is_nested and not output.numel():
+            return  # an expert that was given no token
+        if self._number != (number := self._step()):
+            self._number, self._ranges, self._ran_in_training = number, {}, set()
+        if module.training and name not in self._ran_in_training:
+            self._ran_in_training.add(name)
+            self._ranges[name] = []
+        elif name in self._ran_in_training and not module.training:
+            return
+        ranges = self._ranges.setdefault(name, [])
+        if len(ranges) < _MAX_CALLS and isinstance(output, Tensor) and _is_readable(output):
+            ranges.append(output.detach().aminmax())
+
+
+def _is_readable(output: Tensor) -> bool:
+    return (
+        type(output) is Tensor
+        and output.is_floating_point()
+        and output.element_size() > 1
+        and output.layout == torch.strided
+        and not (output.is_nested or output.is_meta)
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._is_tracing()
+        and not (output.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
+
+
+class StaleGradientProbe:
+    """Notes whether each backward pass adds to a gradient that is not 0.
+
+    Neither the start nor the end of a step can tell: `zero_grad` may stand anywhere between them.
+    """
+
+    def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
+        self._found: dict[str, list[Tensor]] = defaultdict(list)
+        self._handles: list[RemovableHandle] = [
+            parameter.register_hook(self._hook_for(name, parameter))
+            for name, parameter in parameters.items()
+        ]
+
+    def _hook_for(self, name: str, parameter: nn.Parameter) -> Any:
+        def note(incoming: Tensor) -> None:
+            held = parameter.grad
+            if held is None or held.layout != torch.strided:
+                self._found[name].append(torch.zeros((), device=parameter.device))
+            else:
+                self._found[name].append(held.detach().any().float())
+
+        return unserializable_hook(note)
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def record(self, readings: Readings) -> None:
+        least = {
+            name: found[0] if len(found) == 1 else torch.stack(found).min()
+            for name, found in self._found.items()
+        }
+        readings.add("kept_gradient", least)

@@ -1,0 +1,295 @@
+"""`watch`: when to look at a model's layers.
+
+Between looks, two hooks on each optimizer count its steps. The update before a look's step puts
+hooks on the layers, and that step's own update takes them off. The figures are judged at the end
+of the first step by which they have arrived. Nothing here is collective.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from .._checks import positive_integer
+from .._hooks import Handle
+from .._log import log
+from .._values.tensors import eager, explain, require
+from .._watchdog.watchdog import Watchdog
+from .._writer.writer import SummaryWriter
+from .discovery import BackwardSteps, on_any_step
+from .measure import Look, Memory
+from .model import groups_of, optimizers_of, steps_taken
+from .publisher import Publisher
+
+#: A look waits at most this many steps for an optimizer that steps less often than the others.
+_WAIT_FOR_OTHERS = 10
+#: A layer that seems to run away is looked at again after this part of the interval.
+_CONFIRM_AFTER = 0.1
+#: A GradScaler finds its scale in fewer steps, none of which reaches the optimizer.
+_SCALER_STEPS = 25
+_MAX_FAILURES = 3
+
+
+def watch(
+    model: nn.Module,
+    optimizer: Optimizer | Iterable[Optimizer] | None = None,
+    *,
+    writer: SummaryWriter,
+    every: int = 50,
+) -> Handle:
+    """Chart each layer's figures, and alert on a layer that does not learn or that runs away.
+
+    It only observes, and never stops a run. Returns a handle whose `remove()` ends it.
+
+    Args:
+        model: With or without its DDP, FSDP2 or `torch.compile` wrapper.
+        optimizer: One or several. By default, those that turn out to step the model's weights.
+        writer: Is given `layers/<statistic>/<name>`, and the alerts. So is its watchdog, if any.
+        every: The optimizer steps from one look to the next.
+    """
+    require(callable(getattr(writer, "add_scalar", None)), "writer", "a SummaryWriter", writer)
+    return Handle(LayerWatcher(model, optimizer, writer=writer, every=every).remove)
+
+
+def check_learning(
+    model: nn.Module,
+    optimizers: object,
+    watchdog: Watchdog | None,
+    step: Callable[[], int] | None = None,
+) -> "LayerWatcher":
+    """Alert only if the whole model learns nothing. A healthy run pays for one look."""
+    return LayerWatcher(model, optimizers, watchdog=watchdog, step=step, until_learning=True)
+
+
+class LayerWatcher:
+    """Looks at the first step, and then at every `every`th. Only its constructor raises.
+
+    Its hooks keep it alive. `step` gives the number of the step in progress, where another keeps
+    the count. With `until_learning` it puts no hook on the model, and stops as soon as it
+    sees a layer learn.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: object,
+        *,
+        writer: SummaryWriter | None = None,
+        watchdog: Watchdog | None = None,
+        every: int = 50,
+        step: Callable[[], int] | None = None,
+        until_learning: bool = False,
+    ) -> None:
+        require(isinstance(model, nn.Module), "model", "a torch.nn.Module", model)
+        self._every = positive_integer(every, "every")
+        given = [] if optimizers is None else optimizers_of(optimizers)
+        self._model, self._number, self._until_learning = model, step, until_learning
+        self._publisher = Publisher(writer, watchdog)
+        self._memory = Memory()
+        self._look: Look | None = None
+        self._left_out: set[str] = set()
+        self._failures = 0
+        self._is_busy = self._is_stopped = False
+        #: The step in progress or just ended, and the optimizers that have made it.
+        self._step = self._look_began = 0
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._is_stepping = self._has_stepped = self._reads_gradients_late = False
+        #: The step of the next look, and of the next one that is charted.
+        self._due = self._chart_due = max(self._every, _SCALER_STEPS if given else 2)
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._removers: list[Callable[[], object]] = []
+        self._is_searching = not given
+        self._backward = None if until_learning else BackwardSteps(model, self._after_backward)
+        for optimizer in given:
+            self._attach(optimizer)
+        if not given:
+            self._removers.append(on_any_step(self._consider).remove)
+
+    def remove(self) -> None:
+        """Judge the last look, though that may wait for it, and take off all hooks."""
+        if not self._is_busy:  # or a sink has called, while torch goes through the hooks
+            with self._harmless():
+                if self._look and self._look.finished:
+                    self._send(self._look)
+                self._judge(wait=True)
+            while self._removers:
+                self._removers.pop()()
+        self._stop()
+
+    def reset(self) -> None:
+        """Forget the layers' past, because older weights have been loaded."""
+        self._drop_look()
+        self._memory = Memory()
+        self._publisher.reset()
+
+    def _attach(self, optimizer: Optimizer) -> None:
+        self._optimizers.add(optimizer)
+        self._removers.append(optimizer.register_step_pre_hook(self._before_update).remove)
+        self._removers.append(optimizer.register_step_post_hook(self._after_update).remove)
+
+    def _consider(self, optimizer: Optimizer) -> None:
+        if optimizer in self._optimizers:
+            return
+        if optimizer not in self._strangers:
+            held = groups_of(optimizer)
+            if any(id(it) in held for it in self._model.parameters()):
+                self._attach(optimizer)  # in time for this step: an optimizer's own hooks run last
+                return
+            self._strangers.add(optimizer)
+        if self._backward:
+            self._backward.expect_step()
+
+    def _stop(self) -> None:
+        self._is_stopped = True
+        self.reset()
+        if self._backward:
+            self._backward.remove()
+
+    # A step of an optimizer.
+
+    @eager
+    def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._is_stopped:
+            return
+        self._is_stepping = True
+        if not self._has_stepped:
+            with self._harmless():
+                self._start_counting(optimizer)
+        if optimizer in self._stepped:
+            self._step += 1
+            self._stepped.clear()
+        if self._step < self._due or _is_capturing():
+            return
+        with self._harmless():
+            look = self._look = self._look or self._new_look(hooks=False)
+            if optimizer in look.begun:
+                return
+            if not look.begun:
+                self._look_began = self._step
+                look.result.step = self._number() if self._number else self._step
+            look.read_weights(optimizer)
+            # A closure has yet to make the gradients, and a fused optimizer to unscale them.
+            has_closure = any(map(callable, (*args[1:], kwargs.get("closure"))))
+            is_scaled = getattr(optimizer, "grad_scale", None) is not None
+            self._reads_gradients_late = has_closure or is_scaled
+            if not self._reads_gradients_late:
+                look.read_gradients(optimizer)
+
+    @eager
+    def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not self._is_stepping:  # a subclass's `step` has called its parent's
+            return
+        self._is_stepping = False
+        self._stepped.add(optimizer)
+        if (self._step + 1 < self._due and not self._publisher.is_waiting) or _is_capturing():
+            return
+        with self._harmless():
+            if self._look and self._look.begun:
+                self._continue(self._look, optimizer)
+            self._prepare()
+
+    def _start_counting(self, optimizer: Optimizer) -> None:
+        self._has_stepped = True
+        if self._backward:
+            # A search outlives its optimizers, so one hook on the model stays, to keep it alive.
+            self._backward.stop(keep_one=self._is_searching)
+        self.reset()
+        self._step = self._due = self._chart_due = steps_taken(optimizer) + 1
+
+    def _continue(self, look: Look, optimizer: Optimizer) -> None:
+        if optimizer in look.begun - look.finished:
+            if self._reads_gradients_late:
+                look.read_gradients(optimizer)
+            look.read_update(optimizer)
+        if None not in look.begun:
+            look.read_weights(None, self._optimizers)
+            look.read_gradients(None)
+            look.read_update(None)
+        waited = self._step - self._look_began
+        if look.finished >= set(self._optimizers) or waited >= min(_WAIT_FOR_OTHERS, self._every):
+            self._send(look)
+
+    # A step of a loop in which no known optimizer steps. Its update shows in the next one.
+
+    @eager
+    def _after_backward(self) -> None:
+        self._step += 1
+        with self._harmless():
+            if (look := self._look) and look.begun:
+                look.read_update(None)
+                self._send(look)
+            if self._step >= self._due:
+                look = self._look = self._look or self._new_look(hooks=False)
+                look.result.step = self._look_began = self._step
+                look.result.spans_step = True
+                look.remove_hooks()
+                look.read_weights(None)
+                look.read_gradients(None)
+            self._prepare()
+
+    # Looks.
+
+    def _new_look(self, *, hooks: bool) -> Look:
+        return Look(self._model, self._memory, self._leave_out, hooks=hooks, step=self._number)
+
+    def _prepare(self) -> None:
+        """Judge what has arrived, and attach the hooks of a look at the next step."""
+        self._judge()
+        if self._until_learning and self._publisher.has_seen_learning:
+            self._stop()
+        elif self._look is None and self._step + 1 >= self._due and not self._is_stopped:
+            self._look = self._new_look(hooks=not self._until_learning)
+
+    def _send(self, look: Look) -> None:
+        self._look = None
+        is_charted = self._look_began >= self._chart_due
+        self._publisher.publish(look.send(), is_charted=is_charted)
+        self._schedule_after(self._look_began)
+        self._failures = 0
+
+    def _schedule_after(self, step: int) -> None:
+        self._due = self._chart_due = (step // self._every + 1) * self._every
+
+    def _judge(self, *, wait: bool = False) -> None:
+        for result in self._publisher.judge_arrived(wait=wait):
+            self._memory.update(result)
+            if self._publisher.wants_confirmation:
+                soon = self._look_began + max(1, round(_CONFIRM_AFTER * self._every))
+                self._due = min(self._due, soon)
+
+    def _drop_look(self) -> None:
+        if self._look:
+            self._look.remove_hooks()
+        self._look = None
+
+    def _leave_out(self, what: str, why: str) -> None:
+        if why not in self._left_out:
+            self._left_out.add(why)
+            log.warning("watch leaves out %s, because %s.", what, why)
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        """Whatever goes wrong in a look, even a lack of memory, costs only that look."""
+        self._is_busy = True
+        try:
+            with torch.no_grad():
+                yield
+        except Exception as error:
+            self._drop_look()
+            self._schedule_after(self._step)
+            self._failures += 1
+            if self._failures == 1:
+                self._leave_out("a look at the layers", explain(error))
+            elif self._failures == _MAX_FAILURES:
+                self._stop()
+        finally:
+            self._is_busy = False
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,44 @@
+"""Reading the entries of a watchdog's journal into a run. `_rules.journal` has the format."""
+
+import json
+from typing import Any
+
+from .._counts import STEP_LIMIT
+from .._rules.detection import Detection, known_fields
+from .._rules.journal import VERSION
+from .._rules.roles import Settings
+from .series import LoggedStop, Run, Series
+
+
+def take_entry(run: Run, text: bytes, step: int) -> bool:
+    """Add what an entry says to `run`. False if it is damaged, or of a later version."""
+    try:
+        entry = json.loads(text)
+        if entry["version"] > VERSION:
+            return False
+        _take(run, entry, step)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return False
+    return True
+
+
+def _take(run: Run, entry: dict[str, Any], step: int) -> None:
+    if "settings" in entry:
+        run.settings = Settings(**known_fields(Settings, entry["settings"]))
+    for tag, flat in entry.get("values", {}).items():
+        points = _points(flat)
+        series = run.updates.setdefault(tag, Series(run.scratch))
+        for point in points:
+            series.add(*point)
+    run.metrics.update(entry.get("metrics", ()))
+    if "detection" in entry:
+        detection = Detection.from_dict(entry["detection"])
+        if "stop" in entry:
+            run.stop = LoggedStop(step, run.ends(), detection, entry["stop"]["checkpoint"])
+        elif detection.kind in ("rollback", "layer", "finding"):
+            run.events.append(detection)
+
+
+def _points(flat: list[Any]) -> list[tuple[int, float]]:
+    points = [(int(step), float(x)) for step, x in zip(flat[::2], flat[1::2], strict=True)]
+    return [point for point in points if abs(point[0]) < STEP_LIMIT]

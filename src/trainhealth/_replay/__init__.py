@@ -1,1 +1,0 @@
-"""Running a batch again with no side effects, and knowing which samples it holds."""

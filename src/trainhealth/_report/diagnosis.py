@@ -1,0 +1,394 @@
+"""A logged run's diagnosis: its values are replayed through the analyzer that a watchdog uses."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from .._counts import Counts, Kind, kind_of
+from .._globs import Globs
+from .._logs.series import UNNAMED, LoggedStop, Progress, Run, Series, all_good, is_bad
+from .._rules import wording
+from .._rules.analyzer import HEALTHS, Health, RunAnalyzer, Summary
+from .._rules.detection import BadStretch, Detection
+from .._rules.roles import DECIDING, GAUGES, Settings
+from .._text import counted, listed, quoted, span
+from .hidden_nan import gradient_norms, hidden_steps, unmasked
+from .replay import replay
+
+_MAX_ROLE_NOTES = 10
+_LIGHTNING_LOSS = "training_step/loss"
+_NO_LOSS = (*GAUGES, "other")
+_STORED_KINDS: tuple[Kind, ...] = ("nan", "posinf", "neginf", "overflow")
+
+
+@dataclass(frozen=True, slots=True)
+class Overrides:
+    """The flags of `report`. Where one is not given, the run's own watchdog had the say."""
+
+    tags: tuple[str, ...] | None = None
+    patience: int | None = None
+    sensitivity: float | None = None
+
+    def settings_for(self, run: Run) -> Settings:
+        logged = run.settings or Settings()
+        return replace(
+            logged,
+            tags=self.tags or logged.tags,
+            patience=self.patience or logged.patience,
+            sensitivity=self.sensitivity or logged.sensitivity,
+            divergence="ignore"
+            if logged.divergence == "ignore" and not self.sensitivity
+            else "alert",
+        )
+
+    def analyzer_for(self, run: Run) -> RunAnalyzer:
+        analyzer = RunAnalyzer(self.settings_for(run))
+        globs = Globs(self.tags or "*", "--tags")
+        analyzer.roles.metrics.update(run.metrics)
+        for tag in run.tags():
+            is_given = tag in run.updates and tag not in run.metrics and globs.match(tag)
+            if is_given or tag == UNNAMED:
+                analyzer.roles.add_updated(tag)
+            analyzer.follows(tag)
+        return analyzer
+
+    def watched_tags(self, run: Run) -> list[str]:
+        """Those whose values are replayed."""
+        return list(filter(self.analyzer_for(run).follows, run.tags()))
+
+    def overrule(self, stop: LoggedStop) -> bool:
+        diverged = stop.reason and stop.reason.cause == "divergence"
+        return bool(self.sensitivity if diverged else self.patience)
+
+
+@dataclass(frozen=True, slots=True)
+class Curve:
+    """A watched tag."""
+
+    summary: Summary
+    reason: str
+    #: The values as they were judged. None if only counts were kept.
+    series: Series | None = None
+    #: The first step at which the Hugging Face Trainer logged 0.0 for a NaN.
+    hidden_at: int | None = None
+
+
+class BadTag(NamedTuple):
+    """A tag with `values` bad values, of which the first was of this `kind`."""
+
+    tag: str
+    kind: Kind
+    first_step: int
+    last_step: int
+    values: int
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnosis:
+    name: str
+    #: Its tag is "" if the verdict is about no logged one.
+    summary: Summary
+    reason: str
+    #: The worst first.
+    curves: list[Curve]
+    #: The latest ones, in order.
+    alerts: list[Detection]
+    #: In the order in which they went bad.
+    bad_tags: list[BadTag]
+    last_healthy_step: int | None
+    #: The one that the run's own error named.
+    checkpoint: str | None
+    notes: list[str]
+    #: By tag: all of the run's, and its learning rate and gradient norm where it has them.
+    series: dict[str, Series]
+    context: dict[str, Series]
+
+    @property
+    def health(self) -> Health:
+        return self.summary.health
+
+    @property
+    def failed(self) -> bool:
+        return self.health in ("dead", "diverged")
+
+
+def diagnose(run: Run, overrides: Overrides, progress: Progress) -> Diagnosis:
+    run = replace(run, series=run.as_judged())
+    analyzer = overrides.analyzer_for(run)
+    tags = list(filter(analyzer.follows, run.tags()))
+    stop = None if run.stop and overrides.overrule(run.stop) else run.stop
+    if stop and _went_on(run, filter(analyzer.roles.is_watched, tags), stop):
+        # What fed the watchdog until the stop, such as a guard, may have had no part in the rest.
+        tags = [it for it in tags if it not in run.updates or not _ends_at(run, it, stop)]
+        stop = None
+    curves, alerts = _judge(_without_survived_losses(run, stop), tags, analyzer, progress)
+
+    found = [_bad_values(tag, series) for tag, series in run.series.items()]
+    found += [_bad_counts(tag, counts) for tag, counts in run.counts.items()]
+    bad_tags = [bad for bad in found if bad]
+    if curves:
+        summary, reason = curves[0].summary, curves[0].reason
+        if summary.health == "healthy":
+            summary = replace(summary, trouble=None)
+        elif (trouble := summary.trouble) and curves[0].series:
+            stretches = _stretches(run, [bad.tag for bad in bad_tags], trouble.step)
+            summary = replace(summary, trouble=analyzer.trace(trouble, stretches))
+    else:
+        summary, reason = Summary("", "unwatched"), _why_unwatched(run, analyzer.settings)
+    if stop:
+        summary, reason = _as_stopped(stop, summary, reason)
+        curves.sort(key=lambda curve: curve.summary.tag != summary.tag)
+    elif overrides.patience is None and run.settings is None and _was_never_finite(curves):
+        summary = replace(summary, health="dead")
+        reason = f"{quoted(summary.tag)} has no finite value at all."
+        curves[0] = replace(curves[0], summary=summary, reason=reason)
+
+    notes = [*_hidden_notes(curves), *_resume_notes(run), *_role_notes(curves)]
+    notes += [*_alert_notes(run), *run.notes]
+    bad_tags.sort(key=lambda bad: bad.first_step)
+    if summary.health == "healthy" and bad_tags:
+        notes[:0] = _survival_notes(run, bad_tags, curves)
+    last_healthy = _last_healthy_step(curves[0].series, summary.trouble) if curves else None
+    checkpoint = stop.checkpoint if stop else None
+    gauges = (analyzer.roles.gauges.get(it, "") for it in ("learning_rate", "gradient_norm"))
+    return Diagnosis(
+        *(run.name, summary, reason, curves, alerts, bad_tags, last_healthy, checkpoint, notes),
+        series=run.series,
+        context={tag: run.series[tag] for tag in gauges if tag in run.series},
+    )
+
+
+def _without_survived_losses(run: Run, stop: LoggedStop | None) -> Run:
+    """Before there was a journal, Lightning's callback logged its loss only when it was bad.
+
+    Those values were not in a row, unless they are the streak at which it stopped the run.
+    """
+    series = run.series.get(_LIGHTNING_LOSS)
+    if run.settings or not series or not all(is_bad(x) for _, x in series):
+        return run
+    first = series.last_step + 1
+    for step, _ in series.backwards(first) if stop else ():
+        if step < first - 1:
+            break
+        first = step
+    streak = Series.of((point for point in series if point[0] >= first), run.scratch)
+    return replace(run, series=run.series | {_LIGHTNING_LOSS: streak})
+
+
+def _judge(
+    run: Run, tags: list[str], analyzer: RunAnalyzer, progress: Progress
+) -> tuple[list[Curve], list[Detection]]:
+    judged = {tag: run.series[tag] for tag in tags if tag not in run.counts}
+    hidden_at = {}
+    for tag, norms in gradient_norms(run).items():
+        if tag in judged and (step := next(hidden_steps(judged[tag], norms), None)) is not None:
+            judged[tag], hidden_at[tag] = Series.of(unmasked(judged[tag], norms), run.scratch), step
+    alerts = replay(judged, run, analyzer, progress)
+    curves = [
+        Curve(it, _reason(it, analyzer), judged[it.tag], hidden_at.get(it.tag))
+        for it in analyzer.tag_summaries()
+    ]
+    patience = analyzer.settings.patience
+    counted_only = [
+        it for it in tags if it in run.counts and analyzer.roles.named(it) not in _NO_LOSS
+    ]
+    curves += [_judge_counts(tag, run.counts[tag], patience) for tag in counted_only]
+    curves.sort(key=lambda curve: HEALTHS.index(curve.summary.health))
+    return curves, alerts
+
+
+def _was_never_finite(curves: list[Curve]) -> bool:
+    """Each value of such a log may stand for an epoch, so patience has no meaning for it."""
+    losses = [it for it in curves if it.summary.role in DECIDING]
+    return (
+        bool(losses)
+        and curves[0].summary.health == "undecided"
+        and all(it.series and it.summary.last_finite is None for it in losses)
+    )
+
+
+def _reason(summary: Summary, analyzer: RunAnalyzer) -> str:
+    trouble = summary.trouble
+    if trouble is None or (summary.health == "healthy" and summary.last_finite):
+        step, value = summary.last_finite or (0, math.nan)
+        return f"{quoted(summary.tag)} ends at {value:.4g}, at step {step}."
+    if trouble.cause != "nonfinite":
+        return trouble.message
+    after = ""
+    if summary.health == "undecided":
+        patience = analyzer.settings.patience
+        after = f"It takes {patience} in a row to call a run dead: see --patience."
+    elif summary.health == "dead":
+        streak = analyzer.detector_of(summary.tag).streak
+        if not streak or streak.first_step != trouble.first_step:
+            after = "It was finite again later, but a watchdog would have stopped the run here."
+        elif streak.count > trouble.count:
+            after = f"It stayed so to the end, at step {streak.last_step}."
+    return f"{trouble.message} {after}".rstrip()
+
+
+def _judge_counts(tag: str, counts: Counts, patience: int) -> Curve:
+    """Counts have no order, so they can prove a streak but not always rule one out."""
+    bad = counts.nan + counts.posinf + counts.neginf
+    first, last = counts.first_step, counts.last_step
+    text = f"{quoted(tag)} was non-finite in {bad:,} of {counted(counts.total, 'value')}"
+    if bad < patience or first is None or last is None:
+        return Curve(Summary(tag, "healthy"), f"{text}. Only its counts were saved.")
+    good_between = min(max(0, counts.total - bad), max(0, last - first + 1 - bad))
+    is_dead = bad > (patience - 1) * (good_between + 1)
+    text += f" ({span(first, last)})"
+    if is_dead:
+        text += f", at least {patience} of them in a row."
+    else:
+        text += ". Counts do not show whether they came in a row: read the run's event files."
+    resume = first - 1 if bad < counts.total else None
+    trouble = Detection("nonfinite", tag, first, last, text, bad, resume_before_step=resume)
+    return Curve(Summary(tag, "dead" if is_dead else "undecided", trouble), text)
+
+
+def _ends_at(run: Run, tag: str, stop: LoggedStop) -> bool:
+    last_step = run.series[tag].last_step
+    return last_step == stop.ends[tag] if tag in stop.ends else last_step <= stop.step
+
+
+def _went_on(run: Run, tags: Iterable[str], stop: LoggedStop) -> bool:
+    """Whether training was resumed after the stop, or the error was caught."""
+    return any(tag in run.series and not _ends_at(run, tag, stop) for tag in tags)
+
+
+def _as_stopped(stop: LoggedStop, summary: Summary, reason: str) -> tuple[Summary, str]:
+    """The run's own watchdog may have known more: other ranks, or what came before a resume."""
+    if trouble := stop.reason:
+        health: Health = "diverged" if trouble.cause == "divergence" else "dead"
+        reason = f"{trouble.message} The run's watchdog stopped it."
+        return Summary(trouble.tag, health, trouble, trouble.last_finite), reason
+    if summary.health in ("dead", "diverged"):
+        return summary, reason
+    if (trouble := summary.trouble) and trouble.first_step <= stop.step <= trouble.step:
+        return replace(summary, health="dead"), f"{trouble.message} The run's watchdog stopped it."
+    reason = f"The run's watchdog stopped it at step {stop.step}, for a reason that was not logged."
+    return Summary("", "dead", Detection("stopped", "", stop.step, stop.step, reason)), reason
+
+
+def _stretches(run: Run, tags: Iterable[str], step: int) -> Iterator[BadStretch]:
+    """The latest stretch of bad values of each tag, as of `step`."""
+    for tag in filter(run.series.__contains__, tags):
+        stretch, has_ended = None, False
+        for at, value in run.series[tag].backwards(step):
+            if is_bad(value):
+                last_step = stretch.last_step if stretch else at if has_ended else None
+                stretch = BadStretch(tag, kind_of(value), at, last_step, was_good=False)
+            elif stretch:
+                stretch = stretch._replace(was_good=True)
+                break
+            else:
+                has_ended = True
+        if stretch:
+            yield stretch
+
+
+def _last_healthy_step(series: Series | None, trouble: Detection | None) -> int | None:
+    """The last finite step before the trouble, and before any bad value that led up to it."""
+    if series is None or trouble is None:
+        return series.last_step if series else None
+    onset = min(trouble.onset, trouble.first_bad.first_step) if trouble.first_bad else trouble.onset
+    return next((step for step, x in series.backwards(onset - 1) if not is_bad(x)), None)
+
+
+def _why_unwatched(run: Run, settings: Settings) -> str:
+    if tags := run.tags():
+        return f"No tag matches {listed(settings.tags)}. Give --tags one of: {listed(tags, 20)}."
+    return "It has no scalars."
+
+
+def _bad_values(tag: str, series: Series) -> BadTag | None:
+    found = None
+    for steps, values in series.blocks():
+        if not all_good(values) and (bad := [i for i, x in enumerate(values) if is_bad(x)]):
+            found = found or BadTag(tag, kind_of(values[bad[0]]), steps[bad[0]], 0, 0)
+            found = found._replace(last_step=steps[bad[-1]], values=found.values + len(bad))
+    return found
+
+
+def _bad_counts(tag: str, counts: Counts) -> BadTag | None:
+    """Counts do not say which kind came first, so the commonest stands for all."""
+    numbers = {kind: getattr(counts, kind) for kind in _STORED_KINDS}
+    if not any(numbers.values()) or counts.first_step is None or counts.last_step is None:
+        return None
+    kind = max(numbers, key=numbers.__getitem__)
+    return BadTag(tag, kind, counts.first_step, counts.last_step, sum(numbers.values()))
+
+
+def _survival_notes(run: Run, bad_tags: list[BadTag], curves: list[Curve]) -> list[str]:
+    """Whether a healthy run's bad values are safe to ignore."""
+    watched = {curve.summary.tag for curve in curves}
+    still_bad = [
+        bad.tag
+        for bad in bad_tags
+        if bad.tag in run.series and run.series[bad.tag].last_step == bad.last_step
+    ]
+    if unjudged := [tag for tag in still_bad if tag not in watched]:
+        return [f"Non-finite at the end, but not judged: {listed(unjudged)}. See --tags."]
+    return [] if still_bad else ["The run went on after its non-finite values."]
+
+
+def _role_notes(curves: list[Curve]) -> list[str]:
+    """Where a tag's role has kept its trouble from being the run's."""
+    summaries = [curve.summary for curve in curves]
+    notes = [
+        _role_note(it, it.trouble)
+        for it in summaries
+        if it.health == "healthy" and it.trouble and it.cause in ("nonfinite", "divergence")
+    ]
+    if moving := [it.tag for it in summaries if it.role == "moving_target"]:
+        notes.append(
+            "Taken to follow a moving target, as in RL or a GAN, so that only non-finite values "
+            f"and runaways count: {listed(moving)}. See --tags."
+        )
+    return notes[-_MAX_ROLE_NOTES:]
+
+
+def _role_note(summary: Summary, trouble: Detection) -> str:
+    tag, role = quoted(summary.tag), wording.ROLE_NAMES[summary.role]
+    if trouble.cause == "nonfinite":
+        what = f"{tag} was non-finite from step {trouble.first_step}"
+    else:
+        what = f"{tag} has been above its best since step {trouble.first_step}"
+        if summary.role == "evaluation" and not trouble.is_runaway:
+            what += ", as in overfitting"
+    return f"{what}. It was taken for {role}, which does not decide the verdict: see --tags."
+
+
+def _hidden_notes(curves: list[Curve]) -> list[str]:
+    return [
+        f"Hidden NaN: {quoted(curve.summary.tag)} is 0.0 beside a non-finite grad_norm, first at "
+        f"step {curve.hidden_at}. The Hugging Face Trainer logs that when every loss since its "
+        "last log was NaN or infinite, so they count as NaN here. Set "
+        "logging_nan_inf_filter=False to see them."
+        for curve in curves
+        if curve.hidden_at is not None
+    ]
+
+
+def _resume_notes(run: Run) -> list[str]:
+    resumed = [series for series in run.series.values() if series.resumed_at is not None]
+    if not resumed:
+        return []
+    step = max(resumed, key=lambda series: series.abandoned).resumed_at
+    values = counted(sum(series.abandoned for series in resumed), "value")
+    bad = sum(series.abandoned_bad for series in resumed)
+    return [
+        f"The steps go back, last to step {step}, which was read as a resume. "
+        f"That leaves out {values} logged before it, {bad:,} of them non-finite."
+    ]
+
+
+def _alert_notes(run: Run) -> list[str]:
+    kinds = [
+        f"{len(series):,} {quoted(tag.split('/')[1])}"
+        for tag, series in run.series.items()
+        if series and tag.startswith("alerts/") and tag.endswith("/text_summary")
+    ]
+    listing = ", ".join(kinds)
+    return [f"The run's own alerts are in TensorBoard's text tab: {listing}."] if kinds else []

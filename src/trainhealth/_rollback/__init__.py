@@ -1,0 +1,1 @@
+"""Going back to earlier weights when a run has been damaged."""

@@ -1,0 +1,359 @@
+"""The inside of a watchdog: values in, alerts and errors out, all on the caller's thread.
+
+Hooks and sinks are called after the queue's lock is released, so they may call back.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from math import isfinite
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from .._alerts.alert import AlertKind
+from .._alerts.dispatch import AlertDispatcher, AttachedWriter
+from .._errors import DivergenceError, NonFiniteLossError, TrainingHealthError
+from .._hooks import Handle, Hooks
+from .._log import log
+from .._rules import journal, wording
+from .._rules.analyzer import Levels, RunAnalyzer, Summary
+from .._rules.detection import BadStretch, Detection
+from .._rules.detector import Detector
+from .._rules.roles import Settings
+from .._text import quoted
+from .._values.transfer import PendingValue
+from .distributed import RankSync, RankSyncError
+from .queue import Entry, UpdateQueue
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_TAGS_SHOWN = 20
+#: Finite values wait for the journal until a tag has this many, or for this long.
+_JOURNAL_VALUES = 256
+_JOURNAL_SECONDS = 5.0
+_NO_WRITER_WITH_GROUP = (
+    "A writer cannot feed a Watchdog that has a group: a writer often lives on rank 0 alone, and "
+    "the other ranks would never vote. Instead call watchdog.update(loss, step) on every rank, and "
+    "pass alerts=[writer.add_alert] where there is a writer."
+)
+
+
+@dataclass(slots=True)
+class Stop:
+    """The error that is about to be raised, for stop hooks to add what they know."""
+
+    detection: Detection
+    #: The analyzer's. A hook that has seen the weights may know a later one.
+    resume_before_step: int | None
+    #: Lines that take the place of the message's usual last one.
+    advice: list[str] = field(default_factory=list)
+    checkpoint: str | None = None
+    findings: list[Any] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Trouble:
+    """A divergence or a would-be stop that is about to be announced, as trouble hooks see it."""
+
+    detection: Detection
+    #: Whether an error follows, unless a hook sets `handled`.
+    stops: bool
+    #: False where going back would not help, or the run is not at stake: see `RunAnalyzer`.
+    can_roll_back: bool
+    #: For the alert: the last checkpoint from before the trouble.
+    checkpoint: str | None = None
+    handled: bool = False
+
+
+class WatchdogCore:
+    """A watchdog as the writer, the guard and the integrations use it. See `core_of`."""
+
+    def __init__(
+        self, settings: Settings, timeout: float | None, dispatcher: AlertDispatcher
+    ) -> None:
+        self.settings = settings
+        self.dispatcher = dispatcher
+        self._timeout = timeout
+        self._queue = UpdateQueue(settings)
+        self._journal_due = 0.0
+        #: The directories of the writers that have fed it.
+        self._runs: set[str] = set()
+        #: The process to warn if no value comes. A copy, as in a worker, is idle by nature.
+        self.idle_in: int | None = os.getpid()
+        self._stop_hooks: Hooks[Stop] = Hooks()
+        self._trouble_hooks: Hooks[Trouble] = Hooks()
+
+    @property
+    def _analyzer(self) -> RunAnalyzer:
+        return self._queue.states.analyzer
+
+    def register_stop_hook(self, hook: Callable[[Stop], object]) -> Handle:
+        """Have `hook` called before an error is made. A bound method is held weakly."""
+        return self._stop_hooks.register(hook)
+
+    def register_trouble_hook(self, hook: Callable[[Trouble], object]) -> Handle:
+        """Have `hook` called before any alert or stop hook. It runs inside the caller's logging."""
+        return self._trouble_hooks.register(hook)
+
+    def levels(self) -> Levels:
+        """For `roll_back`. A value that is still held is left out, so nothing waits."""
+        with self._queue.lock:
+            return self._analyzer.levels()
+
+    def roll_back(self, levels: Levels, tag: str, to_step: int, step: int, text: str) -> None:
+        """Go on after `step` as the run stood after `to_step`, and announce that."""
+        with self._queue.lock:
+            for tag_state in self._queue.states.values():
+                tag_state.held = None
+            self._analyzer.roll_back(levels)
+        self.flush_journal()
+        self.announce(Detection("rollback", tag, to_step, step, text, count=len(levels)))
+
+    def positions(self) -> dict[str, tuple[int, int]]:
+        """By tag, its last step and the number of its values, of those that have been judged."""
+        with self._queue.lock:
+            return {tag: (it.last_step, it.seen) for tag, it in self._analyzer.detectors.items()}
+
+    def record_layer(
+        self, name: str, first_step: int, step: int, *, movement: str = "", alert: str = ""
+    ) -> None:
+        """Say that a layer runs away, or without a `movement` that it does not. Never raises."""
+        layer = Detection("layer", name, first_step, step, alert, movement=movement)
+        if alert:
+            self.announce(layer)
+        else:
+            self.record(layer)
+
+    def record(self, detection: Detection) -> None:
+        """Tell the analyzer, and write it into the journal."""
+        with self._queue.lock:
+            self._analyzer.observe_event(detection)
+        self.dispatcher.record(journal.detection_entry(detection), detection.step)
+
+    def announce(self, detection: Detection, text: str | None = None) -> None:
+        """Record it, and alert."""
+        self.record(detection)
+        self._announce(detection.kind, detection, text or detection.message)
+
+    def is_training_loss(self, tag: str) -> bool:
+        """Whether its name, or the user, says that it is the whole of the loss."""
+        roles = self._analyzer.roles
+        return roles.is_watched(tag) and roles.named(tag) == "loss"
+
+    def settle(self) -> None:
+        self._judge(None)
+        self.flush_journal()
+
+    def state_dict(self) -> dict[str, Any]:
+        with self._queue.lock:
+            return self._queue.states.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.flush_journal()
+        with self._queue.lock:
+            self._queue.states.load_state_dict(state)
+
+    @property
+    def sync(self) -> RankSync | None:
+        return self._queue.sync
+
+    def attach(self, writer: AttachedWriter) -> None:
+        if self.sync:
+            raise ValueError(_NO_WRITER_WITH_GROUP)
+        self.dispatcher.attach(writer)
+
+    def join(self, group: "ProcessGroup") -> None:
+        """Become what `group=` would have made of this watchdog."""
+        if self.dispatcher.writers():
+            raise ValueError(_NO_WRITER_WITH_GROUP)
+        self._queue.sync = RankSync(group, self._timeout)
+        self._queue.sync.failure_hooks.register(self._announce_failure)
+
+    def watches(self, tag: str) -> bool:
+        """Whether the tag's values are wanted. Ask of every tag: a name may tell of the run."""
+        with self._queue.lock:
+            if self._analyzer.roles.is_watched(tag):
+                self.idle_in = None
+            return self._analyzer.follows(tag)
+
+    def feed(self, tag: str, value: float | PendingValue, step: int) -> None:
+        """Judge a value that a writer has logged."""
+        if self.dispatcher.has_newcomer:
+            self._begin_log(tag, step)
+        if not (type(value) is float and self._queue.pass_over(tag, value, step)):
+            self._judge((tag, value, step))
+
+    def _begin_log(self, tag: str, step: int | None) -> None:
+        self.dispatcher.has_newcomer = False
+        self.dispatcher.record(journal.settings_entry(self.settings), step or 0)
+        # The next trial of a sweep: another directory, and steps that begin again.
+        earlier, self._runs = self._runs, {it.run for it in self.dispatcher.writers()}
+        with self._queue.lock:
+            states = self._queue.states
+            goes_back = step is not None and tag in states and step < states[tag].step
+            if earlier and earlier.isdisjoint(self._runs) and goes_back and not self.sync:
+                states.reset()
+
+    def update(self, tag: str, value: float | PendingValue, step: int | None) -> None:
+        """Judge a value that is in no log. Whatever its role, a streak of it stops the run."""
+        self.idle_in = None
+        if tag not in self._analyzer.roles.updated:
+            with self._queue.lock:
+                self._analyzer.roles.add_updated(tag)
+        self._feed_unlogged(tag, value, step)
+
+    def add_metric(
+        self, tag: str, value: float | PendingValue, step: int, *, stops: bool = False
+    ) -> None:
+        """Judge what a framework knows beside the loss. That is no collective, and never raises.
+
+        With `stops`, for the gradient norm, it is both: lasting bad gradients stop the run.
+        """
+        roles = self._analyzer.roles
+        if tag not in roles.metrics:
+            with self._queue.lock:
+                if tag in roles.updated or not self._analyzer.follows(tag):
+                    return
+                roles.metrics.add(tag)
+        if stops:
+            roles.decisive.add(tag)
+        self._feed_unlogged(tag, value, step)
+
+    def _feed_unlogged(self, tag: str, value: float | PendingValue, step: int | None) -> None:
+        if self.dispatcher.has_newcomer:
+            self._begin_log(tag, step)
+        with self._queue.lock:
+            tag_state = self._queue.states[tag]
+            if tag_state.unlogged is None:
+                tag_state.unlogged = []
+        self._judge((tag, value, step))
+        if points := tag_state.unlogged:
+            is_due = len(points) >= _JOURNAL_VALUES or time.monotonic() > self._journal_due
+            if not isfinite(points[-1][1]):
+                self.flush_journal()
+                self._journal_due = 0.0  # the next value tells whether this was the end
+            elif is_due:
+                self.flush_journal()
+
+    def flush_journal(self) -> None:
+        """Give the attached writers the values that `update` has kept."""
+        values = {}
+        with self._queue.lock:
+            self._journal_due = time.monotonic() + _JOURNAL_SECONDS
+            for tag, tag_state in self._queue.states.items():
+                if tag_state.unlogged:
+                    values[tag], tag_state.unlogged = tag_state.unlogged, []
+        if values and self.dispatcher.writers():
+            step = min(points[0][0] for points in values.values())
+            self.dispatcher.record(journal.values_entry(values, self._analyzer.roles.metrics), step)
+
+    def warn_if_idle(self, tags_seen: Iterable[str]) -> None:
+        if self.idle_in == os.getpid() and (tags := list(islice(tags_seen, _TAGS_SHOWN + 1))):
+            self.idle_in = None
+            log.warning(
+                "The watchdog is watching nothing: tags=%r matched no scalar. Tags seen: %s%s.",
+                list(self.settings.tags),
+                ", ".join(map(quoted, tags[:_TAGS_SHOWN])),
+                " and more" if len(tags) > _TAGS_SHOWN else "",
+            )
+
+    def detector_of(self, tag: str) -> Detector:
+        """The tag's detector, until `load_state_dict` replaces it."""
+        with self._queue.lock:
+            return self._queue.states[tag].analyzer.detector_of(tag)
+
+    def summary(self) -> Summary:
+        """How the run is doing, by the values that have been judged."""
+        stretches = self._bad_stretches()
+        with self._queue.lock:
+            return self._analyzer.summary(stretches)
+
+    def _bad_stretches(self) -> list[BadStretch]:
+        # What one rank's writer knows stays out of a verdict that must be the same on all.
+        writers = [] if self.sync else self.dispatcher.writers()
+        return [stretch for writer in writers for stretch in writer.bad_stretches()]
+
+    def _announce_failure(self, failure: RankSyncError) -> None:
+        tag, step = failure.tag, failure.step
+        self.dispatcher.announce("stopped", tag, step, str(failure), to_sinks=failure.calls_sinks)
+        self.dispatcher.flush()
+
+    def _judge(self, entry: Entry | None) -> None:
+        try:
+            detections = self._queue.work(entry)
+        except RankSyncError as failure:
+            self._announce_failure(failure)
+            raise TrainingHealthError(str(failure)) from failure.__cause__
+        if detections:
+            self._deliver(detections)
+
+    def _deliver(self, detections: list[Detection]) -> None:
+        self.flush_journal()
+        fatal = []
+        for detection in detections:
+            stretches = self._bad_stretches() if detection.kind == "stopped" else ()
+            with self._queue.lock:
+                analyzer = self._analyzer
+                detection = analyzer.trace(detection, stretches)
+                trouble = Trouble(
+                    detection, analyzer.stops_on(detection), analyzer.is_at_stake(detection)
+                )
+            if detection.kind in ("stopped", "divergence"):
+                self._trouble_hooks(trouble)
+            if detection.kind != "stopped":
+                text = wording.alert_text(detection, trouble.checkpoint, handled=trouble.handled)
+                self.announce(detection, text)
+            if trouble.stops and not trouble.handled:
+                fatal.append(detection)
+        if fatal:
+            self.stop(*sorted(fatal, key=lambda it: it.kind != "stopped"))
+
+    def stop(self, detection: Detection, *others: Detection) -> NoReturn:
+        """Raise the error for a detection, once its reason is on disk. All ranks must do so."""
+        self.flush_journal()
+        stop = Stop(detection, detection.resume_before_step)
+        self._stop_hooks(stop)
+        detection = replace(detection, resume_before_step=stop.resume_before_step)
+        error = _error_for(detection, "\n".join(stop.advice))
+        error.resume_before_step = stop.resume_before_step
+        error.checkpoint, error.findings = stop.checkpoint, stop.findings
+        for finding in stop.findings:
+            error.add_note(str(finding))
+        for other in others:
+            error.add_note(f"Also: {other.message}")
+        self.dispatcher.record(journal.stop_entry(detection, stop.checkpoint), detection.step)
+        self._announce("stopped", detection, str(error))
+        self.dispatcher.flush()
+        if self.sync:
+            self.sync.barrier()
+        raise error
+
+    def _announce(self, kind: AlertKind, detection: Detection, text: str) -> None:
+        calls_sinks = not self.sync or self.sync.calls_sinks
+        self.dispatcher.announce(
+            kind, detection.tag, detection.step_for(kind), text, to_sinks=calls_sinks
+        )
+
+
+def _error_for(detection: Detection, advice: str) -> TrainingHealthError:
+    """`advice` takes the place of the message's usual last line."""
+    tag, first_step, step = detection.tag, detection.first_step, detection.step
+    is_divergence = detection.cause == "divergence"
+    usual = wording.resume_advice(detection)
+    if is_divergence:
+        usual += ", with a lower learning rate."
+    else:
+        usual += "; trainhealth.protect can name the sample or module."
+    message = "\n".join([detection.message, *wording.facts(detection), advice or usual])
+    if is_divergence:
+        return DivergenceError(message, tag=tag, first_step=first_step, step=step)
+    return NonFiniteLossError(
+        message,
+        tag=tag,
+        first_step=first_step,
+        step=step,
+        count=detection.count,
+        ranks=detection.ranks,
+    )

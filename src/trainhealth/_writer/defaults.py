@@ -1,0 +1,35 @@
+"""The options that `install` and `trainhealth run` have set for every writer. Imports no torch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+#: The constructor's positional arguments. Only tensorboardX has the last three in this place.
+_POSITIONS = ("log_dir", "comment", "purge_step", "max_queue", "flush_secs", "filename_suffix")
+_POSITIONS_OF_X = ("write_to_disk", "log_dir", "comet_config")
+
+#: The options of `trainhealth run`, and those of `install`, which take precedence.
+run_options: dict[str, Any] = {}
+installed_options: dict[str, Any] = {}
+
+_Constructor = TypeVar("_Constructor", bound=Callable[..., None])
+
+
+def with_installed_options(constructor: _Constructor) -> _Constructor:
+    """Fill in the arguments that a caller leaves out."""
+
+    @functools.wraps(constructor)
+    def construct(self: Any, *args: Any, **kwargs: Any) -> None:
+        names = _POSITIONS
+        if len(names) < len(args) <= len(names) + len(_POSITIONS_OF_X):
+            kwargs |= zip(("logdir", *names[1:], *_POSITIONS_OF_X), args, strict=False)
+            args = ()
+        defaults = (run_options | installed_options).items()
+        kwargs = {name: it for name, it in defaults if name not in names[: len(args)]} | kwargs
+        from .._watchdog.watchdog import Watchdog
+
+        if callable(make := kwargs.get("watchdog")) and not isinstance(make, Watchdog):
+            kwargs["watchdog"] = make()
+        constructor(self, *args, **kwargs)
+
+    return cast(_Constructor, construct)
