@@ -32,6 +32,9 @@ class AttachedWriter(Protocol):
     def add_entry(self, entry: str, step: int) -> None:
         """Write an entry of the journal."""
 
+    def add_values(self, values: list[tuple[str, int, float]], roles: Any) -> None:
+        """Have the journal's values written soon, in one entry with those that follow."""
+
     def persist(self) -> None:
         """Put all that was logged on disk, within a bounded time. Never raises."""
 

@@ -152,6 +152,8 @@ class StepMonitor:
 
     def _attach(self, run: TrainingContext, core: WatchdogCore) -> None:
         self._judged = self._detector.seen
+        if run.protection:
+            core.guarded_tags.update((self.tag, self.gradient_tag))
         if run.ranks > 1 and dist.is_initialized() and not core.sync:
             core.join(cast(dist.ProcessGroup, dist.group.WORLD))
         # The ranks can tell each other of bad batches only if all of them hear the verdicts.
@@ -183,8 +185,6 @@ class StepMonitor:
         self._hidden_loss.note_end()
         if self._run and self._run.layers:
             self._run.layers.remove()
-        if self._hooks:
-            self._core.flush_journal()
         while self._hooks:
             self._hooks.pop().remove()
         if self.rollback:

@@ -9,6 +9,9 @@ from .._rules.journal import VERSION
 from .._rules.roles import Settings
 from .series import LoggedStop, Run, Series
 
+#: For entries from before "guarded" was added.
+_GUARDED_BY_DEFAULT = ("guard/loss", "guard/loss_2")
+
 
 def take_entry(run: Run, text: bytes, step: int) -> bool:
     """Add what an entry says to `run`. False if it is damaged, or of a later version."""
@@ -31,6 +34,7 @@ def _take(run: Run, entry: dict[str, Any], step: int) -> None:
         for point in points:
             series.add(*point)
     run.metrics.update(entry.get("metrics", ()))
+    run.guarded.update(entry.get("guarded", _GUARDED_BY_DEFAULT))
     if "detection" in entry:
         detection = Detection.from_dict(entry["detection"])
         if "stop" in entry:

@@ -157,6 +157,8 @@ class Run:
     stop: LoggedStop | None = None
     #: The tags of `updates` that are a framework's metrics, and were not given to `update`.
     metrics: set[str] = field(default_factory=set)
+    #: The tags under which a guard reported its steps.
+    guarded: set[str] = field(default_factory=set)
     #: What no replay can find: rollbacks, layers and findings, in order.
     events: list[Detection] = field(default_factory=list)
 

@@ -46,6 +46,7 @@ class Overrides:
         analyzer = RunAnalyzer(self.settings_for(run))
         globs = Globs(self.tags or "*", "--tags")
         analyzer.roles.metrics.update(run.metrics)
+        analyzer.roles.guarded.update(run.guarded)
         for tag in run.tags():
             is_given = tag in run.updates and tag not in run.metrics and globs.match(tag)
             if is_given or tag == UNNAMED:

@@ -44,6 +44,10 @@ _KL_SHARE = 0.5
 #: Under a rate far above any before, a smaller rise needs no other explanation.
 _SURGE_SENSITIVITY = 2.0
 _MAX_LAYERS = 1000
+#: The roles that a skipped step may turn non-finite.
+_OF_A_STEP: tuple[Role, ...] = (*DECIDING, "term", "gradient_norm")
+#: A skipped step's value is at most this many values away: a GPU delivers the previous one late.
+_LOGGING_LAG = 2
 _NO_SCHEDULE = Schedule()
 
 
@@ -186,10 +190,29 @@ class RunAnalyzer:
         """Take word of a finding, or that a layer runs away or, without a `movement`, does not."""
         if event.kind == "finding":
             self.roles.has_skipped = True
+            self.roles.guarded.add(event.tag)
         elif event.kind == "layer" and not event.movement:
             self._layers.pop(event.tag, None)
         elif event.kind == "layer" and len(self._layers) < _MAX_LAYERS:
             self._layers[event.tag] = event
+
+    def observe_skip(self) -> None:
+        """Take word that a guard has just kept a step from the model."""
+        self.roles.has_skipped = True
+        self.roles.seen_at_skip = {tag: it.seen for tag, it in self.detectors.items()}
+
+    def is_excused(self, tag: str) -> bool:
+        """Whether a logged tag's latest non-finite values began with a step that was skipped.
+
+        Such steps did no harm, but a running mean stays NaN after them. The guard counts them
+        itself, and stops the run if it must.
+        """
+        roles, streak = self.roles, self.detectors[tag].last_streak
+        is_logged = tag not in roles.guarded and tag not in roles.metrics
+        if not (streak and roles.has_skipped and is_logged and roles.named(tag) in _OF_A_STEP):
+            return False
+        seen = roles.seen_at_skip
+        return seen is None or streak.start <= seen.get(tag, 0) + _LOGGING_LAG
 
     def stops_on(self, detection: Detection) -> bool:
         if detection.kind == "divergence" and self.settings.divergence == "raise":
@@ -237,6 +260,8 @@ class RunAnalyzer:
     def _as_news(self, detector: Detector, detection: Detection, role: Role) -> Detection | None:
         """What the run's other tags leave of it."""
         if detection.cause in ("nonfinite", "gradients"):
+            if self.is_excused(detection.tag):
+                return self._as_excused(detector, detection)
             return self._streak_as_news(detection, role)
         if detection.kind == "stalled":
             return self._stall_as_news(detector, detection, role)
@@ -264,10 +289,15 @@ class RunAnalyzer:
             return streak
         if role not in DECIDING and self._is_loss_nonfinite():
             return None  # the loss tells that story
-        if self.roles.has_skipped and self.roles.named(tag) == "loss":
-            why = "The bad steps were skipped, but a running mean keeps one NaN for good."
-            streak = replace(streak, message=f"{streak.message} {why}")
         return replace(streak, kind="nonfinite")
+
+    def _as_excused(self, detector: Detector, streak: Detection) -> Detection | None:
+        """Once, and only for the loss itself."""
+        is_loss = self.roles.named(streak.tag) == "loss"
+        if streak.kind != "stopped" or not is_loss or streak.cause in detector.told:
+            return None
+        why = "The bad steps were skipped, so the run goes on. A running mean stays NaN after one."
+        return replace(streak, kind="nonfinite", message=f"{streak.message} {why}", is_excused=True)
 
     def _stall_as_news(self, detector: Detector, stall: Detection, role: Role) -> Detection | None:
         assert isinstance(detector, LossDetector)
@@ -287,6 +317,8 @@ class RunAnalyzer:
     def _is_the_runs(self, trouble: Detection, role: Role) -> bool:
         """Whether a tag's trouble gives the run its health."""
         tag, cause = trouble.tag, trouble.cause
+        if cause in ("nonfinite", "gradients") and self.is_excused(tag):
+            return False
         if cause in ("gradients", "loss_scale"):
             return True
         if cause == "nonfinite" and role not in DECIDING:
@@ -294,8 +326,8 @@ class RunAnalyzer:
                 return True
             if role != "term" or not is_named_a_loss(tag) or tag in self.roles.metrics:
                 return False
-            if self.roles.has_skipped:  # a guard sees every loss, whatever its steps are counted in
-                return False
+            if self.roles.named(tag) == "loss":  # which only a guard's own tag has outranked
+                return True
             # The total would show a bad term of its own, unless it is logged less often.
             finite = (it.last_finite for it in self._with_role(*DECIDING))
             return not any(it and it[0] >= trouble.first_step for it in finite)
@@ -355,7 +387,7 @@ class RunAnalyzer:
 
         def precedence(it: Summary) -> tuple[int, ...]:
             rank: tuple[int, ...]
-            seen, is_ours = self.detectors[it.tag].seen, it.tag.startswith("guard/")
+            seen, is_ours = self.detectors[it.tag].seen, it.tag in self.roles.guarded
             if it.cause and it.health != "healthy":
                 # Of tags that are equally ill, the one logged most often places the trouble best.
                 rank = _CAUSES.index(it.cause), it.role not in DECIDING, -seen, is_ours

@@ -51,6 +51,8 @@ class Detection:
     is_runaway: bool = False
     #: For a "layer", whose name is the `tag`: what has run away, such as "update ratio 30x".
     movement: str = ""
+    #: Whether the non-finite values are those of steps that a guard has kept from the model.
+    is_excused: bool = False
 
     # The rest is what the analyzer knows from the other tags.
 

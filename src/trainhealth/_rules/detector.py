@@ -105,6 +105,11 @@ class Detector:
         return streak if streak and streak.end == self.seen else None
 
     @property
+    def last_streak(self) -> Stretch | None:
+        """The latest non-finite values in a row, even if finite ones have followed."""
+        return self._streaks.streak
+
+    @property
     def divergence(self) -> Detection | None:
         """The one from which the series has not recovered."""
         return self.troubles.get("divergence")

@@ -5,7 +5,7 @@ An entry is a JSON object with a "version" and one of these keys:
 - "settings": the fields of `Settings`.
 - "values": by tag, steps and values in turn. These are the values that were given to
   `Watchdog.update`, which a writer never sees. A non-finite one is a string. "metrics" lists
-  the tags among them that a callback gave beside the loss.
+  the tags among them that a callback gave beside the loss, and "guarded" those of a guard's steps.
 - "detection": the fields of a `Detection` that was announced. If it stopped the run, the entry also
   has "stop", with the "checkpoint" that the error named.
 
@@ -15,29 +15,35 @@ version. In an event file, an entry is a string tensor for a plugin that TensorB
 
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict
+from typing import TypeAlias
 
 from .detection import Detection
-from .roles import Settings
+from .roles import Roles, Settings
 
 VERSION = 1
 PLUGIN = "trainhealth"
 TAG = "trainhealth/journal"
 
-Values = Mapping[str, list[tuple[int, float]]]
+#: A tag, a step and a value.
+JournalValue: TypeAlias = tuple[str, int, float]
 
 
 def settings_entry(settings: Settings) -> str:
     return _entry(settings=asdict(settings))
 
 
-def values_entry(values: Values, metrics: Collection[str]) -> str:
-    def flat(points: list[tuple[int, float]]) -> list[object]:
-        return [it for step, x in points for it in (step, x if math.isfinite(x) else repr(x))]
-
-    flattened = {tag: flat(points) for tag, points in values.items()}
-    return _entry(values=flattened, metrics=[tag for tag in values if tag in metrics])
+def values_entry(values: Iterable[JournalValue], roles: Roles) -> str:
+    by_tag: defaultdict[str, list[object]] = defaultdict(list)
+    for tag, step, value in values:
+        by_tag[tag] += step, value if math.isfinite(value) else repr(value)
+    return _entry(
+        values=by_tag,
+        metrics=[tag for tag in by_tag if tag in roles.metrics],
+        guarded=[tag for tag in by_tag if tag in roles.guarded],
+    )
 
 
 def detection_entry(detection: Detection) -> str:

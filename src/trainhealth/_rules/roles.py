@@ -98,8 +98,12 @@ class Roles:
         #: Whether a reward, or a loss of RL or of a GAN, has been seen.
         self.has_moving_target = False
         self.has_kl_term = False
+        #: The tags under which guards report their own steps.
+        self.guarded: set[str] = set()
         #: Whether a guard has kept a step from the model. A logged mean may still hold its loss.
         self.has_skipped = False
+        #: How many values each tag had at the latest such step. A log does not tell.
+        self.seen_at_skip: dict[str, int] | None = None
         #: The tags that were given to `update`.
         self.updated: set[str] = set()
         #: A framework's metrics, and those that may stop the run since all ranks judge them.

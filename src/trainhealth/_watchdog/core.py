@@ -4,11 +4,9 @@ Hooks and sinks are called after the queue's lock is released, so they may call 
 """
 
 import os
-import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from math import isfinite
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._alerts.alert import AlertKind
@@ -30,9 +28,6 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _TAGS_SHOWN = 20
-#: Finite values wait for the journal until a tag has this many, or for this long.
-_JOURNAL_VALUES = 256
-_JOURNAL_SECONDS = 5.0
 _NO_WRITER_WITH_GROUP = (
     "A writer cannot feed a Watchdog that has a group: a writer often lives on rank 0 alone, and "
     "the other ranks would never vote. Instead call watchdog.update(loss, step) on every rank, and "
@@ -77,7 +72,7 @@ class WatchdogCore:
         self.dispatcher = dispatcher
         self._timeout = timeout
         self._queue = UpdateQueue(settings)
-        self._journal_due = 0.0
+        self._unjournaled: list[journal.JournalValue] = []
         #: The directories of the writers that have fed it.
         self._runs: set[str] = set()
         #: The process to warn if no value comes. A copy, as in a worker, is idle by nature.
@@ -108,7 +103,6 @@ class WatchdogCore:
             for tag_state in self._queue.states.values():
                 tag_state.held = None
             self._analyzer.roll_back(levels)
-        self.flush_journal()
         self.announce(Detection("rollback", tag, to_step, step, text, count=len(levels)))
 
     def positions(self) -> dict[str, tuple[int, int]]:
@@ -137,21 +131,33 @@ class WatchdogCore:
         self.record(detection)
         self._announce(detection.kind, detection, text or detection.message)
 
+    @property
+    def guarded_tags(self) -> set[str]:
+        """Those under which guards report their own steps. Each guard adds its own."""
+        return self._analyzer.roles.guarded
+
+    def note_skip(self) -> None:
+        """Say that a step was kept from the model, which excuses the NaN that is logged for it."""
+        with self._queue.lock:
+            self._analyzer.observe_skip()
+
+    def is_excused(self, tag: str) -> bool:
+        with self._queue.lock:
+            return self._analyzer.is_excused(tag)
+
     def is_training_loss(self, tag: str) -> bool:
         """Whether its name, or the user, says that it is the whole of the loss."""
         roles = self._analyzer.roles
         return roles.is_watched(tag) and roles.named(tag) == "loss"
 
     def settle(self) -> None:
-        self._judge(None)
-        self.flush_journal()
+        self._judge(())
 
     def state_dict(self) -> dict[str, Any]:
         with self._queue.lock:
             return self._queue.states.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.flush_journal()
         with self._queue.lock:
             self._queue.states.load_state_dict(state)
 
@@ -183,7 +189,7 @@ class WatchdogCore:
         if self.dispatcher.has_newcomer:
             self._begin_log(tag, step)
         if not (type(value) is float and self._queue.pass_over(tag, value, step)):
-            self._judge((tag, value, step))
+            self._judge([(tag, value, step)])
 
     def _begin_log(self, tag: str, step: int | None) -> None:
         self.dispatcher.has_newcomer = False
@@ -196,13 +202,29 @@ class WatchdogCore:
             if earlier and earlier.isdisjoint(self._runs) and goes_back and not self.sync:
                 states.reset()
 
-    def update(self, tag: str, value: float | PendingValue, step: int | None) -> None:
-        """Judge a value that is in no log. Whatever its role, a streak of it stops the run."""
+    def update(
+        self,
+        tag: str,
+        value: float | PendingValue,
+        step: int | None,
+        metrics: Mapping[str, float | PendingValue] | None = None,
+    ) -> None:
+        """Judge a value that is in no log. Whatever its role, a streak of it stops the run.
+
+        `metrics` are of the same step, and are judged first, as by `add_metric`.
+        """
         self.idle_in = None
-        if tag not in self._analyzer.roles.updated:
+        roles = self._analyzer.roles
+        entries: list[Entry] = [
+            (name, metric, step)
+            for name, metric in (metrics or {}).items()
+            if name in roles.metrics or self._accept_metric(name)
+        ]
+        if tag not in roles.updated:
             with self._queue.lock:
-                self._analyzer.roles.add_updated(tag)
-        self._feed_unlogged(tag, value, step)
+                roles.add_updated(tag)
+        entries.append((tag, value, step))
+        self._feed_unlogged(entries)
 
     def add_metric(
         self, tag: str, value: float | PendingValue, step: int, *, stops: bool = False
@@ -212,42 +234,32 @@ class WatchdogCore:
         With `stops`, for the gradient norm, it is both: lasting bad gradients stop the run.
         """
         roles = self._analyzer.roles
-        if tag not in roles.metrics:
-            with self._queue.lock:
-                if tag in roles.updated or not self._analyzer.follows(tag):
-                    return
+        if tag in roles.metrics or self._accept_metric(tag):
+            if stops:
+                roles.decisive.add(tag)
+            self._feed_unlogged([(tag, value, step)])
+
+    def _accept_metric(self, tag: str) -> bool:
+        with self._queue.lock:
+            roles = self._analyzer.roles
+            if is_wanted := tag not in roles.updated and self._analyzer.follows(tag):
                 roles.metrics.add(tag)
-        if stops:
-            roles.decisive.add(tag)
-        self._feed_unlogged(tag, value, step)
+            return is_wanted
 
-    def _feed_unlogged(self, tag: str, value: float | PendingValue, step: int | None) -> None:
+    def _feed_unlogged(self, entries: Sequence[Entry]) -> None:
         if self.dispatcher.has_newcomer:
-            self._begin_log(tag, step)
+            self._begin_log(entries[-1][0], entries[-1][2])
         with self._queue.lock:
-            tag_state = self._queue.states[tag]
-            if tag_state.unlogged is None:
-                tag_state.unlogged = []
-        self._judge((tag, value, step))
-        if points := tag_state.unlogged:
-            is_due = len(points) >= _JOURNAL_VALUES or time.monotonic() > self._journal_due
-            if not isfinite(points[-1][1]):
-                self.flush_journal()
-                self._journal_due = 0.0  # the next value tells whether this was the end
-            elif is_due:
-                self.flush_journal()
+            for tag, _, _ in entries:
+                self._queue.states[tag].journal = self._unjournaled
+        self._judge(entries)
 
-    def flush_journal(self) -> None:
-        """Give the attached writers the values that `update` has kept."""
-        values = {}
+    def _write_journal(self) -> None:
         with self._queue.lock:
-            self._journal_due = time.monotonic() + _JOURNAL_SECONDS
-            for tag, tag_state in self._queue.states.items():
-                if tag_state.unlogged:
-                    values[tag], tag_state.unlogged = tag_state.unlogged, []
-        if values and self.dispatcher.writers():
-            step = min(points[0][0] for points in values.values())
-            self.dispatcher.record(journal.values_entry(values, self._analyzer.roles.metrics), step)
+            values = self._unjournaled.copy()
+            del self._unjournaled[: len(values)]
+        for writer in self.dispatcher.writers():
+            writer.add_values(values, self._analyzer.roles)
 
     def warn_if_idle(self, tags_seen: Iterable[str]) -> None:
         if self.idle_in == os.getpid() and (tags := list(islice(tags_seen, _TAGS_SHOWN + 1))):
@@ -280,17 +292,18 @@ class WatchdogCore:
         self.dispatcher.announce("stopped", tag, step, str(failure), to_sinks=failure.calls_sinks)
         self.dispatcher.flush()
 
-    def _judge(self, entry: Entry | None) -> None:
+    def _judge(self, entries: Sequence[Entry]) -> None:
         try:
-            detections = self._queue.work(entry)
+            detections = self._queue.work(entries)
         except RankSyncError as failure:
             self._announce_failure(failure)
             raise TrainingHealthError(str(failure)) from failure.__cause__
+        if self._unjournaled:
+            self._write_journal()
         if detections:
             self._deliver(detections)
 
     def _deliver(self, detections: list[Detection]) -> None:
-        self.flush_journal()
         fatal = []
         for detection in detections:
             stretches = self._bad_stretches() if detection.kind == "stopped" else ()
@@ -302,7 +315,9 @@ class WatchdogCore:
                 )
             if detection.kind in ("stopped", "divergence"):
                 self._trouble_hooks(trouble)
-            if detection.kind != "stopped":
+            if detection.is_excused:
+                log.warning("%s", detection.message)
+            elif detection.kind != "stopped":
                 text = wording.alert_text(detection, trouble.checkpoint, handled=trouble.handled)
                 self.announce(detection, text)
             if trouble.stops and not trouble.handled:
@@ -312,7 +327,6 @@ class WatchdogCore:
 
     def stop(self, detection: Detection, *others: Detection) -> NoReturn:
         """Raise the error for a detection, once its reason is on disk. All ranks must do so."""
-        self.flush_journal()
         stop = Stop(detection, detection.resume_before_step)
         self._stop_hooks(stop)
         detection = replace(detection, resume_before_step=stop.resume_before_step)

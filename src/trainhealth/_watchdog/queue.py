@@ -11,6 +11,7 @@ import os
 import threading
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from .._rules.detection import Detection
@@ -41,26 +42,26 @@ class UpdateQueue:
             tag_state = states.get(tag)
             if tag_state is None or self._busy or self.sync:
                 return False
-            if tag_state.held is not None or tag_state.unlogged is not None:
+            if tag_state.held is not None or tag_state.journal is not None:
                 return False
             tag_state.step = step
             return states.analyzer.pass_over(tag, step, value)
 
-    def work(self, entry: Entry | None) -> list[Detection]:
-        """Take a value or, given None, settle all that are held. Returns what that led to."""
+    def work(self, entries: Sequence[Entry]) -> list[Detection]:
+        """Take values or, given none, settle all that are held. Returns what that led to."""
         detections: list[Detection] = []
         with self.lock:
             if self._busy:
-                self._inbox.extend([entry] if entry else [])
+                self._inbox.extend(entries)
                 return detections
             try:
                 self._busy = True
-                if entry:
+                for entry in entries:
                     self._take(entry, detections)
                 while self._inbox:
                     self._take(self._inbox.popleft(), detections)
                 # A stop settles every tag, so that none is left to raise in the user's handler.
-                if not entry or (
+                if not entries or (
                     detections and any(map(self.states.analyzer.stops_on, detections))
                 ):
                     detections += filter(None, map(self._settle, self.states.values()))
@@ -95,7 +96,7 @@ class UpdateQueue:
         self._inbox.clear()
         self._busy = False
         for tag_state in self.states.values():
-            tag_state.held = tag_state.unlogged = None
+            tag_state.held = tag_state.journal = None
 
 
 def _settle(tag_state: TagState) -> Detection | None:

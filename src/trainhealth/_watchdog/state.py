@@ -7,6 +7,7 @@ from typing import Any
 from .._log import log
 from .._rules.analyzer import RunAnalyzer
 from .._rules.detection import Detection
+from .._rules.journal import JournalValue
 from .._rules.roles import Settings
 from .._text import quoted
 from .._values.transfer import PendingValue
@@ -19,15 +20,15 @@ _VERSION = 2
 class TagState:
     """`held` is the value given at `step`, for as long as it has not been judged."""
 
-    __slots__ = ("analyzer", "held", "step", "tag", "unlogged")
+    __slots__ = ("analyzer", "held", "journal", "step", "tag")
 
     def __init__(self, tag: str, analyzer: RunAnalyzer) -> None:
         self.tag = tag
         self.analyzer = analyzer
         self.step = -1
         self.held: float | PendingValue | None = None
-        #: Judged values that wait for the journal. None for a tag that a writer logs itself.
-        self.unlogged: list[tuple[int, float]] | None = None
+        #: Where judged values go on their way to the journal. None for a tag that a writer logs.
+        self.journal: list[JournalValue] | None = None
 
     @property
     def seen(self) -> int:
@@ -41,8 +42,8 @@ class TagState:
 
     def judge(self, value: float, ranks: Collection[int] = ()) -> Detection | None:
         """Judge the value of `step`."""
-        if self.unlogged is not None:
-            self.unlogged.append((self.step, value))
+        if self.journal is not None:
+            self.journal.append((self.tag, self.step, value))
         return self.analyzer.observe(self.tag, self.step, value, ranks)
 
     def peek(self) -> float | None:

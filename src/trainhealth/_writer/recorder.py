@@ -27,12 +27,15 @@ from torch.utils.tensorboard import FileWriter
 
 from .. import _lifecycle
 from .._counts import COUNTER_PREFIX, Kind, parse_counter_tag
+from .._events.buffer import RESERVE_BYTES
 from .._events.destination import Destination, Urgency
 from .._events.encode import PLAIN, ScalarStyle
 from .._events.files import existing_files
 from .._events.records import payloads
 from .._events.sanitize import ValueCounts
 from .._globs import Globs
+from .._rules.journal import JournalValue
+from .._rules.roles import Roles
 from .._text import quoted
 from .._values.histogram import Reading
 from .._values.tensors import explain
@@ -41,6 +44,7 @@ from .bad_value_log import BadValueLog
 from .counters import Saved, read_state
 from .encoder import EventEncoder, SubRun
 from .forwarding import EventForwarder
+from .journal import GatheredValues
 from .thread import WriterThread
 
 #: A caller that finds this many values waiting waits for the device.
@@ -113,6 +117,7 @@ class Recorder:
     def _reset_flow(self) -> None:
         self._lock = threading.RLock()
         self._fifo = Fifo()
+        self._journal = GatheredValues()
         self.thread = WriterThread(self.destination, self._poll)
         self.forwarder = EventForwarder(self.destination, self.thread.buffer)
         #: torch's `FileWriter.add_event` while no event needs forwarding, and otherwise None.
@@ -190,10 +195,23 @@ class Recorder:
         """Write an event that has no numbers to count."""
         self._route()
         with self._lock:
+            self._write_journal()  # the journal's entries stay in order
             # What comes back from a file writer that wraps ours must not go round again.
             put = self.thread.buffer.put if self.forwarder.is_forwarding else self._encoder.emit
             put(run, record, reserve)
         self._attend()
+
+    def journal_values(self, values: list[JournalValue], roles: Roles) -> None:
+        """They are written within a moment, by whichever thread comes first."""
+        with self._lock:
+            self._journal.add(values, roles)
+            if self._journal.are_due or self._writes_through:
+                self._write_journal()
+        self._attend()
+
+    def _write_journal(self) -> None:
+        for record in self._journal.take_records():
+            self._encoder.emit("", record, RESERVE_BYTES)
 
     def replace_file(self, file_writer: Any) -> None:
         """Send the main run's events to a `FileWriter` or, given None, to our own file."""
@@ -232,13 +250,14 @@ class Recorder:
 
     def _poll(self) -> bool:
         """For the background thread, which must get on to its writing whoever has the lock."""
-        if self._fifo and self._lock.acquire(timeout=_POLL_SECONDS):
+        if (self._fifo or self._journal.are_due) and self._lock.acquire(timeout=_POLL_SECONDS):
             try:
                 self._fifo.drain()
+                self._write_journal()
             finally:
                 self._lock.release()
             self._encoder.bad_values.flush()
-        return bool(self._fifo)
+        return bool(self._fifo or self._journal)
 
     # Waiting.
 
@@ -267,6 +286,9 @@ class Recorder:
     def settle(self, *, bounded: bool = False, ask_device: bool = True) -> bool:
         """Deliver every value taken so far. False if some had to be given up."""
         deadline = time.monotonic() + self.destination.timeout if bounded else None
+        if self._journal:
+            with self._lock:
+                self._write_journal()
         if self._fifo:
             return self._settle(self._fifo.awaited(), deadline, ask_device)
         self.forwarder.forward()  # what the background thread has delivered

@@ -11,13 +11,15 @@ from .._alerts.alert import Alert
 from .._events import encode
 from .._events.buffer import RESERVE_BYTES
 from .._hooks import Hooks
-from .._rules import journal
 from .._rules.detection import BadStretch
+from .._rules.journal import JournalValue
+from .._rules.roles import Roles
 from .._text import code_span, printable
 from .._values.scalars import read_step
 from .._values.transfer import PendingValue
 from .._watchdog.watchdog import Watchdog, core_of
 from .counters import MAX_TAGS
+from .journal import record_of
 from .recorder import Recorder
 
 #: After so many scalars, a watchdog that has been given none says so, without waiting for `close`.
@@ -103,8 +105,10 @@ class WatchdogLink:
             self.persist()
 
     def add_entry(self, entry: str, step: int) -> None:
-        body = encode.plugin_text_body(journal.TAG, journal.PLUGIN, entry)
-        self.recorder.record("", encode.record(body, step, time.time()), RESERVE_BYTES)
+        self.recorder.record("", record_of(entry, step), RESERVE_BYTES)
+
+    def add_values(self, values: list[JournalValue], roles: Roles) -> None:
+        self.recorder.journal_values(values, roles)
 
     def persist(self) -> None:
         self.recorder.persist()
