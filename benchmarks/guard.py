@@ -1,9 +1,19 @@
-"""What `protect`, `Guard` and `scan` cost, beside the same work without them. One CPU thread."""
+"""What `protect`, `Guard` and `scan` cost, beside the same work without them. One CPU thread.
 
+Usage: guard.py [--against COMMIT]
+
+With a commit, only `protect` is measured, in turns with that commit's.
+"""
+
+import argparse
 import ctypes
+import importlib.util
 import logging
 import platform
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 import tracemalloc
 from functools import partial
@@ -103,17 +113,16 @@ def step_times(build, optimizer_class, rounds=12):
     return plain, ratio, statistics.median(own[::2]) + statistics.median(own[1::2])
 
 
-def protected_times(build, optimizer_class, size, rounds=20, block=4):
-    """A plain step's time, and the ratios to it under `protect` and with the floor of any check.
+def added_times(build, optimizer_class, protects, rounds=60, block=6):
+    """A plain step's time, and what is added to it by the floor and by each of `protects`.
 
-    The floor is one read of the gradients, by the fastest pass that torch has.
-
-    The one model is protected and released in turns, since two copies differ by where their memory
-    lies. A block's first step is left out: `protect` looks once at whether the model learns.
+    The floor is one read of the gradients, by the fastest pass that torch has. The one model is
+    protected and released in turns, since two copies differ by where their memory lies. A block's
+    first steps are left out: a guard learns from them what the loop is like.
     """
-    model, shape, _ = build()
+    model, shape, size = build()
     optimizer = optimizer_class(model.parameters(), lr=1e-3)
-    loader = DataLoader(Noise((block + 1) * size, shape), size, shuffle=True)
+    loader = DataLoader(Noise((block + 2) * size, shape), size, shuffle=True)
 
     def train(batches, read):
         loss_of(model)(next(batches)).backward()
@@ -123,19 +132,44 @@ def protected_times(build, optimizer_class, size, rounds=20, block=4):
         optimizer.zero_grad()
 
     def typical(form):
-        guard, times = form == "protect" and protect(model, optimizer), []
+        guard, times = callable(form) and form(model, optimizer), []
         batches = iter(guard.track(loader) if guard else loader)
         read = list(model.parameters()) if form == "floor" else []
-        for _ in range(block + 1):
+        for _ in range(block + 2):
             clocked(train, times)(batches, read)
         if guard:
             guard.remove()
-        return statistics.median(times[1:])
+        return statistics.median(times[2:])
 
-    forms = ["plain", "protect", "floor"]
-    rows = [list(map(typical, forms + forms[::-1])) for _ in range(rounds)]
-    ratios = ([(it[n] + it[-1 - n]) / (it[0] + it[-1]) for it in rows] for n in (1, 2))
-    return statistics.median(row[0] for row in rows), *map(statistics.median, ratios)
+    forms, rows = ["plain", "floor", *protects], []
+    for turn in range(rounds):
+        times = {form: typical(form) for form in forms[:: 1 if turn % 2 else -1]}
+        rows.append([times["plain"], *(times[form] - times["plain"] for form in forms[1:])])
+    return map(statistics.median, zip(*rows, strict=True))
+
+
+def protect_of(commit, folder):
+    """That commit's package, imported beside today's."""
+    archive = subprocess.run(["git", "archive", commit, "src"], check=True, capture_output=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    spec = importlib.util.spec_from_file_location(
+        "earlier", f"{folder}/src/trainhealth/__init__.py"
+    )
+    package = sys.modules["earlier"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+    return package.protect
+
+
+def compare(runs, commit):
+    titles = "Floor adds", "protect adds to that", f"At {commit}", "Ratio (target: under 1/3)"
+    print_header("Training step", "Plain", *titles)
+    with tempfile.TemporaryDirectory() as folder:
+        protects = [protect, protect_of(commit, folder)]
+        for name, optimizer_class in runs:
+            plain, floor, now, then = added_times(MODELS[name], optimizer_class, protects)
+            times = map(duration, (plain, floor, now - floor, then - floor))
+            ratio = f"{(now - floor) / (then - floor):.2f}"
+            print_row(f"{name}, {optimizer_class.__name__}", *times, ratio)
 
 
 def scan_times(build):
@@ -202,24 +236,29 @@ def keep_freed_memory():
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--against", metavar="COMMIT")
+    commit = parser.parse_args().against
     keep_freed_memory()
     torch.set_num_threads(1)
     logging.getLogger("trainhealth").setLevel(logging.ERROR)
-    print_header("Training step", "Plain", "Cost of Guard (target: under 5%)", "Its own time")
     runs = [(name, torch.optim.AdamW) for name in MODELS] + [("MLP", torch.optim.SGD)]
+    if commit:
+        compare(runs, commit)
+        return
+
+    print_header("Training step", "Plain", "Cost of Guard (target: under 5%)", "Its own time")
     for name, optimizer_class in runs:
         plain, ratio, own = step_times(MODELS[name], optimizer_class)
         costs = f"{ratio - 1:+.1%}", f"{own / plain:.1%}"
         print_row(f"{name}, {optimizer_class.__name__}", duration(plain), *costs)
 
-    print_header("Training step", "Batch", "Plain", "protect (target: 3% from 50 ms)", "Floor")
+    print_header("Training step", "Plain", "Floor adds", "protect adds to that")
     for name, optimizer_class in runs:
-        size, plain = MODELS[name]()[2], 0
-        while plain < 0.05:  # the batch is doubled until the target applies
-            plain, *ratios = protected_times(MODELS[name], optimizer_class, size)
-            work = f"{name}, {optimizer_class.__name__}"
-            print_row(work, size, duration(plain), *(f"{it - 1:+.1%}" for it in ratios))
-            size *= 2
+        plain, floor, ours = added_times(MODELS[name], optimizer_class, [protect], rounds=30)
+        print_row(
+            f"{name}, {optimizer_class.__name__}", *map(duration, (plain, floor, ours - floor))
+        )
 
     print_header("Clean pass", "By hand", "scan's ratio to it (target: under 1.2)")
     passes = {name: scan_times(build) for name, build in MODELS.items()}

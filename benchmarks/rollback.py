@@ -22,7 +22,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import trainhealth
-from trainhealth._guard.rollback import RollbackController
+from trainhealth._rollback.controller import RollbackController
 
 STEPS, FAULT_AT, CONTEXT = 600, 310, 16
 

@@ -2,6 +2,8 @@
 
 import math
 import operator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -19,3 +21,15 @@ def positive_number(value: Any, name: str) -> float:
     if not 0 < value < math.inf:
         raise ValueError(f"{name} must be positive and finite, got {value!r}")
     return float(value)
+
+
+@contextmanager
+def loading(what: str, state: Mapping[str, Any], version: int) -> Iterator[None]:
+    """Turns whatever is wrong with a saved state into a ValueError that says so."""
+    try:
+        if state["version"] > version:
+            raise ValueError(f"its version, {state['version']}, needs a newer trainhealth")
+        yield
+    except (LookupError, TypeError, ValueError) as error:
+        cause = f"it has no key {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"Cannot load {what}: {cause}.") from None

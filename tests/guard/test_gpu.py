@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from support import rollback_toys
 from support.culprits import NAN, Net, assert_identical, table
-from support.device import keep_the_gpu_busy, no_synchronization
+from support.device import keep_the_gpu_busy
 from support.events import read_scalars
 from support.plain_loops import BAD, GOOD, HUGE, LOOPS, Loop, adam, fused
 from support.processes import run_code
@@ -52,12 +52,12 @@ def test_a_bad_step_reaches_neither_weights_nor_optimizer_nor_buffers(options, b
     assert not torch.equal(loop.train([GOOD] * 8).model.hidden.weight, before[0]["hidden.weight"])
 
 
-def test_bad_steps_in_a_row_stop_the_run(options):
+def test_a_dead_model_is_stopped(options):
     loop = Loop(**options)
     loop.protect(watchdog=Watchdog(3), scaler=loop.scaler)
     loop.train([GOOD] * 10 * loop.accumulate)
     with pytest.raises(NonFiniteLossError) as raised:
-        loop.train([BAD] * 10)
+        loop.kill().train([GOOD] * 10)
     assert (raised.value.first_step, raised.value.step) == (10, 12)
 
 
@@ -81,22 +81,9 @@ def test_the_loss_is_seen_from_the_thread_of_the_backward_pass():
     assert guard.skipped == 1
 
 
-@pytest.mark.parametrize("scaler", [None, 2.0**8])
-def test_with_a_fused_optimizer_no_step_waits(tmp_path, scaler):
-    loop, batch = Loop(optimizers=fused, scaler=scaler, device="cuda"), on_gpu(GOOD)
-    with SummaryWriter(tmp_path) as writer:
-        loop.protect(writer=writer, watch_every=5, rollback=Rollback(every=10))
-        loop.train([batch] * 12)
-        with no_synchronization():
-            loop.train([batch] * 40)
-        keep_the_gpu_busy()
-        loop.train([batch])
-        assert not torch.cuda.current_stream().query()
-    assert len(read_scalars(tmp_path)["layers/update_ratio/hidden.weight"]) >= 10
-
-
-def test_with_another_optimizer_a_step_waits_once():
-    loop, batch = Loop(device="cuda"), on_gpu(GOOD)
+@pytest.mark.parametrize("optimizers", [adam, fused])
+def test_a_step_waits_once(optimizers):
+    loop, batch = Loop(optimizers=optimizers, device="cuda"), on_gpu(GOOD)
     loop.protect()
     loop.train([batch] * 12)
     with warnings.catch_warnings(record=True, action="always") as caught:

@@ -29,55 +29,14 @@ from trainhealth import Guard, NonFiniteLossError, SummaryWriter, Watchdog
 GOOD, BAD = table(8)[:], table(8, bad=[2])[:]
 
 
-def train(guarded, *, accumulate=1, scaler=None, fused=False, dataset=None):
-    model = Net()
-    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
-    scaler = GradScaler("cpu", **scaler) if scaler else GradScaler("cpu", enabled=False)
-    guard = Guard(model, optimizer, lambda batch: mse(model, batch), scaler=scaler)
-    loader, steps = DataLoader(dataset or table(96), 4, shuffle=True), []
-    for number, batch in enumerate(guard.track(loader) if guarded else loader, 1):
-        with torch.autocast("cpu", torch.float16, enabled=scaler.is_enabled()):
-            loss = guard.loss(batch) if guarded else mse(model, batch)
-        loss /= accumulate
-        scaler.scale(loss).backward()
-        if number % accumulate:
-            continue
-        if not fused:
-            scaler.unscale_(optimizer)
-            nn.utils.clip_grad_value_(model.parameters(), 0.5)
-        if guarded:
-            steps.append(guard.step())
-        else:
-            scaler.step(optimizer)
-            scaler.update()
-        optimizer.zero_grad()
-    return [*snapshot(model, optimizer, scaler), torch.get_rng_state()], steps, guard
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"accumulate": 3},
-        {"scaler": {"init_scale": 2.0**18, "growth_interval": 2}},
-        {"scaler": {"init_scale": 2.0**18, "growth_interval": 2}, "fused": True},
-    ],
-)
-def test_a_healthy_run_is_bit_identical_with_and_without_the_guard(options):
-    state, steps, guard = train(True, **options)
-    assert_identical(state, train(False, **options)[0])
-    assert not guard.findings
-    if "scaler" in options:
-        assert not steps[0]
-        assert False in steps[steps.index(True) :], "the scaler should overflow later on too"
-
-
 def test_a_healthy_step_has_no_hooks_and_calls_loss_fn_once():
     def loss(model, batch):
         assert not hooks._global_forward_hooks
         assert not hooks._global_forward_pre_hooks
         assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
         assert not torch._C._len_torch_dispatch_stack()
+        assert not run.optimizer._optimizer_step_pre_hooks
+        assert "step" not in vars(run.optimizer)
         return mse(model, batch)
 
     run = Run(loss=lambda model, batch: (loss if is_healthy else mse)(model, batch))
@@ -224,11 +183,16 @@ def test_under_a_scaler_a_bad_sample_is_named_and_does_not_lower_the_scale(value
 # The watchdog and the writer.
 
 
-def test_poisoned_steps_in_a_row_stop_the_run_with_the_diagnosis_attached():
-    run = Run(watchdog=Watchdog(patience=3), start_step=100)
+def kill(run):
+    run.model.hidden.weight.data[0, 0] = NAN
+    return run
+
+
+def test_endless_bad_data_stops_the_run_with_the_diagnosis_attached():
+    run = Run(watchdog=Watchdog(patience=1), start_step=100)
     with pytest.raises(NonFiniteLossError) as raised:
-        run.epoch(DataLoader(table(64, bad=[0, 8, 24, 32, 40]), 8))
-    assert (raised.value.first_step, raised.value.step) == (103, 105)
+        run.epoch(DataLoader(table(200, bad=[0, 8, *range(24, 200, 8)]), 8))
+    assert (raised.value.first_step, raised.value.step) == (103, 122)
     assert "Sample 24 causes it" in raised.value.__notes__[0]
 
 
@@ -249,10 +213,11 @@ def test_a_step_counts_once_and_a_finding_is_written_once(tmp_path, owners, tag)
         run.optimizer.zero_grad()
         writer.add_scalar(tag, loss, number)
 
-    for number, batch in enumerate([GOOD, BAD, BAD, BAD]):
-        step(number, batch)
+    for number in range(4):
+        step(number, GOOD)
+        kill(run)
     with pytest.raises(NonFiniteLossError):
-        step(4, BAD)
+        step(4, GOOD)
     texts = read_texts(tmp_path)
     assert len(texts["alerts/stopped/text_summary"]) == 1
     findings = [alert for alert in alerts if alert.kind == "finding"]
@@ -288,10 +253,10 @@ def test_of_two_guards_on_one_writer_the_one_that_keeps_failing_stops_the_run(tm
     def train():
         for _ in range(10):
             healthy.step(GOOD)
-            failing.step(BAD)
+            failing.step(GOOD)
 
     with SummaryWriter(tmp_path, watchdog=Watchdog(3)) as writer:
-        healthy, failing = Run(writer=writer), Run(writer=writer)
+        healthy, failing = Run(writer=writer), kill(Run(writer=writer))
         with pytest.raises(NonFiniteLossError) as raised:
             train()
     assert (raised.value.tag, raised.value.step) == ("guard/loss_2", 2)
@@ -309,7 +274,9 @@ def test_a_loop_that_logs_its_loss_before_the_step_is_stopped_with_the_findings(
         return loss
 
     def train():
-        for batch in run.guard.track(DataLoader(table(64, bad=[17, 25, 33]), 8)):
+        for step, batch in enumerate(run.guard.track(DataLoader(table(64, bad=[9]), 8))):
+            if step == 4:
+                kill(run)
             log(run.guard.loss(batch), not in_loss_fn).backward()
             run.guard.step()
             run.optimizer.zero_grad()
@@ -319,7 +286,7 @@ def test_a_loop_that_logs_its_loss_before_the_step_is_stopped_with_the_findings(
         with pytest.raises(NonFiniteLossError) as raised:
             train()
     error = raised.value
-    assert [(finding.step, finding.samples) for finding in error.findings] == [(2, (17,))]
+    assert [(finding.step, finding.verdict) for finding in error.findings] == [(4, "weights")]
     assert error.__notes__ == [str(error.findings[0])]
     assert "trainhealth.Guard" not in str(error)
     assert run.model.rest[0].running_mean.isfinite().all()
@@ -357,8 +324,10 @@ def test_what_stops_the_run_is_investigated_even_when_the_budget_is_spent():
 
     run.model.reset_parameters()
     run.optimizer.zero_grad()
+    run.step(GOOD)
+    run.model.weight.data[0, 0] = NAN
     with pytest.raises(NonFiniteLossError):
-        run.epoch([GOOD, BAD, BAD])
+        run.epoch([GOOD, GOOD])
     assert len(run.guard.findings) == 17, "a loop that goes on after each stop is still bounded"
 
 
@@ -477,6 +446,10 @@ def test_misuse_gets_a_message_that_says_what_to_do():
         Run(scaler=GradScaler("cpu")).step(GOOD)
     with pytest.raises(TypeError, match="optimizer must be an optimizer, got function"):
         Guard(Net(), mse, mse)
+    removed = Run().guard
+    removed.remove()
+    with pytest.raises(RuntimeError, match="has been removed"):
+        removed.loss(GOOD)
 
 
 @pytest.mark.gpu

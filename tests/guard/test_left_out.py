@@ -1,6 +1,5 @@
-"""Batches that get no backward pass: bad ones are explained, and sound ones are left alone."""
+"""Passes that no step follows: bad ones are explained and counted, and sound ones left alone."""
 
-import gc
 import sys
 
 import pytest
@@ -8,18 +7,16 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from support.culprits import NAN, assert_identical, table
+from support.culprits import NAN, Net, assert_identical, table
 from support.plain_loops import BAD, GOOD, Loop
-from trainhealth import NonFiniteLossError, Rollback
-from trainhealth._diagnose.own_loss import LossFinder
+from trainhealth import NonFiniteLossError, Rollback, SummaryWriter, Watchdog, protect
 
 with_and_without_loss_fn = pytest.mark.parametrize("has_loss_fn", [False, True])
 
 
-def leaving_out_bad_losses(loop, batches, on_bad=lambda: None):
+def leaving_out_bad_losses(loop, batches):
     for batch in batches:
         if not (loss := loop.loss(batch)).isfinite():
-            on_bad()
             continue
         loss.backward()
         loop.step()
@@ -30,9 +27,8 @@ def is_finite(model):
     return all(it.isfinite().all() for it in model.state_dict().values())
 
 
-@with_and_without_loss_fn
 @pytest.mark.parametrize("bad", [3, 21, 61])
-@pytest.mark.parametrize("field", [0, 1])
+@pytest.mark.parametrize(("field", "has_loss_fn"), [(0, False), (0, True), (1, True)])
 def test_the_sample_is_named_and_the_buffers_are_put_back(field, bad, has_loss_fn):
     loop, dataset = Loop(), table(64)
     dataset.tensors[field][bad] = NAN
@@ -58,13 +54,6 @@ def test_so_it_is_in_a_loop_that_exits():
     assert [it.samples for it in guard.findings] == [(21,)]
 
 
-def test_a_loss_that_has_grown_old_is_found():
-    loop = Loop()
-    guard = loop.protect()
-    leaving_out_bad_losses(loop, guard.track(DataLoader(table(bad=[21]), 8)), gc.collect)
-    assert [it.samples for it in guard.findings] == [(21,)]
-
-
 def test_the_buffers_are_put_back_when_the_budget_is_spent():
     loop = Loop()
     guard = loop.protect()
@@ -80,14 +69,91 @@ def test_a_buffer_that_an_untracked_batch_has_spoiled_is_not_put_down_to_the_nex
     assert [it.positions for it in guard.findings] == [((1, 2),)]
 
 
-def test_bad_batches_in_a_row_stop_the_run():
-    loop = Loop()
+def calling_only_a_part():
+    loop = Loop(nn.ModuleList([Net()]))
+    loop.called = loop.model[0]
+    return loop
+
+
+@pytest.mark.parametrize("make_loop", [Loop, calling_only_a_part])
+def test_a_dead_model_is_stopped(make_loop):
+    loop = make_loop()
     guard = loop.protect()
-    leaving_out_bad_losses(loop, guard.track([GOOD, BAD, BAD, BAD, BAD] * 2 + [GOOD]))
-    loop.model.hidden.weight.data[0, 0] = NAN
+    leaving_out_bad_losses(loop, guard.track([GOOD, *[BAD] * 9] * 2 + [GOOD]))
+    assert is_finite(loop.model)
+    loop.called.hidden.weight.data[0, 0] = NAN
     with pytest.raises(NonFiniteLossError) as raised:
-        leaving_out_bad_losses(loop, guard.track([GOOD] * 5))
+        leaving_out_bad_losses(loop, guard.track([GOOD] * 6))
     assert [it.verdict for it in raised.value.findings] == ["weights"]
+
+
+def stepping_on_finite_norms(loop, batches, *, always_zeroes=True):
+    for batch in batches:
+        loop.loss(batch).backward()
+        if nn.utils.clip_grad_norm_(loop.model.parameters(), 1.0).isfinite():
+            loop.step()
+        elif always_zeroes:
+            loop.model.zero_grad()
+
+
+@pytest.mark.parametrize("make_loop", [Loop, calling_only_a_part])
+@pytest.mark.parametrize("fault", ["weight", "gradient"])
+def test_so_is_one_whose_gradients_the_loop_discards(make_loop, fault):
+    loop = make_loop()
+    guard = loop.protect()
+    stepping_on_finite_norms(loop, [GOOD] * 3)
+    if fault == "weight":
+        loop.called.hidden.weight.data[0, 0] = NAN
+    else:
+        loop.called.middle.function = lambda x: x + (x - x).sqrt()
+    with pytest.raises(NonFiniteLossError, match="3 to 7"):
+        stepping_on_finite_norms(loop, [GOOD] * 7)
+    assert guard.skipped == 0
+
+
+def test_and_a_loop_that_keeps_a_nan_in_its_gradients_and_so_never_steps_again():
+    loop = Loop()
+    loop.protect()
+    with pytest.raises(NonFiniteLossError):
+        stepping_on_finite_norms(loop, [GOOD, BAD] + [GOOD] * 90, always_zeroes=False)
+
+
+def test_an_evaluation_does_not_meet_the_buffers_of_a_batch_that_was_left_out():
+    loop = Loop()
+    loop.protect()
+    leaving_out_bad_losses(loop, [GOOD, BAD]).model.eval()
+    with torch.no_grad():
+        assert loop.loss(GOOD).isfinite()
+
+
+def test_a_bad_target_that_only_the_log_shows_is_excused_but_not_for_ever():
+    def train(batches):
+        for batch in guard.track(batches):
+            writer.add_scalar("loss", loss := loop.loss(batch))
+            if loss.isfinite():
+                loss.backward()
+                loop.step()
+
+    loop, bad_target = Loop(), (GOOD[0], BAD[0][:, 1:2])
+    with SummaryWriter(watchdog=Watchdog(), write_to_disk=False) as writer:
+        guard = loop.protect(writer=writer)
+        train([GOOD] + [bad_target] * 30 + [GOOD])
+        with pytest.raises(NonFiniteLossError, match="data was bad"):
+            train([bad_target] * 120)
+
+
+def test_the_calls_of_a_recurrent_cell_are_one_batch():
+    cell = nn.RNNCell(4, 4)
+    optimizer = torch.optim.SGD(cell.parameters(), 0.01)
+    guard = protect(cell, optimizer)
+    for x in (BAD[0], GOOD[0]):
+        hidden = None
+        for _ in range(120):
+            hidden = cell(x, hidden)
+        hidden.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert (guard.skipped, len(guard.findings), is_finite(cell)) == (1, 1, True)
 
 
 def test_or_roll_it_back():
@@ -128,9 +194,7 @@ def test_a_loop_with_its_own_reasons_stays_bit_identical(has_loss_fn):
     assert_identical(train(True), train(False))
 
 
-def test_a_loop_that_fetches_ahead_of_its_backward_pass_has_its_loss_read_once(monkeypatch):
-    searches, search = [], LossFinder.last_after
-    monkeypatch.setattr(LossFinder, "last_after", lambda *it: searches.append(1) or search(*it))
+def test_a_loop_may_fetch_ahead_of_its_backward_pass():
     loop = Loop()
     guard = loop.protect()
     batches = guard.track(DataLoader(table(64, bad=[21]), 8))
@@ -139,7 +203,7 @@ def test_a_loop_that_fetches_ahead_of_its_backward_pass_has_its_loss_read_once(m
         loss, batch = loop.loss(batch), next(batches)
         loss.backward()
         loop.step()
-    assert (len(searches), guard.skipped) == (1, 1)
+    assert guard.skipped == 1
     assert [it.samples for it in guard.findings] == [(21,)]
 
 

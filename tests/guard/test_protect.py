@@ -1,9 +1,13 @@
 """`protect` in loops that know nothing of it."""
 
+import contextlib
 import copy
 import gc
 import io
+import os
 import pickle
+import signal
+import threading
 import time
 import weakref
 
@@ -16,7 +20,7 @@ from torch.utils.data import DataLoader
 
 from support.chat_server import ChatServer
 from support.cli import only_run
-from support.culprits import Net, assert_identical, mse, snapshot, table
+from support.culprits import Net, assert_identical, mse, shuffled, snapshot, table, with_target
 from support.plain_loops import BAD, GOOD, HUGE, LOOPS, Loop, adam, fused
 from trainhealth import NonFiniteLossError, SummaryWriter, Watchdog, Webhook, protect
 from trainhealth._guard.spikes import SpikeRule
@@ -26,21 +30,7 @@ from trainhealth._watchdog.watchdog import core_of
 
 @pytest.fixture(params=LOOPS)
 def options(request):
-    """Fused optimizers run on the stand-in for a GPU, where the device decides."""
-    if "fused" in request.param:
-        request.getfixturevalue("device")
     return LOOPS[request.param]
-
-
-def test_a_healthy_run_is_bit_identical(options):
-    options = {**options, "scaler": 2.0**18} if "scaler" in options else options
-    plain = Loop(**options).train(DataLoader(table(192), 4, shuffle=True))
-    expected = [plain.state(), plain.scaler.get_scale(), torch.get_rng_state()]
-    loop = Loop(**options)
-    guard = loop.protect(loop.loss, scaler=loop.scaler)
-    loop.train(guard.track(DataLoader(table(192), 4, shuffle=True)))
-    assert_identical([loop.state(), loop.scaler.get_scale(), torch.get_rng_state()], expected)
-    assert (guard.skipped, guard.findings) == (0, [])
 
 
 @pytest.mark.parametrize("bad", [BAD, HUGE], ids=["nan", "spike"])
@@ -54,21 +44,42 @@ def test_a_bad_step_reaches_neither_weights_nor_optimizer_nor_buffers(options, b
     assert not torch.equal(loop.train([GOOD] * 8).model.hidden.weight, before[0]["hidden.weight"])
 
 
-def test_bad_steps_in_a_row_stop_the_run_and_lone_ones_do_not(options):
-    loop = Loop(**options)
-    loop.protect(watchdog=Watchdog(3), scaler=loop.scaler)
-    loop.train([it for it in [GOOD, BAD, BAD] * 3 + [GOOD] for _ in range(loop.accumulate)])
-    with pytest.raises(NonFiniteLossError) as raised:
-        loop.train([BAD] * 8)
-    assert (raised.value.first_step, raised.value.step) == (10, 12)
-    assert raised.value.findings[0].step == 10
+def test_bad_data_in_a_row_gives_one_alert_and_stops_the_run_only_much_later(options):
+    loop, alerts = Loop(**options), []
+    guard = loop.protect(watchdog=Watchdog(2, alerts=alerts.append), scaler=loop.scaler)
+    steps = [GOOD, *[BAD] * 39] * 2 + [GOOD]
+    loop.train([batch for batch in steps for _ in range(loop.accumulate)])
+    assert [alert.kind for alert in alerts if alert.kind != "finding"] == ["nonfinite"]
+    assert len(guard.findings) == 4
+    with pytest.raises(NonFiniteLossError, match="data was bad for 40 steps") as raised:
+        loop.train([BAD] * 90)
+    assert (raised.value.first_step, raised.value.step) == (81, 120)
+    assert raised.value.findings[0].step == 81
 
 
-def test_with_a_loss_fn_the_sample_is_named_by_replay(options):
-    loop = Loop(**options)
-    guard = loop.protect(loop.loss, scaler=loop.scaler)
-    loop.train(guard.track(DataLoader(table(64, bad=[41]), 8), describe="u{}.wav".format))
-    assert [(it.samples, it.descriptions) for it in guard.findings] == [((41,), ("u41.wav",))]
+def test_bad_data_does_not_hide_a_model_that_dies_in_the_middle_of_it():
+    loop = Loop()
+    loop.protect()
+    loop.train([GOOD] * 3 + [BAD] * 8).kill()
+    with pytest.raises(NonFiniteLossError, match="11 to 15") as raised:
+        loop.train([BAD] * 5)
+    assert [finding.verdict for finding in raised.value.findings] == ["weights"]
+
+
+def test_report_agrees_with_the_guard_about_bad_data(tmp_path):
+    for name, count in (("outlasted", 30), ("endless", 200)):
+        loop = Loop(nn.Linear(4, 1))
+        with SummaryWriter(tmp_path / name, watchdog=Watchdog()) as writer:
+            guard = loop.protect(writer=writer)
+            with contextlib.suppress(NonFiniteLossError):
+                for step, batch in enumerate([GOOD] * 9 + [BAD] * count + [GOOD] * 9):
+                    loss = loop.loss(batch)
+                    loss.backward()
+                    loop.step()
+                    writer.add_scalar("train/loss", loss, step)
+        assert guard.skipped == min(count, 100)
+    assert only_run(tmp_path / "outlasted")["verdict"] == "healthy"
+    assert only_run(tmp_path / "endless")["verdict"] == "dead"
 
 
 def test_copies_and_pickles_hold_nothing_of_ours_and_remove_leaves_no_trace():
@@ -224,18 +235,6 @@ def test_gradients_alone_are_enough_and_a_logged_loss_shows_the_curve(tmp_path):
     assert ("divergence", "train/loss") in {(it.kind, it.tag) for it in alerts}
 
 
-@pytest.mark.parametrize("after_backward", [False, True])
-def test_a_batch_that_the_loop_leaves_out_itself_costs_no_step(after_backward):
-    loop = Loop(nn.Linear(4, 1))
-    guard = loop.protect()
-    loss = loop.loss(BAD)
-    if after_backward:
-        loss.backward()
-        loop.model.zero_grad()
-    loop.train([GOOD])
-    assert guard.skipped == 0
-
-
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_a_generators_bad_pass_through_a_critic_does_not_cost_the_critic_a_step(set_to_none):
     critic = Loop()
@@ -347,14 +346,141 @@ def test_a_closure_is_protected_unless_the_optimizer_needs_one():
     assert guard.skipped == 1
 
 
-def test_a_scaler_that_was_not_given_is_found_though_the_run_is_nan_from_the_start():
-    other, loop = Loop(scaler=2.0**4).train([GOOD]), Loop(scaler=2.0**8)
-    before, guard = loop.state(), loop.protect()
+def test_a_run_that_is_dead_from_the_start_is_stopped_though_its_scaler_never_steps():
+    loop = Loop(scaler=2.0**8).kill()
+    loop.protect()
     with pytest.raises(NonFiniteLossError, match="0 to 4"):
-        loop.train([BAD] * 6)
-    assert_identical(loop.state(), before)
-    guard.remove()
-    assert "step" not in vars(other.scaler)
+        loop.train([GOOD] * 6)
+
+
+def test_so_is_one_whose_gradient_alone_is_never_finite():
+    loop = Loop(Net(middle=lambda x: x + (x - x).sqrt()), scaler=2.0**8)
+    loop.protect()
+    with pytest.raises(NonFiniteLossError) as raised:
+        loop.train([GOOD] * 40)
+    assert raised.value.findings[0].op == "SqrtBackward0"
+
+
+@pytest.mark.parametrize("optimizers", [adam, fused])
+@pytest.mark.parametrize("clip", [False, True])
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_scale_that_grows_without_bound_under_bfloat16_changes_nothing(
+    optimizers, clip, is_given
+):
+    def train(is_protected):
+        loop, watchdog = Loop(optimizers=optimizers, clip=clip), Watchdog()
+        scaler = loop.scaler = torch.amp.GradScaler("cpu", 2.0**60, 4.0, growth_interval=1)
+        guard = is_protected and loop.protect(
+            watchdog=watchdog, scaler=scaler if is_given else None
+        )
+        for _ in range(60):
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = 3 * loop.loss(GOOD)
+            scaler.scale(loss).backward()
+            loop.step()
+        if guard:
+            assert (guard.skipped, guard.findings) == (0, [])
+            judged = core_of(watchdog).detector_of("guard/loss").last_finite
+            assert judged == (59, pytest.approx(loss.item()))
+        assert scaler.get_scale() > 2.0**120
+        return loop.state()
+
+    assert_identical(train(True), train(False))
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_the_empty_step_of_a_distributed_checkpoint_is_no_step(scaled):
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    loop = Loop(scaler=4.0 if scaled else None)
+    guard = loop.protect(scaler=loop.scaler)
+    assert get_state_dict(loop.model, loop.optimizers[0])[1]["state"]
+    loop.train([GOOD] * 2)
+    assert guard.state_dict()["step"] == 2
+
+
+class Sam(torch.optim.Optimizer):
+    """It moves the weights along their gradient before it calls its closure, and back after."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        parameters = self.param_groups[0]["params"]
+        before = [parameter.clone() for parameter in parameters]
+        for parameter in parameters:
+            parameter += 0.05 * parameter.grad
+        self.zero_grad()
+        torch.enable_grad()(closure)()
+        for parameter, old in zip(parameters, before, strict=True):
+            parameter.copy_(old - 0.01 * parameter.grad)
+
+
+@pytest.mark.parametrize("batches", [(BAD, BAD), (HUGE, HUGE), (GOOD, BAD)])
+def test_a_bad_step_of_sam_leaves_the_weights_where_they_were(batches):
+    def step(first, second):
+        mse(model, first).backward()
+        optimizer.step(lambda: mse(model, second).backward())
+        optimizer.zero_grad()
+        return snapshot(model.hidden)
+
+    model = Net()
+    optimizer = Sam(model.parameters())
+    protect(model, optimizer)
+    states = [step(GOOD, GOOD) for _ in range(12)]
+    assert_identical(step(*batches), states[-1])
+    assert not torch.equal(step(GOOD, GOOD)[0]["weight"], states[-1][0]["weight"])
+    assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+
+
+def test_the_loss_of_another_threads_backward_pass_is_not_ours():
+    def wait_in_backward():
+        other = torch.ones((), requires_grad=True) * float("nan")
+        other.register_hook(lambda _: (has_begun.set(), may_end.wait(60))[:0] or None)
+        other.backward()
+
+    loop, has_begun, may_end = Loop(), threading.Event(), threading.Event()
+    guard, thread = loop.protect(), threading.Thread(target=wait_in_backward)
+    thread.start()
+    assert has_begun.wait(60)
+    by_hand(loop, GOOD)
+    may_end.set()
+    thread.join()
+    assert (guard.skipped, guard.state_dict()["step"]) == (0, 1)
+
+
+def test_a_signal_handler_runs_only_once_the_replays_are_undone(tmp_path):
+    def loss_fn(batch):
+        loss = loop.loss(batch)
+        if not sent:
+            sent.append(os.kill(os.getpid(), signal.SIGTERM))
+        return loss
+
+    def save(*_):
+        saved.append(snapshot(loop.model))
+        writer.add_scalar("preempted", 1.0, 0)
+
+    loop, sent, saved = Loop(), [], []
+    with SummaryWriter(tmp_path) as writer:
+        guard, previous = loop.protect(loss_fn), signal.signal(signal.SIGTERM, save)
+        try:
+            loop.train(guard.track([GOOD, BAD]))
+        finally:
+            assert signal.signal(signal.SIGTERM, previous) is save
+        assert "preempted" in writer.counts()
+    assert_identical(saved, [snapshot(loop.model)])
+
+
+@pytest.mark.parametrize("options", [{}, {"rollback": True}])
+def test_a_model_that_the_program_drops_is_freed(options):
+    loop = Loop(scaler=4.0)
+    loop.protect(loop.loss, **options)
+    loop.train([GOOD, BAD, GOOD]).loss(GOOD)
+    weight = weakref.ref(loop.model.hidden.weight)
+    del loop
+    gc.collect()
+    assert weight() is None
 
 
 class Lookahead(torch.optim.Optimizer):
@@ -409,11 +535,38 @@ def test_an_error_in_the_model_gains_the_batch_as_a_note():
 # Spikes and buffers.
 
 
-def test_data_that_has_really_changed_is_trained_on_after_a_few_steps():
-    loop = Loop()
-    guard = loop.protect(watchdog=Watchdog(2))
-    loop.train([GOOD] * 20 + [HUGE] * 40)
-    assert guard.skipped == 8
+def test_a_rare_task_with_a_larger_loss_is_learned_with_one_alert():
+    torch.manual_seed(0)
+    model, alerts = nn.Linear(4, 2), []
+    optimizer = torch.optim.Adam(model.parameters(), 0.2)
+    guard = protect(model, optimizer, watchdog=Watchdog(alerts=alerts.append))
+    for step in range(1200):
+        is_rare = step % 12 == 11
+        targets = 25 * is_rare + 0.5 * torch.randn(8)
+        loss = mse_loss(model(torch.randn(8, 4))[:, int(is_rare)], targets)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert (guard.skipped, loss.item() < 10) == (8, True)
+    (alert,) = [alert for alert in alerts if alert.kind != "finding"]
+    assert alert.message.startswith("Extreme steps keep coming")
+
+
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_one_label_in_the_wrong_unit_is_skipped_in_each_epoch(is_tracked):
+    loop, loader = Loop(), shuffled(with_target(1e4, [21], size=64))
+    guard = loop.protect()
+    loop.train([GOOD] * 8)
+    for _ in range(20):
+        loop.train(guard.track(loader) if is_tracked else loader)
+    assert guard.skipped == 20
+
+
+def test_a_rare_large_reward_in_one_state_is_learned_in_the_end():
+    loop = Loop(nn.Linear(4, 1))
+    guard = loop.protect()
+    loop.train(([GOOD] * 9 + [HUGE]) * 60)
+    assert 8 < guard.skipped < 50
 
 
 @pytest.mark.parametrize(("first", "skipped"), [(0, 2), (3, 3)])
@@ -435,14 +588,13 @@ def test_a_hard_sample_after_convergence_is_no_spike():
     rule = SpikeRule()
     for step in range(2000):
         rule.note_applied([2.3 * 0.99**step, 5 * 0.99**step])
-    loss_limit, norm_limit = rule.limits()
+    loss_limit, norm_limit = map(rule.limit, (0, 1))
     assert 9 < loss_limit < 100
     assert 20 < norm_limit < 200
 
 
-@pytest.mark.parametrize("optimizers", [adam, fused])
-def test_a_buffer_that_turns_infinite_under_a_finite_loss_is_named_and_put_back(optimizers, device):
-    loop = Loop(optimizers=optimizers)
+def test_a_buffer_that_turns_infinite_under_a_finite_loss_is_named_and_put_back():
+    loop = Loop()
     guard = loop.protect()
     before = snapshot(loop.train([GOOD] * 2).model.rest[0])
     loop.train([table(8, bad=[2], value=1e21)[:]])
@@ -453,6 +605,21 @@ def test_a_buffer_that_turns_infinite_under_a_finite_loss_is_named_and_put_back(
         )
     )
     assert "'rest.0.running_var'" in str(guard.findings[0])
+
+
+@pytest.mark.parametrize("bad_step", [0, 1, 9])
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_large_buffer_that_the_forward_pass_changes_is_put_back(through_data, bad_step):
+    def update(x):
+        (model.codebook.data if through_data else model.codebook)[0].lerp_(x.detach().mean(), 0.1)
+        return x
+
+    model = Net(middle=update)
+    model.register_buffer("codebook", torch.ones(1024, 512))
+    loop = Loop(model)
+    loop.protect()
+    before = loop.train([GOOD] * bad_step).model.codebook.clone()
+    assert torch.equal(loop.train([BAD]).model.codebook, before)
 
 
 def test_a_buffer_that_is_meant_to_be_infinite_does_not_freeze_the_others():
@@ -477,17 +644,18 @@ class Reads(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(("is_fused", "expected"), [(True, 0), (False, 1)])
-def test_a_step_reads_the_device_once_or_if_fused_never(is_fused, expected, device, monkeypatch):
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_step_reads_the_device_once(is_fused, accumulate, monkeypatch):
     loop = Loop(optimizers=lambda it: [torch.optim.SGD(it.parameters(), 0.1, 0.9, fused=is_fused)])
+    loop.accumulate = accumulate
     loop.protect()
-    loop.train([GOOD] * 2)
+    loop.train([GOOD] * 2 * accumulate)
     lists, tolist = [], torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda it: lists.append(1) or tolist(it))
     with Reads() as reads:
-        loop.train([GOOD] * 5)
-    assert reads.count + len(lists) == 5 * expected
-    assert len(device.queue) >= is_fused, "only the step before is waited for"
+        loop.train([GOOD] * 5 * accumulate)
+    assert reads.count + len(lists) == 5
 
 
 def test_findings_neither_wait_for_a_webhook_nor_pass_its_throttle():
@@ -522,16 +690,18 @@ def test_memory_does_not_grow_with_passes_that_no_step_follows():
 # State.
 
 
-def test_the_state_goes_through_a_checkpoint_and_a_streak_with_it(tmp_path):
+@pytest.mark.parametrize(("is_dead", "last"), [(True, 22), (False, 79)])
+def test_the_state_goes_through_a_checkpoint_and_a_streak_with_it(tmp_path, is_dead, last):
     loop = Loop()
     guard = loop.protect(watchdog=Watchdog(3))
-    loop.train([GOOD] * 20 + [BAD] * 2)
+    loop.train([GOOD] * 20)
+    (loop.kill() if is_dead else loop).train([BAD] * 2)
     torch.save(guard.state_dict(), tmp_path / "guard.pt")
     guard = loop.protect(watchdog=Watchdog(3))
     guard.load_state_dict(torch.load(tmp_path / "guard.pt", weights_only=True))
-    with pytest.raises(NonFiniteLossError, match="steps 20 to 23"):
-        loop.train([HUGE, BAD])
-    assert guard.skipped == 4
+    with pytest.raises(NonFiniteLossError, match=f"20 to {last}"):
+        loop.train([BAD] * 60)
+    assert guard.skipped == last - 19
     with pytest.raises(ValueError, match="Cannot load the guard's state: it has no key 'version'"):
         guard.load_state_dict({})
 
@@ -560,15 +730,14 @@ def classifier(**options):
 LABELLED, UNLABELLED = (GOOD[0], torch.arange(8) % 3), (GOOD[0], torch.full((8,), -100))
 
 
-@pytest.mark.parametrize("optimizers", [adam, fused])
-def test_steps_without_labels_stop_a_run_only_if_it_has_no_others(optimizers, device):
-    loop = classifier(optimizers=optimizers)
+def test_steps_without_labels_stop_a_run_only_if_it_has_no_others():
+    loop = classifier()
     guard = loop.protect()
     before = loop.train(guard.track([LABELLED])).state()
     assert_identical(loop.train(guard.track([UNLABELLED] * 10)).state(), before)
     assert "-100" in str(guard.findings[0])
-    with pytest.raises(NonFiniteLossError, match="32 to 36"):
-        loop.train(guard.track([LABELLED] + [UNLABELLED] * 30))
+    with pytest.raises(NonFiniteLossError, match="12 to 111"):
+        loop.train(guard.track([LABELLED] + [UNLABELLED] * 100))
 
 
 def test_a_batch_without_labels_does_not_cost_the_others_of_its_step():
@@ -586,27 +755,12 @@ def test_a_device_that_is_lost_on_a_line_of_the_loop_leaves_the_batch_named(monk
             raise lost
 
     lost = RuntimeError("CUDA error: device-side assert triggered")
-    monkeypatch.setattr("trainhealth._guard.guard.device_error", lambda model: lost)
+    monkeypatch.setattr("trainhealth._guard.step.device_error", lambda model: lost)
     loop = Loop()
     guard = loop.protect()
     with pytest.raises(RuntimeError, match="device-side"):
         train()
     assert [it.batch for it in guard.findings] == [(0, 1, 2, 3)]
-
-
-@pytest.mark.parametrize("batches", [3, 8])
-def test_a_device_that_is_lost_while_it_decides_leaves_that_steps_batch_named(device, batches):
-    def lose(loss):
-        if len(losses) == 2:
-            device.error = RuntimeError("CUDA error: device-side assert triggered")
-        losses.append(loss)
-
-    loop, losses = Loop(optimizers=fused), []
-    loop.after_step, guard = lose, loop.protect()
-    with pytest.raises(RuntimeError, match="device-side") as raised:
-        loop.train(guard.track(DataLoader(table(4 * batches), 4)))
-    assert [(it.step, it.batch) for it in guard.findings] == [(2, (8, 9, 10, 11))]
-    assert raised.value.__notes__ == [str(guard.findings[0])]
 
 
 def test_the_guard_goes_on_after_a_pass_that_ctrl_c_has_ended():

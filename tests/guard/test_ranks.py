@@ -52,8 +52,22 @@ def test_a_finding_reaches_the_writer_of_rank_0_and_the_sinks_once_a_job(ranks, 
     assert ranks("alerts") == [["finding"], []]
 
 
-def test_all_ranks_find_a_scaler_that_has_never_stepped(ranks):
-    assert ranks("protect scaled") == [4, 4]
+@pytest.mark.parametrize(
+    ("scenario", "step"),
+    [
+        ("dead under a scaler", 4),
+        ("dead with a check", 7),
+        ("logged", 7),
+        ("shard", None),
+        ("shard with a check", None),
+    ],
+)
+def test_all_ranks_of_a_plain_loop_stop_or_go_on_together(ranks, scenario, step):
+    assert ranks(scenario) == [step, step]
+
+
+def test_a_model_that_is_sharded_over_some_ranks_waits_for_no_others(ranks):
+    assert ranks("fsdp on one rank") == [1, None]
 
 
 def test_bad_weights_are_the_fault_of_no_rank(ranks):

@@ -187,5 +187,5 @@ def test_the_first_stored_format_still_loads(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="version, 2, needs a newer trainhealth"):
-        make_trainer(tmp_path, callbacks=[Restored({"version": 2})]).fit(Module(), make_loader())
+    with pytest.raises(ValueError, match="version, 3, needs a newer trainhealth"):
+        make_trainer(tmp_path, callbacks=[Restored({"version": 3})]).fit(Module(), make_loader())

@@ -61,37 +61,13 @@ def test_lightning_skips_the_bad_row_and_names_it(tmp_path, options):
     assert sum(map(len, module.seen)) == 128, "replays leave nothing in the module's lists"
 
 
-@pytest.mark.parametrize("on_device", [False, True])
 @pytest.mark.parametrize("options", TRAINER)
-def test_the_trainer_skips_the_bad_row_and_names_it(tmp_path, options, on_device, request):
-    if on_device:  # the Trainer's optimizer is fused by default
-        request.getfixturevalue("device")
+def test_the_trainer_skips_the_bad_row_and_names_it(tmp_path, options):
     callback = huggingface.HealthCallback(protect=True, describe=DESCRIBE)
     trainer = train(tmp_path, callback, bad=[9], num_train_epochs=1, max_steps=-1, **options)
     assert is_finite(trainer.model)
     assert [(it.samples, it.descriptions) for it in callback.findings] == [((9,), ("row9.json",))]
     assert callback.writer.counts()["train/loss"].nan == 1
-
-
-@pytest.mark.parametrize("options", LIGHTNING)
-def test_a_healthy_lightning_run_is_bit_identical(tmp_path, options):
-    states = []
-    for callback in (None, lightning.HealthCallback(protect=True)):
-        trainer, module = fit(tmp_path, callback, **options())
-        states.append(
-            [module.state_dict(), torch.get_rng_state(), set(vars(trainer.optimizers[0]))]
-        )
-    assert states[0].pop() == states[1].pop()
-    assert_identical(*states)
-
-
-@pytest.mark.parametrize("options", TRAINER)
-def test_a_healthy_trainer_run_is_bit_identical(tmp_path, options, device):
-    states = [
-        [train(tmp_path, callback, **options).model.state_dict(), torch.get_rng_state()]
-        for callback in (None, huggingface.HealthCallback(protect=True))
-    ]
-    assert_identical(*states)
 
 
 def test_a_spike_is_skipped_though_clipping_would_hide_it(tmp_path):

@@ -9,7 +9,6 @@ from torch.optim.lr_scheduler import LambdaLR
 from support.layer_toys import Net, Run, loss_of, train
 from trainhealth import DivergenceError
 from trainhealth._cli import main
-from trainhealth._layers import check_learning
 
 
 def watched(run, model, optimizer=None, steps=30, **options):
@@ -193,17 +192,6 @@ def test_the_error_and_the_report_name_the_layer_that_moved_first(tmp_path, caps
     run.writer.close()
     main(["report", str(tmp_path)])
     assert "First layer to move: 'third'" in " ".join(capsys.readouterr().out.split())
-
-
-@pytest.mark.parametrize("fault", ["other parameters", "dead", None])
-def test_without_a_writer_only_a_model_that_learns_nothing_is_told_of(run, fault):
-    model = nn.Sequential(nn.Linear(4, 1), nn.ReLU())
-    model[0].bias.data.fill_(-9 if fault == "dead" else 1)
-    model[0].spare = nn.Linear(1, 1)
-    optimizer = AdamW((Net() if fault == "other parameters" else model).parameters())
-    check_learning(model, optimizer, run.watchdog)
-    train(model, optimizer, 100)
-    assert ("0" in [alert.tag for alert in run.alerts]) if fault else not run.alerts
 
 
 # Healthy.

@@ -1,24 +1,22 @@
 """Guards on two ranks over gloo. Usage: guarded_ranks.py DIRECTORY, where rank<N>.json appear."""
 
+import itertools
 import json
 import logging
 import sys
 from datetime import timedelta
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from support.culprits import NAN, Net, Run, mse, table
-from support.device import SlowDevice
 from trainhealth import NonFiniteLossError, SummaryWriter, Watchdog, protect
-from trainhealth._values.transfer import TRANSPORTS
 
 
 def share_of(dataset):
@@ -39,6 +37,12 @@ def kinked(model, batch):
 def gathering(model, batch):
     dist.all_reduce(torch.ones(1))
     return mse(model, batch)
+
+
+def failing():
+    """A loss that is NaN on rank 1 from its second call on, whatever the batch."""
+    calls = itertools.count()
+    return lambda model, batch: mse(model, batch) * (NAN if next(calls) and dist.get_rank() else 1)
 
 
 def outcome(model, loss=None, bad=(11,), value=NAN, **options):
@@ -77,31 +81,51 @@ def protected(model, *, value=NAN, fused=False, given=None, **options):
     guard = protect(given or model, optimizer, **options)
     dataset, moved = table(128), []
     dataset.tensors[1][91] = value
-    with mock.patch.dict(TRANSPORTS, {"cpu": SlowDevice()} if fused else {}):
-        for batch in guard.track(share_of(dataset)):
-            before = weights_of(model)
-            mse(model, batch).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            moved.append(weights_of(model) != before)
+    for batch in guard.track(share_of(dataset)):
+        before = weights_of(model)
+        mse(model, batch).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        moved.append(weights_of(model) != before)
     findings = [(it.step, it.rank, it.batch) for it in guard.findings]
     return {"moved": moved, "weights": weights_of(model), "findings": findings}
 
 
-def stop_under_a_scaler_that_was_not_given(model):
-    """All of rank 1's samples are bad, and none of rank 0's."""
-    optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu")
-    guard = protect(model, optimizer)
+def stop_of(model, *, bad=(), dies_at=None, checks_norm=False, scales=False, writer=None):
+    """The step at which a plain loop is stopped. The writer is given NaN from step 3 on."""
+    optimizer = torch.optim.AdamW(model.parameters())
+    scaler = torch.amp.GradScaler("cpu", enabled=scales)
+    guard = protect(model, optimizer, writer=writer)
     try:
-        for batch in guard.track(share_of(table(64, bad=range(1, 64, 2)))):
+        for step, batch in enumerate(guard.track(share_of(table(160, bad=bad)))):
+            if step == dies_at:
+                model.module.hidden.weight.data[0, 0] = NAN
             scaler.scale(mse(model, batch)).backward()
-            scaler.step(optimizer)
-            scaler.update()
+            if not checks_norm or nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+                scaler.step(optimizer)
+                scaler.update()
             optimizer.zero_grad()
+            if writer:
+                writer.add_scalar("train/loss", 1.0 if step < 3 else NAN, step)
     except NonFiniteLossError as error:
         return error.step
     return None
+
+
+def sharded_on_one_rank(rank):
+    """The other rank has another job."""
+    group = dist.new_group([0])
+    if rank == 0:
+        model = fully_shard(Net(), mesh=DeviceMesh.from_group(group, "cpu"))
+        optimizer = torch.optim.AdamW(model.parameters())
+        guard = protect(model, optimizer)
+        for batch in DataLoader(table(bad=[11]), 8):
+            mse(model, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    dist.barrier()
+    return guard.skipped if rank == 0 else None
 
 
 def weights_of(model):
@@ -114,7 +138,8 @@ def main(rank, directory):
     dist.init_process_group(
         "gloo", f"file://{directory}/store", timedelta(seconds=60), world_size=2, rank=rank
     )
-    ddp, alerts, streak = DistributedDataParallel, [], (11, 19)
+    ddp, alerts, shard = DistributedDataParallel, [], range(17, 113, 2)  # all on rank 1
+    watched = SummaryWriter(watchdog=Watchdog(), write_to_disk=False) if rank == 0 else None
     writer = SummaryWriter(directory / "run") if rank == 0 else None
     spoilt = Net()
     spoilt.hidden.bias.data[0] = NAN
@@ -123,18 +148,25 @@ def main(rank, directory):
         "ddp gradient": outcome(ddp(nn.Linear(4, 1), find_unused_parameters=True), kinked, value=0),
         "ddp weights": outcome(ddp(spoilt)),
         "ddp collective": outcome(ddp(Net()), gathering),
-        "ddp stop": outcome(ddp(Net()), bad=streak, watchdog=Watchdog(2)),
-        "ddp group": outcome(ddp(Net()), bad=streak, watchdog=Watchdog(2, group=dist.group.WORLD)),
+        "ddp stop": outcome(ddp(Net()), failing(), bad=(), watchdog=Watchdog(2 + rank)),
+        "ddp group": outcome(
+            ddp(Net()), failing(), bad=(), watchdog=Watchdog(2, group=dist.group.WORLD)
+        ),
         "ddp healthy": [outcome(ddp(Net()), bad=())["weights"], unguarded(ddp(Net()))],
         "protect ddp": protected(ddp(Net())),
         "protect ddp spike": protected(ddp(Net()), value=1e4),
         "protect ddp fused": protected(ddp(Net()), value=1e4, fused=True),
         "protect inside ddp": protected(ddp(inner := Net()), value=1e4, given=inner),
-        "protect scaled": stop_under_a_scaler_that_was_not_given(ddp(Net())),
+        "dead under a scaler": stop_of(ddp(Net()), dies_at=0, scales=True),
+        "dead with a check": stop_of(ddp(Net()), dies_at=3, checks_norm=True),
+        "shard": stop_of(ddp(Net()), bad=shard),
+        "shard with a check": stop_of(ddp(Net()), bad=shard, checks_norm=True),
+        "logged": stop_of(ddp(Net()), writer=watched),
         "alerts": [alert.kind for alert in alerts],
     }
     if hasattr(torch.cpu.Stream, "record_event"):  # which FSDP2 needs, and torch 2.6 lacks
         results |= {
+            "fsdp on one rank": sharded_on_one_rank(rank),
             "fsdp": outcome(sharded(Net())),
             "fsdp protect": protected(sharded(Net())),
             "fsdp protect fused": protected(sharded(Net()), value=1e4, fused=True),

@@ -55,6 +55,10 @@ class Loop:
         self.scaler.update()
         self.model.zero_grad()
 
+    def kill(self):
+        self.model.hidden.weight.data[0, 0] = float("nan")
+        return self
+
     def state(self):
         return snapshot(self.model, *self.optimizers)
 

@@ -14,10 +14,10 @@ from torch.distributed.fsdp import fully_shard
 
 from support.device import SlowDevice
 from trainhealth import SummaryWriter, TrainingHealthError, Watchdog
-from trainhealth._guard.weights import Weights
 from trainhealth._values import transfer
 from trainhealth._watchdog import connection
 from trainhealth._watchdog.watchdog import core_of
+from trainhealth.integrations._weights import Weights
 
 NAN = float("nan")
 dist.init_process_group("gloo", timeout=timedelta(seconds=100))

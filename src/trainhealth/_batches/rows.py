@@ -76,6 +76,12 @@ def _copies(
                     yield ids
 
 
+def row_hashes(batch: Any, size: int) -> list[int]:
+    """A number for each row, which is the same wherever that sample comes again unchanged."""
+    fields = [_features(field).tolist() for field in with_rows(batch, size or -1).values()]
+    return [hash(repr(row)) for row in zip(*fields, strict=True)]
+
+
 def sequence_first(batch: Any, size: int) -> list[Path]:
     """The tensors that have `size` rows in their second dimension, as an RNN takes them."""
     shapes = {path: it.shape for path, it in with_rows(batch).items()}

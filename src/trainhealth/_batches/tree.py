@@ -71,6 +71,19 @@ def tensors(node: Any) -> dict[Path, torch.Tensor]:
     return {path: leaf for path, leaf in leaves(node) if isinstance(leaf, torch.Tensor)}
 
 
+def versions(node: Any) -> list[tuple[torch.Tensor, int]]:
+    """The tensors with their versions. Faster than `tensors`, since it makes no paths."""
+    if isinstance(node, torch.Tensor):
+        return [(node, version(node))]
+    is_short_list = type(node) in (list, tuple) and len(node) <= _SHORT_LIST
+    parts = node if is_short_list else (children(node) or {}).values()
+    return [pair for part in parts for pair in versions(part)]
+
+
+def are_unchanged(versioned: Iterable[tuple[torch.Tensor, int]]) -> bool:
+    return all(version(tensor) == before for tensor, before in versioned)
+
+
 def mapped(node: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
     """New containers around the changed leaves."""
     parts = children(node)

@@ -13,7 +13,6 @@ that to be one sample's.
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -44,7 +43,7 @@ from .by_replay import UNLUCKY_MASK, Diagnoser, FailedBatch, explained, extremes
 from .calls import ModelCall
 from .causes import IGNORE_INDEX, no_labels
 from .finding import Finding, with_remark
-from .own_loss import BadLabels, refused_labels, unscored_labels
+from .own_loss import unscored_labels
 from .replay import LossFn, Replayer, Unsafe
 from .tracked_batch import TrackedBatch
 from .trial_batches import TrialBatches, distinct
@@ -66,10 +65,7 @@ _BY_GRADIENT = (
     "The loss was not replayed."
 )
 _BY_DATA = "The evidence is {} in {}, where the other rows have none. The loss was not replayed."
-_BY_ARGUMENTS = "The evidence is the labels that the loss refused, which no other row holds."
-_BY_SHAPE = (
-    "The device is lost, so the evidence is the batch's labels and the shape of the model's output."
-)
+_BY_SHAPE = "The evidence is the batch's labels and the shape of the model's output."
 _LOOPS_LABELS = "The loop itself has masked the labels, perhaps at random, so no sample is named."
 _NO_CALL = (
     "No call of the model was seen, as when it is inside a compiled graph or only its parts are "
@@ -108,23 +104,15 @@ class BatchEvidence:
             return explained(finding, cause)
         return finding
 
-    def by_refused_labels(self) -> Finding | None:
-        """If torch's loss has just raised for a label that is out of range."""
-        return self._by_labels(refused_labels, _BY_ARGUMENTS)
-
-    def by_unscored_labels(self) -> Finding | None:
-        """If a label that is out of range explains why the device is lost."""
-        ignored = self._failed.loss_settings.ignore_index
-        return self._by_labels(partial(unscored_labels, ignored=ignored), _BY_SHAPE)
-
-    def _by_labels(self, find: Callable[..., BadLabels | None], evidence: str) -> Finding | None:
-        size, good, call = self._tracked_batch.size, self._failed.good, self._failed.call
-        batch = batch_first(self.loaded(), size)
-        if not (found := call and find(batch, size, good and good.batch, call)):
+    def by_labels(self) -> Finding | None:
+        """If a label that is out of range explains an error that nobody has seen the origin of."""
+        failed, size = self._failed, self._tracked_batch.size
+        batch, good = batch_first(self.loaded(), size), failed.good and failed.good.batch
+        ignored = failed.loss_settings.ignore_index
+        if not (found := failed.call and unscored_labels(batch, size, good, failed.call, ignored)):
             return None
-        finding = Finding("inconclusive", _symptom=self._failed.failure.symptom)
-        finding = explained(finding, found.cause)
-        return self.naming(with_remark(finding, evidence), found.rows) if found.rows else finding
+        finding = explained(Finding("inconclusive", _symptom=failed.failure.symptom), found.cause)
+        return self.naming(with_remark(finding, _BY_SHAPE), found.rows)
 
     def without_rows(self, finding: Finding, names: Names) -> Finding | None:
         """The verdict, if the batch is empty or the weights are plainly at fault."""

@@ -7,8 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._batches.tree import Path, leaves, mapped, placed_like, same, tensors, version
-from .._values.tensors import elements, wide
+from .._batches.tree import (
+    Path,
+    are_unchanged,
+    leaves,
+    mapped,
+    placed_like,
+    same,
+    tensors,
+    versions,
+)
+from .._values.tensors import bad_kinds, elements, wide
 from .replay import LossFn, Unsafe
 
 _KEPT_WHOLE = 2**18
@@ -23,28 +32,34 @@ class ModelCall:
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.module = module
-        #: Positional arguments under their numbers. New containers: the model may empty its own.
-        self.inputs: dict[Any, Any] = mapped({**dict(enumerate(args)), **kwargs}, _without_graph)
-        self._versions = [(it, version(it)) for it in tensors(self.inputs).values()]
         self.is_training = module.training
-        #: Autograd numbers its nodes as it makes them: the call's first, and the first after it.
-        self.first_node: int = torch._C._autograd._get_sequence_nr()
-        self.next_node = self.first_node
+        #: Positional arguments under their numbers. New containers: the model may empty its own.
+        self.inputs: dict[Any, Any] = dict(enumerate(args), **kwargs)
+        for key, value in self.inputs.items():
+            if type(value) is not torch.Tensor or value.grad_fn is not None:
+                self.inputs[key] = mapped(value, _without_graph)
+        self.versions = [pair for value in self.inputs.values() for pair in versions(value)]
         self.output_shapes: list[torch.Size] = []
+        #: Until the backward pass, the outputs if they are small, or else their sums if asked for.
+        self._outputs: list[torch.Tensor] = []
         self._norms: dict[Path, torch.Tensor] = {}
         #: Small gradients wait here, since a healthy step never needs their norms.
         self._whole: dict[Path, torch.Tensor] = {}
 
-    def watch(self, output: Any, on_backward: Callable[[], None] = lambda: None) -> None:
+    def watch(
+        self, output: Any, on_backward: Callable[[], None] | None = None, *, sums: bool = False
+    ) -> None:
         """`on_backward` is called whenever a backward pass reaches one of the outputs."""
-        self.next_node = torch._C._autograd._get_sequence_nr()
+        found = {(): output} if type(output) is torch.Tensor else tensors(output)
         # A parameter would collect a hook at every step.
-        outputs = {path: it for path, it in tensors(output).items() if it.grad_fn is not None}
+        outputs = {path: it for path, it in found.items() if it.grad_fn is not None}
         self.output_shapes = [it.shape for it in outputs.values()]
-        is_small = sum(it.numel() for it in self.output_shapes) <= _KEPT_WHOLE
+        is_small = sum(map(torch.Size.numel, self.output_shapes)) <= _KEPT_WHOLE
 
         def note(path: Path, gradient: torch.Tensor | None) -> None:
-            on_backward()
+            self._outputs.clear()
+            if on_backward:
+                on_backward()
             if gradient is not None and is_small:
                 self._whole[path] = gradient.detach() if gradient.requires_grad else gradient
             elif gradient is not None:
@@ -52,6 +67,17 @@ class ModelCall:
 
         for path, tensor in outputs.items():
             tensor.register_hook(partial(note, path))
+            if is_small:
+                self._outputs.append(tensor.detach())
+            elif sums:
+                self._outputs.append(elements(tensor).sum(dtype=wide(tensor.dtype)))
+
+    def is_given_a_graph(self) -> bool:
+        return any(tensor.requires_grad for tensor, _ in self.versions)
+
+    def has_bad_output(self) -> bool:
+        """For a call that has had no backward pass. -Inf among scores only rules a class out."""
+        return any(set(bad_kinds(output)) - {"neginf"} for output in self._outputs)
 
     @property
     def gradients(self) -> dict[Path, torch.Tensor]:
@@ -70,7 +96,7 @@ class ModelCall:
         return bool(self.output_gradients) and not any(it.any() for it in self.output_gradients)
 
     def inputs_are_intact(self) -> bool:
-        return all(version(tensor) == before for tensor, before in self._versions)
+        return are_unchanged(self.versions)
 
     def returns_loss(self) -> bool:
         """Whether the model works out its own loss, as Hugging Face's do when given labels."""

@@ -7,7 +7,9 @@ this rank alone: DDP's wrapper is bypassed, and any other collective is refused 
 
 import contextlib
 import math
+import signal
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -31,7 +33,7 @@ from .._batches.failure import (
     unless_device_is_lost,
 )
 from .._batches.tree import cloned, moved
-from .._model.context import ForwardContext, RandomState, devices_of, reseed
+from .._model.context import ForwardContext, OwnGenerators, RandomState, devices_of, reseed
 from .._model.modules import Names, is_sharded
 from .._muting import muted
 from .._values.tensors import all_finite, describe, elements, one_number, wide
@@ -41,6 +43,10 @@ from .module_state import ModuleState, Parameters
 from .tracing import Source, Tracer
 
 LossFn: TypeAlias = Callable[[Any], Any]
+
+#: How schedulers and users ask a job to save and leave. Windows has only the first two.
+_NOTICES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_SECONDS_AFTER_SIGNAL = 2.0
 
 
 class Unsafe(Exception):
@@ -102,6 +108,9 @@ class Replayer:
             raise Unsafe("the model is sharded, and cannot run on one rank alone")
         with contextlib.ExitStack() as stack:
             self._session, self._has_made_room = stack, False
+            if self._deadline < math.inf:  # which it is in the middle of training
+                stack.enter_context(_signals_deferred(self._hurry))
+            stack.callback(OwnGenerators([self.loss_fn]).restore)
             # A `loss_fn` may log its parts, which must reach neither charts nor watchdog.
             stack.enter_context(muted())
             self.devices = () if cpu_only else devices_of(self.model)
@@ -115,6 +124,9 @@ class Replayer:
             warnings.showwarning = lambda *_, **__: None
             warnings.filterwarnings("ignore", message=".*global hooks on modules")
             yield
+
+    def _hurry(self) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + _SECONDS_AFTER_SIGNAL)
 
     def run(
         self,
@@ -298,3 +310,31 @@ def _alone(deadline: float) -> Iterator[None]:
             yield
     finally:
         wrapper.forward = original
+
+
+@contextlib.contextmanager
+def _signals_deferred(on_signal: Callable[[], None]) -> Iterator[None]:
+    """Hold the program's own handlers back, so that none saves the state that a replay has made."""
+    received: list[int] = []
+
+    def defer(number: int, _: object) -> None:
+        received.append(number)
+        on_signal()
+
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [getattr(signal, name) for name in _NOTICES if is_main and hasattr(signal, name)]
+    handlers = {
+        number: handler
+        for number in numbers
+        if callable(handler := signal.getsignal(number))
+        and handler is not signal.default_int_handler
+    }
+    try:
+        for number in handlers:
+            signal.signal(number, defer)
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in received:
+            handlers[number](number, sys._getframe())

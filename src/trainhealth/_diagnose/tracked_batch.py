@@ -1,19 +1,12 @@
-"""A batch as evidence, and telling which of the tracked batches `loss_fn` was given.
-
-Between the loader and `loss_fn` a batch may be unpacked, moved, changed or held back. It is
-recognised by its tensors, so the order in which batches are fetched and used does not matter.
-"""
+"""A batch as evidence: its tensors, where it came from, and how to load its samples again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
-
-from torch.utils.weak import WeakIdKeyDictionary
+from typing import Any, Self
 
 from .._batches.rows import is_taken_from
 from .._batches.tracking import Origin
 from .._batches.tree import row_count, row_of, same, tensors
-from .._batches.tree import version as version
 from .calls import ModelCall
 from .finding import Describe, Finding, described
 
@@ -85,73 +78,3 @@ class TrackedBatch:
             descriptions=finding.descriptions or described(finding.samples, self.describe),
             _reason=reason.strip(),
         )
-
-
-class _Mark(NamedTuple):
-    serial: int
-    version: int
-    #: Whether an earlier batch held the tensor too, as each batch may hold one constant.
-    is_reused: bool
-    tracked_batch: TrackedBatch  # without its batch, which would keep the marked tensor alive
-
-    def is_of_another_batch_than(self, older: "_Mark") -> bool:
-        is_constant = self.is_reused and self.tracked_batch.loader is older.tracked_batch.loader
-        return self.serial != older.serial and not is_constant
-
-
-class BatchRegistry:
-    """The batches that `track` has handed out. Only the newest is kept alive."""
-
-    def __init__(self) -> None:
-        self._marks = WeakIdKeyDictionary()
-        self._newest: TrackedBatch | None = None
-        self._serial = 0
-        self._untracked = 0
-
-    def add(self, tracked_batch: TrackedBatch) -> None:
-        self._newest = tracked_batch
-        self._serial += 1
-        empty = tracked_batch.holding(None)
-        parts = tensors(tracked_batch.batch).values()
-        seen = {tensor for tensor in parts if tensor in self._marks}
-        for tensor in parts:
-            self._marks[tensor] = _Mark(self._serial, version(tensor), tensor in seen, empty)
-
-    def identify_call(self, call: ModelCall) -> TrackedBatch:
-        """The loader's whole batch that the model's input was made from, if that is at hand."""
-        found, newest = self.identify(call.inputs), self._newest
-        if newest is None or found.origin is not newest.origin:
-            return found
-        parts = tensors(newest.batch).values()
-        is_intact = all(
-            it in self._marks and self._marks[it].version == version(it) for it in parts
-        )
-        return newest if is_intact else replace(newest, delivered=())
-
-    def identify(self, batch: Any) -> TrackedBatch:
-        found, newest = self._identify(batch), self._newest
-        is_newest = newest is not None and found.origin is newest.origin
-        return replace(found, loaded=newest.batch) if newest and is_newest else found
-
-    def _identify(self, batch: Any) -> TrackedBatch:
-        if self._newest is None:
-            self._untracked += 1
-            why = "the batch did not come from Guard.track"
-            return TrackedBatch(batch, Origin(self._untracked - 1, why_unknown=why))
-        marks = [(self._marks.get(tensor), version(tensor)) for tensor in tensors(batch).values()]
-        known: list[_Mark] = [mark for mark, _ in marks if mark]
-        if not known:
-            return replace(self._newest, batch=batch, delivered=self._newest.batch)
-        # A tensor that is part of every batch carries the newest mark, so the oldest one counts.
-        oldest = min(known, key=lambda mark: mark.serial)
-        if any(mark.is_of_another_batch_than(oldest) for mark in known):
-            why = "loss_fn was given several tracked batches at once"
-            return TrackedBatch(
-                batch, Origin(oldest.tracked_batch.origin.position, why_unknown=why)
-            )
-        if any(mark and mark.version != now for mark, now in marks):
-            return replace(oldest.tracked_batch, batch=batch, delivered=())
-        if len(known) == len(marks):
-            return oldest.tracked_batch.holding(batch)
-        delivered = self._newest.batch if oldest.serial == self._serial else ()
-        return replace(oldest.tracked_batch, batch=batch, delivered=delivered)

@@ -1,14 +1,15 @@
-"""What becomes of findings: they are kept, saved and announced. Nothing here raises."""
+"""What becomes of findings: they are saved, shared among the ranks, kept and announced."""
 
 import posixpath
 from dataclasses import replace
 from typing import Any
 
 from .._alerts.dispatch import AlertDispatcher
-from .._diagnose.budget import DiagnosedFailure
 from .._diagnose.finding import Finding, cause_of, save_finding
+from .._diagnose.investigator import Diagnosis
 from .._log import log
 from .._model.context import ForwardContext
+from .._model.ranks import Ranks
 from .._rules.detection import Detection
 from .._values.tensors import explain
 from .._watchdog.watchdog import Watchdog, core_of
@@ -19,7 +20,7 @@ _MAX_SAVED = 10
 
 
 class FindingLog:
-    """Keeps, saves and announces findings. By default they are saved beside the writer's files."""
+    """By default findings are saved beside the writer's files. Nothing here raises."""
 
     def __init__(
         self,
@@ -29,9 +30,9 @@ class FindingLog:
         directory: str | None = None,
     ) -> None:
         self.findings: list[Finding] = []
-        self.directory: str | None = None
+        self._directory: str | None = None
         if writer is not None and writer.write_to_disk:
-            self.directory = directory or posixpath.join(link_of(writer).run, "findings")
+            self._directory = directory or posixpath.join(link_of(writer).run, "findings")
         self._watchdog = watchdog
         self._tag = tag
         self._dispatcher = core_of(watchdog).dispatcher if watchdog else AlertDispatcher(None, None)
@@ -39,6 +40,35 @@ class FindingLog:
             self._dispatcher.attach(link_of(writer))
         self._saved = 0
         self._passed_over = 0
+
+    def add(
+        self,
+        diagnosis: Diagnosis | None,
+        ranks: Ranks,
+        batch: Any = None,
+        context: ForwardContext | None = None,
+    ) -> list[Diagnosis]:
+        """Collective. Takes this rank's diagnosis, if it is at fault, and returns those of all."""
+        directory = next(filter(None, [self._directory, *ranks.share(self._directory)]), None)
+        if diagnosis and directory:
+            diagnosis = self._save(diagnosis, batch, context, directory)
+        diagnoses = _pooled([shared for shared in ranks.share(diagnosis) if shared])
+        for finding, was_investigated in diagnoses:
+            if not was_investigated:
+                self._pass_over(finding.step)
+                continue
+            if self._is_news(finding):
+                self._announce(finding, ranks)
+            self.findings.append(finding)
+            del self.findings[_MAX_KEPT // 2 : -_MAX_KEPT // 2]  # the first ones explain the most
+        return diagnoses
+
+    def alert(self, detection: Detection, ranks: Ranks) -> None:
+        """Announce what all these ranks have found, to the sinks only once."""
+        if self._watchdog is not None:
+            core_of(self._watchdog).record(detection)
+        kind, step, text = detection.kind, detection.step, detection.message
+        self._dispatcher.announce(kind, self._tag, step, text, to_sinks=ranks.is_first)
 
     def _is_news(self, finding: Finding) -> bool:
         """Not a known cause, nor the same failure as a step ago with nothing more to tell."""
@@ -49,16 +79,11 @@ class FindingLog:
                 return False
         return all(cause_of(finding) != cause_of(earlier) for earlier in self.findings)
 
-    def save(
-        self,
-        diagnosis: DiagnosedFailure,
-        batch: Any,
-        context: ForwardContext | None,
-        directory: str | None,
-    ) -> DiagnosedFailure:
+    def _save(
+        self, diagnosis: Diagnosis, batch: Any, context: ForwardContext | None, directory: str
+    ) -> Diagnosis:
         finding = diagnosis.finding
-        is_wanted = diagnosis.was_investigated and self._is_news(finding)
-        if directory is None or self._saved >= _MAX_SAVED or not is_wanted:
+        if self._saved >= _MAX_SAVED or not (diagnosis.was_investigated and self._is_news(finding)):
             return diagnosis
         self._saved += 1
         name = f"step-{finding.step}-rank-{finding.rank or 0}-{self._saved}.pt"
@@ -70,18 +95,7 @@ class FindingLog:
                 "The finding of step %s was not saved, because %s.", finding.step, explain(error)
             )
             return diagnosis
-        return DiagnosedFailure(replace(finding, path=path))
-
-    def record(self, diagnosis: DiagnosedFailure, *, to_sinks: bool = True) -> None:
-        """Keep a finding, and announce it unless the same cause has been announced before."""
-        finding = diagnosis.finding
-        if not diagnosis.was_investigated:
-            self._pass_over(finding.step)
-            return
-        if self._is_news(finding):
-            self._announce(finding, to_sinks)
-        self.findings.append(finding)
-        del self.findings[_MAX_KEPT // 2 : -_MAX_KEPT // 2]  # the first ones explain the most
+        return Diagnosis(replace(finding, path=path))
 
     def _pass_over(self, step: int | None) -> None:
         self._passed_over += 1
@@ -93,11 +107,18 @@ class FindingLog:
                 self._passed_over,
             )
 
-    def _announce(self, finding: Finding, to_sinks: bool) -> None:
-        step, text = finding.step or 0, str(finding)
-        if self._watchdog is not None:
-            core_of(self._watchdog).record(Detection("finding", self._tag, step, step, text))
-        self._dispatcher.announce("finding", self._tag, step, text, to_sinks=to_sinks)
+    def _announce(self, finding: Finding, ranks: Ranks) -> None:
+        step = finding.step or 0
+        self.alert(Detection("finding", self._tag, step, step, str(finding)), ranks)
         # Not `flush`, which would wait for the webhooks and hurry them past their rate limit.
         for writer in self._dispatcher.writers():
             writer.persist()
+
+
+def _pooled(diagnoses: list[Diagnosis]) -> list[Diagnosis]:
+    """Bad weights make all ranks fail, and are nobody's fault in particular."""
+    findings = (diagnosis.finding for diagnosis in diagnoses)
+    shared = [finding for finding in findings if finding.verdict in ("weights", "optimizer")]
+    if shared and len(diagnoses) > 1:
+        return [Diagnosis(replace(shared[0], rank=None))]
+    return diagnoses

@@ -1,9 +1,12 @@
 """`Guard` and `protect`: a `StepMonitor` for a loop of the user's own."""
 
+import contextlib
 import itertools
+import math
 import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -11,33 +14,35 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from .._batches.failure import device_error
 from .._batches.tracking import Batches, Tracked
-from .._checks import positive_integer
+from .._checks import loading, positive_integer
 from .._diagnose.finding import Describe, Finding
+from .._diagnose.passes import BatchKeeper, BatchRegistry, Pass
 from .._diagnose.replay import LossFn, require_loss
-from .._diagnose.tracked_batch import BatchRegistry, TrackedBatch
+from .._diagnose.tracked_batch import TrackedBatch
 from .._errors import TrainingHealthError
-from .._layers import LayerWatcher, check_learning
+from .._hooks import Handle
+from .._layers import LayerWatcher
 from .._model.optimizers import Stepper
 from .._model.ranks import Ranks
+from .._rollback.controller import Rollback, settings_of
 from .._values.tensors import eager, require
+from .._values.transfer import PendingValue
 from .._watchdog.watchdog import Watchdog, core_of
 from .._writer.writer import SummaryWriter, link_of
-from .buffers import SavedBuffers
-from .context import TrainingContext
-from .findings import FindingLog
-from .loop import LoopObserver
-from .monitor import StepMonitor, loading
-from .protection import Protection
-from .rollback import Rollback, settings_of
+from .counting import Step
+from .hooks import LoopHooks, after_backward, weakly
+from .step import GuardSettings, StepMonitor
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _Batch = TypeVar("_Batch")
 
-_VERSION = 1
+#: Version 2 has added keys.
+_VERSION = 2
+#: How far a prefetcher may run ahead of a plain loop, for a batch still to be replayed.
+_PREFETCH_DEPTH = 3
 #: Not "loss": the user may give the watchdog that tag too, and a step would count twice in it.
 _TAG = "guard/loss"
 _monitors: weakref.WeakSet[StepMonitor] = weakref.WeakSet()
@@ -64,8 +69,8 @@ class Guard:
         scaler: Is stepped and updated by `step`. Scale the loss yourself, as without a guard.
         start_step: The number of the first step, for a run that resumes.
         skip_spikes: Whether a finite but extreme step is skipped too.
-        rollback: True or a `Rollback`, for a run that is wrecked all the same to repair itself.
-        watch_every: With a writer, the steps between looks at the layers, as by `watch`.
+        rollback: True or a `Rollback`, to go back and continue if training still diverges.
+        watch_every: With a writer, how often layer statistics are logged, as by `watch`.
         group: The ranks that skip together. By default those of the model's DDP or FSDP.
     """
 
@@ -87,7 +92,7 @@ class Guard:
         group: "ProcessGroup | None" = None,
     ) -> None:
         require(isinstance(model, nn.Module), "model", "a torch.nn.Module", model)
-        self._stepper = Stepper(optimizer, scaler)
+        stepper = Stepper(optimizer, scaler)
         is_function = loss_fn is None or callable(loss_fn)
         require(is_function, "loss_fn", "a function from a batch to its loss", loss_fn)
         require(isinstance(writer, SummaryWriter | None), "writer", "trainhealth's own", writer)
@@ -101,110 +106,151 @@ class Guard:
         if watchdog is not None and writer is not None:  # which then gets the alerts too
             core_of(watchdog).dispatcher.attach(link_of(writer))
         tag = _free_tag(watchdog)
-        self._loss_fn = loss_fn
-        self._registry = BatchRegistry()
-        self._protection = Protection(
-            model,
-            self._stepper,
-            loss_fn,
-            FindingLog(writer, watchdog, tag),
-            ranks=Ranks(model, group),
+        settings = GuardSettings(
+            tag=tag,
+            watchdog=watchdog,
+            writer=writer,
             skip_spikes=skip_spikes,
-        )
-        self._monitor = StepMonitor(watchdog, tag)
-        optimizers, step = self._stepper.optimizers, self._monitor.step_counter()
-        if writer is not None and watch_every is not None:
-            layers = LayerWatcher(
-                model, optimizers, writer=writer, watchdog=watchdog, every=watch_every, step=step
-            )
-        else:
-            layers = check_learning(model, optimizers, watchdog, step)
-        run = TrainingContext(
-            last_step=int(start_step) - 1,
-            stepper=self._stepper,
-            protection=self._protection,
             rollback=rollback,
-            layers=layers,
+            gauge_tag=partial(tag.replace, "loss"),  # the loop may log the plain names
         )
-        self._monitor.begin(run)
-        self._rollback = self._monitor.rollback
-        self._loop: LoopObserver | None = None
+        ranks = Ranks(model, group)
+        self._monitor = StepMonitor(model, stepper, loss_fn, ranks, settings, int(start_step))
+        self._loss_fn = loss_fn
+        self._registry, self._keeper = BatchRegistry(1), BatchKeeper()
+        self._loop: LoopHooks | None = None
+        self._handles: list[Handle | LoopHooks | LayerWatcher] = []
+        self._is_removed = False
+        if writer is not None and watch_every is not None:
+            self._watch_layers(watch_every)
         _monitors.add(self._monitor)
+
+    def _watch_layers(self, every: int) -> None:
+        monitor = self._monitor
+        layers = LayerWatcher(
+            monitor.model,
+            monitor.stepper.optimizers,
+            writer=monitor.settings.writer,
+            watchdog=monitor.settings.watchdog,
+            every=every,
+            step=monitor.step_counter(),
+        )
+        self._handles += [layers, monitor.rollback_hooks.register(lambda _: layers.reset())]
+
+    def _attach(self) -> None:
+        """What `protect` adds: hooks, so that the loop need not call `loss` and `step`."""
+        monitor = self._monitor
+        self._registry = BatchRegistry(_PREFETCH_DEPTH)
+        self._loop = LoopHooks(monitor, self._registry)
+        self._loop.step_wrappers.on_replaced = self.remove
+        self._handles.append(self._loop)
+        writer, watchdog = monitor.settings.writer, monitor.settings.watchdog
+        if writer is not None and watchdog and link_of(writer).watchdog is not watchdog:
+            logged = _LoggedLoss(watchdog)
+            # A function, since a bound method is held weakly.
+            self._handles.append(monitor.step_hooks.register(partial(logged.note_step)))
+            self._handles.append(link_of(writer).scalar_hooks.register(logged.note_scalar))
 
     @property
     def findings(self) -> list[Finding]:
         """One for each failure that was investigated, oldest first."""
         if sys.exception():  # whose traceback may be keeping the loop from letting go of its pass
-            self._on_leave(is_over=False)
-        self._catch_up()
-        return list(self._protection.log.findings)
+            self._monitor.note_leave(is_over=False)
+        return list(self._monitor.log.findings)
 
     @property
     def skipped(self) -> int:
-        """How many steps were skipped, not counting a GradScaler's ordinary overflows."""
-        self._catch_up()
-        return self._protection.skipped
+        """How many steps the guard has skipped, not counting a GradScaler's ordinary overflows."""
+        return self._monitor.skipped
 
     @property
     def rollbacks(self) -> int:
         """How often the run was rolled back."""
-        return self._rollback.policy.rollbacks if self._rollback else 0
-
-    def _catch_up(self) -> None:
-        """With the device, unless that is a collective: one rank alone may be asking."""
-        if self._protection.ranks.group is None:
-            self._protection.resolve()
+        rollback = self._monitor.rollback
+        return rollback.policy.rollbacks if rollback else 0
 
     def remove(self) -> None:
         """Take all hooks off. The counts and the findings stay."""
-        self._catch_up()
-        if self._loop:
-            self._loop.remove()
-        self._monitor.end()
+        self._is_removed, self._loop = True, None
+        while self._handles:
+            self._handles.pop().remove()
         _monitors.discard(self._monitor)
+        self._monitor.remove()
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data for a checkpoint, with the watchdog's state in it."""
-        self._catch_up()
-        watchdog = self._monitor.watchdog
+        monitor = self._monitor
+        watchdog = monitor.settings.watchdog
         return {
             "version": _VERSION,
-            "step": self._monitor.step.number,
+            "step": monitor.step.number,
             "watchdog": watchdog and watchdog.state_dict(),
-            "rollback": self._rollback and self._rollback.state_dict(),
-            **self._protection.state_dict(),
+            "rollback": monitor.rollback and monitor.rollback.state_dict(),
+            **monitor.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`, under this guard's own settings."""
+        watchdog = self._monitor.settings.watchdog
         with loading("the guard's state", state, _VERSION):
-            if self._monitor.watchdog is not None and state["watchdog"]:
-                self._monitor.watchdog.load_state_dict(state["watchdog"])
-            self._protection.load_state_dict(state)
-            if self._rollback:
-                self._rollback.load_state_dict(state.get("rollback"))
-            self._monitor.restart_at(state["step"])
+            if watchdog is not None and state["watchdog"]:
+                watchdog.load_state_dict(state["watchdog"])
+            self._monitor.load_state_dict(state, state.get("rollback"), state["step"])
+        if self._loop:
+            self._monitor.pending.save_buffers(provisionally=True)
 
     def track(self, loader: Iterable[_Batch], describe: Describe | None = None) -> Tracked[_Batch]:
         """The loader's batches, unchanged. `describe` turns a dataset index into a path, say."""
         require(describe is None or callable(describe), "describe", "a function", describe)
-        return Tracked(
-            loader, lambda batches: self._next(batches, loader, describe), self._on_leave
-        )
+        # Nothing else tells of an error on a line of the loop's own, such as `loss.item()`.
+        on_leave = partial(self._monitor.note_leave, is_over=True)
+        return Tracked(loader, partial(self._next, loader, describe), on_leave)
+
+    def _next(self, loader: Any, describe: Describe | None, batches: Batches) -> Any:
+        monitor = self._monitor
+        if self._loop:
+            self._loop.note_next_batch()
+        try:
+            batch = next(batches)
+        except (StopIteration, TrainingHealthError):
+            raise
+        except Exception as error:
+            missing = TrackedBatch(None, batches.origin, loader, describe)
+            monitor.failures.on_loading_error(error, missing, monitor.step.number)
+            raise
+        # Where the loop calls `loss_fn` itself, that may draw numbers before it calls the model.
+        random = monitor.context().random if self._loop and self._loss_fn else None
+        self._registry.add(TrackedBatch(batch, batches.origin, loader, describe), random)
+        return batch
 
     def loss(self, batch: Any) -> torch.Tensor:
         """`loss_fn(batch)`. If that raises, the exception gains the diagnosis as a note."""
         if self._loss_fn is None:
             raise TypeError("guard.loss(batch) needs a loss_fn: protect(model, optimizer, loss_fn)")
-        buffers = None
         try:
-            buffers = self._begin_batch(batch)
+            begun = self._begin_pass(batch)
             loss: torch.Tensor = self._loss_fn(batch)
         except Exception as error:
-            self._monitor.fail_batch(error, buffers)
+            self._monitor.fail_pass(error)
             raise
-        self._monitor.end_batch(require_loss(loss))
+        self._end_pass(begun, require_loss(loss))
         return loss
+
+    @eager
+    def _begin_pass(self, batch: Any) -> Pass:
+        self._require_attached()
+        kept = self._keeper.keep(batch)
+        return self._monitor.begin_pass(self._registry.input_of_loss_fn(batch, kept))
+
+    @eager
+    def _end_pass(self, begun: Pass, loss: torch.Tensor) -> None:
+        self._monitor.end_pass(loss)
+        if loss.grad_fn is not None:
+            loss.register_hook(weakly(self._on_backward, begun))
+
+    def _on_backward(self, reached: Pass) -> None:
+        self._monitor.begin_backward(reached)
+        after_backward(self._monitor.end_backward)
 
     @eager
     def step(self) -> bool:
@@ -212,64 +258,50 @@ class Guard:
 
         Returns whether it stepped. Raises the watchdog's error after too many skips in a row.
         """
-        step, stepper = self._monitor.step, self._stepper
-        if not (step.batches or self._loop):
+        self._require_attached()
+        monitor, stepper = self._monitor, self._monitor.stepper
+        if not (monitor.pending.passes or self._loop):
             raise RuntimeError("guard.step() needs a call of guard.loss(batch) since the last step")
-        if not self._loop:  # whose hooks do all this
-            self._monitor.before_update(may_defer=False)
-        try:
+        if stepper.scaler and stepper.scale_tensor is None:
+            raise RuntimeError("With a scaler, call scaler.scale(guard.loss(batch)).backward()")
+        with self._loop.step_wrappers.bypassed() if self._loop else contextlib.nullcontext():
+            monitor.check()
+            step = monitor.step
             for optimizer in stepper.given:
-                if step.is_skipped and not self._loop:
+                if step.is_skipped:
                     stepper.skip(optimizer, lower_scale=step.lowers_scale)
                 elif stepper.scaler:
                     stepper.scaler.step(optimizer)
                 else:
                     optimizer.step()
-        finally:
-            if stepper.scaler and step.outcome:
-                stepper.scaler.update()
-        if self._loop:
-            self._protection.resolve()
-        else:
-            self._monitor.end_step()
+        if stepper.scaler:
+            stepper.scaler.update()
+        monitor.end_step()
         return not step.is_skipped
 
-    @eager
-    def _begin_batch(self, batch: Any) -> SavedBuffers | None:
-        """Returns the buffers to go back to if this pass raises, unless those are the step's."""
-        buffers = self._protection.buffers.save() if self._monitor.step.buffers else None
-        self._monitor.begin_batch(self._registry.identify(batch))
-        return buffers
+    def _require_attached(self) -> None:
+        if self._is_removed:
+            raise RuntimeError(
+                "This guard has been removed: make a new one, or call loss_fn itself"
+            )
 
-    def _on_leave(self, *, is_over: bool = True) -> None:
-        """Nothing else tells of an error on a line of the loop's own, such as `loss.item()`."""
-        step = self._monitor.step
-        if not (step.batches or self._protection.is_pending):
-            return
-        if error := device_error(self._protection.model):
-            self._monitor.note_error(error)
-        elif self._loop:
-            self._loop.left_out.note_leave(is_over=is_over)
 
-    def _next(self, batches: Batches, loader: Any, describe: Describe | None) -> Any:
-        if self._loop:
-            self._loop.left_out.note_next()
-        try:
-            batch = next(batches)
-        except StopIteration:
-            self._catch_up()
-            raise
-        except TrainingHealthError:
-            raise
-        except Exception as error:
-            missing = TrackedBatch(None, batches.origin, loader, describe)
-            self._protection.investigator.explain_loading(error, missing, self._monitor.step.number)
-            raise
-        tracked = TrackedBatch(batch, batches.origin, loader, describe)
-        self._registry.add(tracked)
-        if self._loop:
-            self._loop.note_delivered(tracked)
-        return batch
+class _LoggedLoss:
+    """Shows a watchdog that the writer does not feed the logged loss, if the steps show none."""
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._core = core_of(watchdog)
+        self._is_wanted = False
+
+    def note_step(self, step: Step) -> None:
+        self._is_wanted = step.outcome == "applied" and step.loss is None and not self._core.sync
+
+    def note_scalar(self, scalar: tuple[str, float | PendingValue, int]) -> None:
+        tag, value, number = scalar
+        # Bad steps are known by their gradients, while a running mean may stay NaN for good.
+        is_finite = self._is_wanted and isinstance(value, float) and math.isfinite(value)
+        if is_finite and self._core.watches(tag) and self._core.is_training_loss(tag):
+            self._core.feed(tag, value, number)
 
 
 def protect(
@@ -318,10 +350,7 @@ def protect(
         watch_every=watch_every,
         group=group,
     )
-    guard._loop = LoopObserver(
-        guard._monitor, guard._protection, guard._registry, writer, has_loss_fn=loss_fn is not None
-    )
-    guard._loop.step_hooks.on_replaced = guard.remove
+    guard._attach()
     return guard
 
 
@@ -330,6 +359,7 @@ protect.__module__ = "trainhealth"
 
 def _free_tag(watchdog: Watchdog | None) -> str:
     """Under one tag, the good steps of one guard would end the streaks of another."""
-    taken = {it.tag for it in _monitors if watchdog is not None and it.watchdog is watchdog}
+    others = (monitor.settings for monitor in _monitors)
+    taken = {other.tag for other in others if watchdog is not None and other.watchdog is watchdog}
     tags = itertools.chain([_TAG], (f"{_TAG}_{number}" for number in itertools.count(2)))
     return next(tag for tag in tags if tag not in taken)

@@ -2,26 +2,35 @@
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from .._batches.tree import children
 from .._diagnose.calls import ModelCall
+from .._diagnose.own_loss import LossReader, LossSettings
+from .._diagnose.passes import BatchRegistry, Pass
+from .._hooks import Handle
+from .._log import log
 from .._model.hooks import hidden_from_copies
 from .._muting import is_muted, muted_threads
-from .._values.tensors import eager
-from .monitor import StepMonitor
-from .step import MicroBatch
+from .._values.tensors import eager, one_number
+from .optimizers import StepWrappers, Turns
+from .step import StepMonitor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _BACKWARD = torch.autograd.backward.__code__
+#: Has a function called when the backward pass in progress is over.
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
 def _uncompiled(function: _Function) -> _Function:
@@ -37,34 +46,25 @@ class _Call:
     #: The exception that was being handled as it began, and so is not its own.
     handled: BaseException | None
     call: ModelCall | None = None
-    opened: MicroBatch | None = None
+    opened: Pass | None = None
 
 
 class ForwardHooks:
-    """Gives the monitor's batch in progress the model's call, as evidence.
+    """Gives the monitor's pass in progress the model's call, as evidence.
 
-    Where no batch is in progress, `begin_batch` opens one for the call, which ends with it.
-    `on_backward` is then given that batch when a backward pass reaches its outputs.
+    Where none is in progress, `loop` is asked to begin one for the call, which ends with it.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        monitor: StepMonitor,
-        begin_batch: Callable[[ModelCall], MicroBatch] | None = None,
-        on_backward: Callable[[MicroBatch], None] = lambda batch: None,
-    ) -> None:
-        self._model = model
+    def __init__(self, monitor: StepMonitor, loop: "LoopHooks | None" = None) -> None:
+        self._model = model = monitor.model
         self._monitor = monitor
-        self._begin_batch = begin_batch
-        self._on_backward = on_backward
+        self._loop = loop
         self._calls: list[_Call] = []
-        #: Whether a training pass was seen since the owner last reset this.
-        self.has_fired = False
         handles = []
         if not isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
             handles.append(model.register_forward_pre_hook(self._before, with_kwargs=True))
             handles.append(model.register_forward_hook(self._after, always_call=True))
+            handles.append(model.register_load_state_dict_post_hook(self._on_load))
         self.remove = hidden_from_copies(handles).remove
 
     # Traced into a graph, these two vanish: a break would fail under `fullgraph=True`.
@@ -76,63 +76,211 @@ class ForwardHooks:
         monitor, entry = self._monitor, _Call(sys.exception())
         if self._calls and self._calls[0].opened:
             # Ctrl-C has ended the last call without its hook, or else the model calls itself.
-            monitor.batch, self._calls = None, []
+            monitor.running, self._calls = None, []
         self._calls.append(entry)
         if not torch.is_grad_enabled():
-            if module.training and self._begin_batch:
-                monitor.save_buffers()
-        elif monitor.batch is None and self._begin_batch:
-            entry.call, self.has_fired = ModelCall(module, args, kwargs), True
-            entry.opened = self._begin_batch(entry.call)
-            entry.opened.call = entry.call
-        elif monitor.batch and monitor.batch.call is None:
-            entry.call = monitor.batch.call = ModelCall(module, args, kwargs)
+            if self._loop and monitor.running is None:
+                self._loop.note_call_without_gradients(module)
+        elif monitor.running is None and self._loop:
+            call = ModelCall(module, args, kwargs)
+            entry.opened, entry.call = self._loop.begin_pass(call), call
+        elif monitor.running and monitor.running.call is None:
+            entry.call = monitor.running.call = ModelCall(module, args, kwargs)
 
     @_uncompiled
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or not (self._is_ours(module) and self._calls):
+        if torch.compiler.is_compiling() or not (self._calls and self._is_ours(module)):
             return
-        entry, error = self._calls.pop(), sys.exception()
+        monitor, entry, error = self._monitor, self._calls.pop(), sys.exception()
         if entry.call is None:
             return
-        if (batch := entry.opened) is None:
+        if not (entry.opened and self._loop):
             entry.call.watch(output)
-            return
-        if output is None and isinstance(error, Exception) and error is not entry.handled:
-            self._monitor.fail_batch(error)
-            return
-        batch.is_used = False
-        entry.call.watch(output, partial(self._on_backward, batch))
-        loss = (children(output) or {}).get("loss")
-        self._monitor.end_batch(loss if isinstance(loss, torch.Tensor) else None)
+        elif output is None and isinstance(error, Exception) and error is not entry.handled:
+            monitor.fail_pass(error)
+        else:
+            on_backward = weakly(self._loop.on_backward, entry.opened)
+            entry.call.watch(output, on_backward, sums=monitor.pending.has_seen_left_out)
+            loss = (children(output) or {}).get("loss")
+            monitor.end_pass(loss if isinstance(loss, torch.Tensor) else None)
+
+    def _on_load(self, *_: object) -> None:
+        self._monitor.pending.renew_buffers()
 
     def _is_ours(self, module: nn.Module) -> bool:
         """Not a replay, a replica of DataParallel, a recomputation, a trace or a transform."""
         return (
             module is self._model
-            and not is_muted()
+            and not (muted_threads and is_muted())
             and torch._C._current_graph_task_id() == -1
             and not torch._C._is_tracing()
             and not torch._C._are_functorch_transforms_active()
         )
 
 
-def backward_loss() -> tuple[bool, torch.Tensor | None]:
-    """In a gradient hook: whether a loop has called `backward`, and the loss if that was on one.
+class LoopHooks:
+    """Tells a monitor what a plain loop does, from hooks on the model and the optimizers.
 
-    Autograd shows a hook only gradients, so the loss is read from the frame of that call. On a GPU
-    the frame is another thread's, which waits for the pass to end.
+    Gradients alone are enough. The model's own hooks never fire if the loop calls its parts, or
+    from inside a compiled graph. Hooks on a few parameters then tell of the backward pass, the
+    batch is the one that `track` gave last, and the buffers are those that the last step left.
     """
-    frames, me = sys._current_frames(), threading.get_ident()
-    for thread in sorted(frames, key=lambda it: it != me):
-        frame: FrameType | None = frames[thread]
-        while frame and frame.f_code is not _BACKWARD:
-            frame = frame.f_back
-        if frame and thread not in muted_threads:
-            roots = frame.f_locals.get("tensors")
-            is_plain = frame.f_locals.get("grad_tensors") is None and isinstance(roots, tuple)
-            loss = roots[0] if is_plain and roots and len(roots) == 1 else None
-            # Scaled in float16, a healthy loss may have overflowed.
-            is_loss = isinstance(loss, torch.Tensor) and loss.dtype != torch.float16
-            return True, loss if is_loss else None
-    return False, None
+
+    def __init__(self, monitor: StepMonitor, registry: BatchRegistry) -> None:
+        self._monitor = monitor
+        self._registry = registry
+        self._loss_reader = LossReader()
+        self._turns = Turns(monitor)
+        self.step_wrappers = StepWrappers(monitor, self._before_update, self._after_update)
+        self._handles: list[Handle | RemovableHandle | ForwardHooks | StepWrappers] = [
+            sentinel.register_post_accumulate_grad_hook(weakly(self.on_backward))
+            for sentinel in monitor.stepper.sentinels()
+        ]
+        self._handles += [ForwardHooks(monitor, self), self.step_wrappers]
+        #: Of the latest backward pass: autograd's number for it, and what the loop began it on.
+        self._task = -1
+        self._root: Callable[[], object] = lambda: None
+        #: Whether the model's hooks have seen a pass since the last update, and ever.
+        self._sees_calls = self._has_seen_calls = False
+        self._has_new_batch = self._has_warned_of_ranks = False
+        monitor.pending.save_buffers(provisionally=True)
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    # Forward passes.
+
+    def begin_pass(self, call: ModelCall) -> Pass:
+        monitor = self._monitor
+        wrapper = nn.parallel.DistributedDataParallel._active_ddp_module
+        if wrapper and not monitor.ranks.groups:  # the user has given us the model inside it
+            monitor.ranks.join([wrapper.process_group])
+        self._sees_calls = self._has_seen_calls = True
+        begun = monitor.begin_pass(self._registry.input_of_call(call), call)
+        # For a pass that gets no backward pass, from which the settings are read.
+        begun.loss_settings = LossSettings(self._loss_reader.settings.ignore_index)
+        return begun
+
+    def note_call_without_gradients(self, model: nn.Module) -> None:
+        if model.training:  # which changes buffers all the same
+            self._monitor.pending.save_buffers()
+        else:
+            self._monitor.settle()
+
+    def note_next_batch(self) -> None:
+        """Where the model's calls are not seen, only `track` shows that a batch was left out."""
+        monitor = self._monitor
+        if self._has_seen_calls or not (monitor.model.training and torch.is_grad_enabled()):
+            return
+        if self._has_new_batch:
+            monitor.pending.add(self._unseen_pass())
+        monitor.review()
+        monitor.pending.note_waiting()
+        self._has_new_batch = True
+
+    def _unseen_pass(self) -> Pass:
+        return Pass(self._registry.input_of_unseen_call(), self._monitor.context())
+
+    # Backward passes.
+
+    def on_backward(self, reached: Pass | None = None) -> None:
+        """From a hook on an output of that pass, or else on a parameter."""
+        if torch.compiler.is_compiling() or (muted_threads and self._is_replaying()):
+            return
+        monitor, task = self._monitor, torch._C._current_graph_task_id()
+        is_new, self._task = task != self._task, task
+        roots = _backward_roots(monitor.thread) if is_new else None
+        if roots is None or roots[0] is self._root():  # the second if it is nested in another
+            if reached:
+                monitor.begin_backward(reached)
+            return
+        self._root, self._has_new_batch = weakref.ref(roots[0]), False
+        after_backward(monitor.end_backward)
+        if reached is None:
+            if any(each.has_backward and not each.is_term for each in monitor.pending.passes):
+                return  # which `Guard.loss` has recorded
+            monitor.review(may_be_left_out=False)  # there may be no other chance
+            reached = self._unseen_pass()
+        monitor.begin_backward(reached)
+        if (loss := roots[1]) is not None:
+            self._note_loss(reached, loss)
+
+    def _is_replaying(self) -> bool:
+        return self._monitor.thread in muted_threads or is_muted()
+
+    def _note_loss(self, reached: Pass, loss: torch.Tensor) -> None:
+        value = self.step_wrappers.unscaled(loss)
+        if value.dtype == torch.float16 and not self._monitor.stepper.scaler:
+            return  # scaled by hand, a healthy loss may have overflowed
+        value = one_number(value)
+        reached.loss = (
+            value if reached.loss is None or not reached.is_term else value + reached.loss
+        )
+        reached.is_term, reached.loss_settings = True, self._loss_reader.read(loss)
+
+    # Updates.
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        if not self._has_warned_of_ranks:
+            self._warn_if_alone()
+        self._turns.before(optimizer)
+
+    def _after_update(self, optimizer: Optimizer) -> None:
+        sees_calls, self._sees_calls = self._sees_calls, False
+        try:
+            self._turns.after(optimizer)
+        finally:  # after the watchdog's turn, which may have rolled the model back
+            if not sees_calls:
+                self._monitor.pending.save_buffers(provisionally=True)
+
+    def _warn_if_alone(self) -> None:
+        if not (dist.is_available() and dist.is_initialized()):
+            return
+        self._has_warned_of_ranks = True
+        if not self._monitor.ranks.groups and dist.get_world_size() > 1:
+            log.warning(
+                "protect found neither DDP nor FSDP around the model, so this rank decides alone "
+                "which steps to skip. If the ranks share their gradients in another way, pass "
+                "group=torch.distributed.group.WORLD."
+            )
+
+
+def weakly(method: Callable[..., None], *held: object) -> Callable[..., None]:
+    """A tensor's hook that calls `method` with `held`, and keeps none of them alive.
+
+    torch's collector does not see a cycle through such a hook.
+    """
+    method_reference, references = weakref.WeakMethod(method), list(map(weakref.ref, held))
+
+    def hook(*_: object) -> None:
+        arguments = [reference() for reference in references]
+        if (alive := method_reference()) and None not in arguments:
+            alive(*arguments)
+
+    return hook
+
+
+def _backward_roots(thread: int) -> tuple[torch.Tensor, torch.Tensor | None] | None:
+    """In a gradient hook: the first tensor that the loop has called `backward` on, and the loss.
+
+    Autograd shows a hook only gradients, so they are read from the frame of that call. On a GPU
+    the frame is that of `thread`, which ran the forward pass and now waits.
+    """
+    frame = _outermost_backward(sys._getframe())
+    if thread != threading.get_ident():
+        frame = _outermost_backward(sys._current_frames().get(thread)) or frame
+    variables = frame.f_locals if frame else {}
+    roots = variables.get("tensors")
+    if not (isinstance(roots, tuple | list) and roots and isinstance(roots[0], torch.Tensor)):
+        return None
+    is_loss = len(roots) == 1 and variables.get("grad_tensors") is None
+    return roots[0], roots[0] if is_loss else None
+
+
+def _outermost_backward(frame: FrameType | None) -> FrameType | None:
+    found = None
+    while frame:
+        found = frame if frame.f_code is _BACKWARD else found
+        frame = frame.f_back
+    return found

@@ -1,11 +1,15 @@
-"""When a finite step is too extreme to apply: numbers in, limits out, in constant memory.
+"""When a finite step is too extreme to apply: numbers in, decisions out, in constant memory.
 
 Deviations from a recent mean do not serve: with small batches, a model that has nearly converged
 meets a hard sample a million times its usual loss, and must learn from it. So a limit lies far
 above the largest recent value, and also well above the largest that the run has ever survived.
+
+Extreme steps that keep coming are the data, such as a rare task or a rare large reward, and are
+applied. One wrong label that comes back in each epoch is not.
 """
 
 import math
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -13,14 +17,15 @@ from typing import Any
 #: What is measured of each step.
 MEASURES = ("loss", "gradient norm")
 
-#: In the first steps little is known of the level, and only a wild value is extreme.
-_WARM_UP, _WILD = 8, 1e4
+#: In the first steps little is known of the level, so the limit is this many times higher.
+_WARM_UP, _WARM_UP_RATIO = 8, 1e4
 _WINDOW = 100
 _OVER_RECENT, _OVER_PEAK = 50.0, 10.0
 #: Below the first nothing is extreme. The second keeps a wild start from excusing all that follows.
 _LOWEST, _HIGHEST_FROM_PEAK = 10.0, 1000.0
-#: When more steps than this are extreme, it is the data that has changed.
-_MOST_SKIPPED, _OF_STEPS = 8, 16
+#: An extreme step is applied if so many others, within this ratio of its size, were in the span.
+_PRECEDENTS, _SIMILAR_RATIO, _SPAN = 8, 100.0, 10_000
+_MAX_REMEMBERED = 256
 
 
 @dataclass(slots=True)
@@ -42,7 +47,7 @@ class _Peaks:
             self.second = max(self.second, min(self.ever, value))
         self.window, self.ever = max(self.window, value), max(self.ever, value)
         # A bad sample in the very first step must not excuse its own return in each epoch.
-        if self.count == _WARM_UP and self.ever > _wild_beside(self.second):
+        if self.count == _WARM_UP and self.ever > _warm_up_limit(self.second):
             self.window = self.ever = self.second
 
     @property
@@ -52,44 +57,60 @@ class _Peaks:
     @property
     def limit(self) -> float:
         if self.count < _WARM_UP:
-            return _wild_beside(self.ever) if self.count else math.inf
+            return _warm_up_limit(self.ever) if self.count else math.inf
         from_peak = min(_OVER_PEAK * self.ever, _HIGHEST_FROM_PEAK)
         return max(_OVER_RECENT * self.recent, from_peak, _LOWEST)
 
 
-def _wild_beside(level: float) -> float:
-    return _WILD * max(level, 1.0)
+def _warm_up_limit(level: float) -> float:
+    return _WARM_UP_RATIO * max(level, 1.0)
 
 
 class SpikeRule:
-    """Gives a limit for each of the `MEASURES` before a step, so that a device can apply it."""
+    """Learns the limits for the `MEASURES` from the steps that are applied."""
 
     def __init__(self) -> None:
         self._peaks = [_Peaks() for _ in MEASURES]
-        #: A bit for each of the latest steps, set if it was skipped as extreme.
-        self._skips = 0
+        #: Of the latest extreme steps: the number, the measure and its size.
+        self._precedents: deque[tuple[int, int, float]] = deque(maxlen=_MAX_REMEMBERED)
 
-    def limits(self) -> list[float]:
-        is_exhausted = self._skips.bit_count() >= _MOST_SKIPPED
-        return [math.inf if is_exhausted else it.limit for it in self._peaks]
+    def limit(self, measure: int) -> float:
+        return self._peaks[measure].limit
 
     def recent_peak(self, measure: int) -> float:
         return self._peaks[measure].recent
 
+    def first_over_limit(self, values: Sequence[float | None]) -> int | None:
+        """The first measure whose value is finite and extreme."""
+        for measure, value in enumerate(values):
+            if value and _LOWEST < abs(value) < math.inf and abs(value) > self.limit(measure):
+                return measure
+        return None
+
     def note_applied(self, values: Sequence[float | None]) -> None:
-        self._note(skipped=False)
         for peaks, value in zip(self._peaks, values, strict=True):
             if value is not None and math.isfinite(value):
                 peaks.add(abs(value))
 
-    def note_skipped(self) -> None:
-        self._note(skipped=True)
-
-    def _note(self, *, skipped: bool) -> None:
-        self._skips = (self._skips << 1 | skipped) % 2**_OF_STEPS
+    def admits(self, step: int, measure: int, value: float) -> bool:
+        """Take note of an extreme step, and say whether enough like it have come to apply it."""
+        size = abs(value)
+        similar = sum(
+            kind == measure and step - when <= _SPAN and _are_similar(size, other)
+            for when, kind, other in self._precedents
+        )
+        self._precedents.append((step, measure, size))
+        return similar >= _PRECEDENTS
 
     def state_dict(self) -> dict[str, Any]:
-        return {"peaks": [asdict(it) for it in self._peaks], "skips": self._skips}
+        precedents = list(map(list, self._precedents))
+        return {"peaks": list(map(asdict, self._peaks)), "precedents": precedents}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._peaks, self._skips = [_Peaks(**it) for it in state["peaks"]], state["skips"]
+        self._peaks = [_Peaks(**peaks) for peaks in state["peaks"]]
+        # Version 1 has none.
+        self._precedents = deque(map(tuple, state.get("precedents", ())), maxlen=_MAX_REMEMBERED)
+
+
+def _are_similar(size: float, other: float) -> bool:
+    return max(size, other) <= _SIMILAR_RATIO * min(size, other)

@@ -1,150 +1,577 @@
-"""An optimizer step: its batches, their losses, and what it takes to undo and replay them."""
+"""The owner of a training step: its passes, its verdict, and what follows from that.
+
+`protect`, `Guard` and the frameworks' callbacks only tell a `StepMonitor` what the loop does:
+
+    begin_pass, then end_pass or fail_pass     for each forward pass
+    begin_backward, end_backward               for each backward pass
+    check                                      before the update: go on, or skip
+    end_step                                   after it: count, and go on, roll back or stop
+
+The host decides, on every device, with one read a step. A healthy step keeps references and makes
+nothing of them. With several ranks, `check`, `end_step` and `finish` are collective. What a loop
+leaves out or discards is concluded by each rank alone, since the others may know nothing of it.
+"""
 
 import math
-from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .._batches.tracking import Origin, Sources, describe_sources
-from .._batches.tree import cloned, mapped, tensors, version
+from .._batches.failure import BAD_LOSS, Failure, device_error, is_device_lost
 from .._diagnose.calls import ModelCall
-from .._diagnose.finding import Describe, described
-from .._diagnose.own_loss import LossSettings
-from .._diagnose.tracked_batch import TrackedBatch
+from .._diagnose.investigator import Investigator
+from .._diagnose.passes import Pass, PassInput
+from .._diagnose.replay import LossFn
+from .._errors import TrainingHealthError
+from .._hooks import Hooks
 from .._model.context import ForwardContext, devices_of
-from .._text import printable, shortened
-from .._values.tensors import one_number
-from .buffers import SavedBuffers
+from .._model.optimizers import Stepper
+from .._model.ranks import Ranks
+from .._rollback.controller import Rollback, RollbackController
+from .._rollback.policy import Attempt
+from .._rules.detection import Detection
+from .._values.tensors import eager, one_number
+from .._watchdog.core import Stop, Trouble
+from .._watchdog.watchdog import Watchdog, core_of
+from .._writer.writer import SummaryWriter, link_of
+from .check import Figures, measure
+from .counting import Step, StepCounter
+from .failures import Check, Failures, Outcome
+from .findings import FindingLog
+from .pending import Discarded, PendingPasses
+from .spikes import MEASURES, SpikeRule
 
-#: Bounds the memory of a long accumulation, or of a loop that never steps.
-_MAX_BATCHES = 64
-_DESCRIBED = 16
-
-
-#: Only an "applied" step has changed the weights. An "overflow" is a GradScaler finding its scale.
-Outcome: TypeAlias = Literal["applied", "pending", "overflow", "spike", "empty", "failed"]
-
-
-@dataclass(slots=True)
-class MicroBatch:
-    """One forward pass of a protected step, and what it takes to diagnose it."""
-
-    tracked_batch: TrackedBatch
-    context: ForwardContext
-    #: Whether `loss_fn` takes the batch.
-    can_replay: bool = False
-    #: The model's first call for it, where hooks see that.
-    call: ModelCall | None = None
-    loss: torch.Tensor | None = None
-    #: False until a backward pass reaches it, where hooks see that.
-    is_used: bool = True
-    #: Whether `loss` is what `backward` was called on: scaled, and one term of the step's loss.
-    is_term: bool = False
-    loss_settings: LossSettings = LossSettings()  # noqa: RUF009 (it is a tuple)
-
-    def has_bad_loss(self) -> bool:
-        return self.is_used and self.loss is not None and not math.isfinite(self.loss)
-
-    def output_gradient_norm(self) -> float:
-        return math.hypot(
-            *(float(it.norm()) for it in (self.call.output_gradients if self.call else ()))
-        )
+#: A buffer that turns non-finite in this many steps in a row is left so: its model means it.
+_MAX_REPAIRS = 5
+#: A GradScaler that we have yet to meet may skip this many steps while it finds its scale.
+_MAX_UNSEEN_OVERFLOWS = 25
+#: Stands for the norm of finite gradients, where that has overflowed.
+_HUGE = torch.finfo(torch.float32).max
+_SKIPPED = "These steps were skipped. Go back to a checkpoint if weights or optimizer are blamed."
+_CHECK_THE_DATA = "These steps were skipped. trainhealth.scan lists all bad samples."
 
 
-def unseen_batch() -> MicroBatch:
-    why = "the batch did not come from Guard.track"
-    return MicroBatch(TrackedBatch(None, Origin(0, why_unknown=why)), ForwardContext.capture(()))
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GuardSettings:
+    """`tag` is the one under which `watchdog` is given the loss."""
+
+    tag: str
+    watchdog: Watchdog | None
+    writer: SummaryWriter | None
+    skip_spikes: bool = True
+    #: Needs a watchdog.
+    rollback: Rollback | None = None
+    findings_directory: str | None = None
+    #: Turns a name such as "learning_rate" into its tag.
+    gauge_tag: Callable[[str], str] = str
 
 
-@dataclass(slots=True)
-class Step:
-    """Its methods whose names begin with `bad` wait for the device."""
+class StepMonitor:
+    """Decides whether a step goes on, is skipped, rolls the run back or stops it."""
 
-    number: int = 0
-    losses: list[tuple[torch.Tensor, Sources]] = field(default_factory=list)
-
-    # Only where steps are protected.
-    #: The passes that have not been checked yet, and how many more there were.
-    batches: list[MicroBatch] = field(default_factory=list)
-    batches_dropped: int = 0
-    buffers: SavedBuffers | None = None
-    #: None until the step has been checked.
-    outcome: Outcome | None = None
-    #: While the outcome is pending: 1 on the device if the optimizers are to skip, or else 0.
-    skip_flag: torch.Tensor | None = None
-    lowers_scale: bool = False
-    #: Those whose gradients were checked.
-    optimizers: set[Optimizer] = field(default_factory=set)
-    #: For the watchdog: the mean over the ranks, where known, or NaN for a step that failed.
-    judged_loss: float | None = None
-    gradient_norm: float | None = None
-    #: The sum of the ranks' `Protection.vote`.
-    votes: float = 0.0
-
-    @property
-    def is_skipped(self) -> bool:
-        return self.outcome not in (None, "applied", "pending")
-
-    def add_loss(self, loss: torch.Tensor, sources: Sources) -> None:
-        self.losses.append((one_number(loss), sources))
-
-    def add_batch(self, batch: MicroBatch) -> None:
-        self.batches.append(batch)
-        if len(self.batches) > _MAX_BATCHES:
-            first = self.batches[0]  # which stays if it is the first bad one
-            is_bad = first.has_bad_loss()
-            self.batches_dropped += self.batches.pop(1 if is_bad else 0).is_used
-
-    def loss(self, *, mean: bool) -> torch.Tensor:
-        losses = [loss for loss, _ in self.losses]
-        if len(losses) == 1:
-            return losses[0]
-        return torch.stack(losses).mean() if mean else torch.stack(losses).sum()
-
-    def bad_value(self) -> float | None:
-        """The first loss that is not finite, if this rank had one."""
-        values = (float(loss) for loss, _ in self.losses)
-        return next((value for value in values if not math.isfinite(value)), None)
-
-    def bad_sources(self, describe: Describe | None) -> str:
-        """What the first batch with such a loss held, or "" if there is none."""
-        sources = next((sources for loss, sources in self.losses if not loss.isfinite()), {})
-        indices = [
-            it for origins in sources.values() for origin in origins for it in origin.indices
-        ]
-        texts = [printable(shortened(it, 80)) for it in described(indices[:_DESCRIBED], describe)]
-        more = ", ..." if len(indices) > _DESCRIBED else ""
-        return describe_sources(sources) + (f" ({', '.join(texts)}{more})" if texts else "")
-
-
-class BatchRecorder:
-    """Takes note of what a forward pass is about to change. It never waits for a GPU."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(
+        self,
+        model: nn.Module,
+        stepper: Stepper,
+        loss_fn: LossFn | None,
+        ranks: Ranks,
+        settings: GuardSettings,
+        first_step: int,
+    ) -> None:
+        if stepper.why_unskippable:
+            advice = "A Watchdog, or HealthCallback without protect, still stops a dead run."
+            raise ValueError(f"{stepper.why_unskippable} {advice}")
+        self.model, self.stepper, self.ranks, self.settings = model, stepper, ranks, settings
+        tag, watchdog, writer = settings.tag, settings.watchdog, settings.writer
+        self.log = FindingLog(writer, watchdog, tag, settings.findings_directory)
+        self.pending = PendingPasses(model, stepper)
+        self._investigator = Investigator(model, stepper, loss_fn)
+        self.failures = Failures(model, stepper, self._investigator, ranks, self.log)
+        self._spikes = SpikeRule()
+        self.step = Step(first_step)
+        #: The forward pass in progress, and the thread that has run the latest one.
+        self.running: Pass | None = None
+        self.thread = threading.get_ident()
+        #: Steps that we kept from the model, not counting a GradScaler's ordinary overflows.
+        self.skipped = 0
+        #: Are given each step before it is counted, and each rollback.
+        self.step_hooks: Hooks[Step] = Hooks()
+        self.rollback_hooks: Hooks[Attempt] = Hooks()
         self._devices: tuple[str, ...] | None = None
-        self._versions: list[tuple[torch.Tensor, int]] = []
-        #: Whether a pass changes its batch in place. Assumed until one has shown otherwise.
-        self._changes_batches: bool | None = None
+        self._repairs = self._unseen_overflows = 0
+        self._has_admitted_spikes = False
+        #: Whether the loop's log has shown that a batch which holds NaN gives it a NaN loss.
+        self._has_logged_nan = False
+        self._votes: Sequence[float] = 0, 0
 
-    def open(self, tracked_batch: TrackedBatch, *, can_replay: bool) -> MicroBatch:
-        if not can_replay:
-            return MicroBatch(tracked_batch, self.context())
-        batch = tracked_batch.batch
-        self._versions = [(tensor, version(tensor)) for tensor in tensors(batch).values()]
-        # New containers in any case: `batch.pop("labels")` is common.
-        kept = mapped(batch, lambda _, it: it) if self._changes_batches is False else cloned(batch)
-        return MicroBatch(tracked_batch.holding(kept), self.context(), can_replay=True)
+        self._core = core_of(watchdog) if watchdog else None
+        self._counter: StepCounter | None = None
+        if self._core:
+            self._counter = StepCounter(self._core, stepper, tag, settings.gauge_tag)
+        self.rollback: RollbackController | None = None
+        if settings.rollback and self._core and self._counter:
+            tags = tag, self._counter.gradient_tag
+            self.rollback = RollbackController(
+                settings.rollback, model, stepper, ranks, self._core, tags, self._spikes
+            )
+            self.rollback.restart_after(first_step - 1)
+        #: The writer may have a watchdog of its own, which judges what the loop logs.
+        watchdogs = watchdog, link_of(writer).watchdog if writer is not None else None
+        self._cores = [core_of(each) for each in dict.fromkeys(watchdogs) if each is not None]
+        self._handles = [core.register_stop_hook(self._advise) for core in self._cores]
+        self._handles += [core.register_trouble_hook(self._on_trouble) for core in self._cores]
+
+    def step_counter(self) -> Callable[[], int]:
+        """Gives the number of the step in progress, and does not keep the monitor alive."""
+        reference = weakref.ref(self)
+        return lambda: monitor.step.number if (monitor := reference()) else 0
+
+    def remove(self) -> None:
+        """Let go of the watchdogs and the snapshots. Raises a stop that was waiting for a step."""
+        try:
+            for core in self._cores:
+                core.raise_postponed()
+        finally:
+            while self._handles:
+                self._handles.pop().remove()
+            if self.rollback:
+                self.rollback.remove()
+            self.pending.clear()
+
+    # Passes.
 
     def context(self) -> ForwardContext:
-        if self._devices is None:  # only now, since the model may be moved after `Guard(...)`
-            self._devices = devices_of(self._model)
+        if self._devices is None:  # only now, since the model may be moved after set-up
+            self._devices = devices_of(self.model)
         return ForwardContext.capture(self._devices)
 
-    def close(self) -> None:
-        changed = any(version(tensor) != before for tensor, before in self._versions)
-        self._changes_batches = bool(self._changes_batches or changed)
-        self._versions = []
+    def begin_pass(
+        self, find_input: Callable[[], PassInput], call: ModelCall | None = None
+    ) -> Pass:
+        """May raise the verdict on earlier passes that no step has followed."""
+        pending = self.pending
+        if pending.passes or pending.discarded:
+            # A call that is given the graph of an earlier one goes on with it, as an RNN does.
+            self.review(may_be_left_out=not (call and call.is_given_a_graph()))
+            pending.note_waiting()
+        pending.save_buffers()
+        self.thread = threading.get_ident()
+        self.running = Pass(find_input, self.context(), call)
+        return self.running
+
+    @eager
+    def end_pass(self, loss: torch.Tensor | None) -> None:
+        ended, self.running = self.running, None
+        if ended and torch.is_grad_enabled():  # an evaluation is no part of a step
+            try:
+                self.pending.add(ended)
+                ended.loss = None if loss is None else one_number(loss)
+            except RuntimeError as error:
+                self.note_error(error)
+                raise
+
+    @eager
+    def fail_pass(self, error: Exception) -> None:
+        """Undo the pass in progress, and give its exception the diagnosis as a note."""
+        self.note_error(error)
+        failed, self.running = self.running, None
+        if failed and not (isinstance(error, TrainingHealthError) or is_device_lost(error)):
+            self.pending.restore_buffers()
+            self.failures.on_error(error, failed, self.step.number)
+
+    def note_error(self, error: BaseException) -> None:
+        """From anywhere in a step, which may be the first to miss a rank, or to meet an assert."""
+        if self._core and self._core.sync:
+            self._core.sync.look_into(error)
+        if isinstance(error, Exception) and is_device_lost(error):
+            suspects = [*self.pending.passes, *filter(None, [self.running])]
+            self.failures.on_lost_device(error, suspects, self.step.number)
+
+    def begin_backward(self, reached: Pass) -> None:
+        """A backward pass has come to this forward pass, and has yet to add to the gradients."""
+        pending = self.pending
+        pending.set_aside_discarded()
+        reached.has_backward = True
+        if reached not in pending.passes:
+            pending.add(reached)
+
+    def end_backward(self) -> None:
+        self.pending.note_end_of_backward()
+
+    # Passes that no step follows.
+
+    def review(self, *, may_be_left_out: bool = True) -> None:
+        """Conclude what the loop has discarded or left out. May raise the verdict on it."""
+        pending = self.pending
+        pending.set_aside_discarded()
+        while pending.discarded:
+            self._count_unstepped(self._conclude_discarded(pending.discarded.pop(0)))
+        if may_be_left_out and pending.has_unusually_many_waiting():
+            for suspect in pending.without_backward():
+                self._count_unstepped(self._conclude_left_out(suspect))
+
+    def settle(self) -> None:
+        """Before the model is evaluated or saved: `review`, and undo what bad passes have done."""
+        self.review()
+        self.pending.restore_buffers_if_bad()
+
+    def note_leave(self, *, is_over: bool) -> None:
+        """The loop may have been left by an exception. Unless it `is_over`, the step may go on."""
+        pending = self.pending
+        if not pending.passes:
+            return
+        if error := device_error(self.model):
+            self.note_error(error)
+            return
+        last = pending.passes[-1]
+        is_suspect = not (last.has_backward or last.was_examined)
+        if is_suspect and self.failures.on_loss_error(last, self.step.number):
+            last.was_examined = True
+            pending.restore_buffers()
+        elif is_over:  # nothing is counted, since nobody would hear a verdict from here
+            pending.set_aside_discarded()
+            while pending.discarded:
+                self._conclude_discarded(pending.discarded.pop(0))
+            if is_suspect:
+                self._conclude_left_out(last)
+            pending.restore_buffers_if_bad()
+
+    def _conclude_discarded(self, discarded: Discarded) -> Outcome | None:
+        pending, stepper, alone = self.pending, self.stepper, self.ranks.alone()
+        passes, squared_norms = discarded
+        figures = measure(passes, squared_norms, (), stepper, alone)
+        check = Check(self.step.number, passes, figures, alone, pending.buffers)
+        if not math.isfinite(figures.own_loss):
+            return self.failures.on_bad_loss(check, gradient_limit=0)
+        pending.measures_each_pass = True  # the loop may have seen a gradient that we have not
+        if math.isfinite(figures.gradient_norm):
+            return None
+        if not (stepper.scaler or stepper.survived_scale):
+            self._unseen_overflows += 1
+            if self._unseen_overflows <= _MAX_UNSEEN_OVERFLOWS:
+                return None
+        outcome = self.failures.on_bad_gradient(check)
+        # The gradient may be the sum over the ranks, and the bad data another's.
+        is_unsure = outcome == "failed" and self.ranks.groups and not stepper.has_nan_weights()
+        return "bad_data" if is_unsure else outcome
+
+    def _conclude_left_out(self, suspect: Pass) -> Outcome | None:
+        """The loop may have a reason of its own, so this does nothing unless the pass was bad."""
+        was_examined, suspect.was_examined = suspect.was_examined, True
+        if was_examined or not self._investigator.is_of_training(suspect):
+            return None
+        pending = self.pending
+        pending.has_seen_left_out = True
+        if suspect.loss is not None:
+            is_bad = suspect.has_bad_loss()
+        else:
+            is_bad = bool(
+                (self._has_logged_nan and self._investigator.holds_nan(suspect))
+                or (suspect.call and suspect.call.has_bad_output())
+                or (pending.buffers and not self._repairs and pending.buffers.has_new_nan())
+                or self.stepper.has_nan_weights()
+                or self._investigator.replay_left_out(suspect) == BAD_LOSS
+            )
+        if not is_bad:
+            return None
+        pending.passes.remove(suspect)
+        figures = Figures(math.nan, math.nan, 0.0, False, ())
+        check = Check(self.step.number, [suspect], figures, self.ranks.alone(), pending.buffers)
+        return self.failures.on_left_out(check)
+
+    def _count_unstepped(self, outcome: Outcome | None) -> None:
+        if outcome not in ("bad_data", "failed"):
+            return
+        step = Step(self.step.number, outcome, loss=math.nan)
+        if self.step.outcome is None and not any(each.has_backward for each in self.pending.passes):
+            self.step.number += 1
+        self._investigator.budget.earn()
+        self._note_skip()
+        is_shared = not (self.ranks.groups or (self._core and self._core.sync))
+        self._count(step, is_shared=is_shared)
+        if self.rollback and is_shared:
+            self._after_rollback(self.rollback.end_step(step.number, 0))
+
+    # The check.
+
+    def check(self, optimizers: Sequence[Optimizer] | None = None) -> None:
+        """Give the step its outcome, by the gradients of these optimizers or else of all.
+
+        It may be called again in the same step, for the gradients of another backward pass.
+        """
+        step, pending = self.step, self.pending
+        optimizers = optimizers or self.stepper.optimizers
+        try:
+            if pending.discarded or not all(each.has_backward for each in pending.passes):
+                self._review_before_check()
+                step = self.step
+            step.optimizers.update(optimizers)
+            if step.is_skipped:  # several optimizers skip together
+                pending.restore_buffers()
+            else:
+                self._check(step, optimizers)
+        except RuntimeError as error:
+            self.note_error(error)
+            raise
+        finally:
+            pending.begin_anew()
+
+    def _review_before_check(self) -> None:
+        pending = self.pending
+        if not any(each.has_backward for each in pending.passes):
+            for each in pending.passes:  # whose gradients were made where no hook could see
+                each.has_backward = each.loss is not None
+        pending.forget_gradients()  # they are about to be read, whatever the loop has done to them
+        self.review()
+
+    def _check(self, step: Step, optimizers: Sequence[Optimizer]) -> None:
+        pending, stepper, buffers = self.pending, self.stepper, self.pending.buffers
+        passes = [each for each in pending.passes if each.has_backward]
+        figures = measure(
+            passes,
+            stepper.squared_norms(optimizers),
+            pending.saver.probes(buffers) if buffers else (),
+            stepper,
+            self.ranks,
+            forgotten=pending.forgotten,
+            votes=self._own_votes(),
+        )
+        self._votes = figures.votes
+        check = Check(step.number, passes, figures, self.ranks, buffers)
+        loss, norm = figures.loss, self._true_norm(figures, optimizers)
+        step.outcome = outcome = self._decide(check, loss, norm)
+        step.lowers_scale = check.lowers_scale
+        self._investigator.budget.earn()
+        if loss is not None and not math.isfinite(loss):
+            self._note_skip()
+            if outcome == "applied":  # a batch with no labels, among others
+                loss = None
+        if outcome in ("bad_data", "failed"):
+            self._note_skip()
+            loss, norm = self._loss_of_failure(check), math.nan
+        elif outcome in ("applied", "overflow"):
+            self._note_good(check, outcome, loss, norm)
+        self.skipped += step.is_skipped and outcome != "overflow"
+        step.gradient_norm = norm
+        if loss is not None:
+            step.loss = loss + (step.loss or 0.0)
+
+    def _true_norm(self, figures: Figures, optimizers: Sequence[Optimizer]) -> float:
+        norm = figures.gradient_norm
+        if math.isfinite(norm) or not math.isfinite(figures.loss or 0):
+            return norm
+        return norm if self.ranks.poll(not self.stepper.gradients_are_finite(optimizers)) else _HUGE
+
+    def _decide(self, check: Check, loss: float | None, norm: float) -> Outcome:
+        failures, stepper = self.failures, self.stepper
+        if not math.isfinite(loss or 0):
+            limit = self._spikes.limit(1) if self.settings.skip_spikes else math.inf
+            return failures.on_bad_loss(check, gradient_limit=limit)
+        values = loss, norm
+        extreme = self._spikes.first_over_limit(values) if self.settings.skip_spikes else None
+        if not math.isfinite(norm) and not (stepper.scaler and extreme is not None):
+            return failures.on_bad_gradient(check)
+        if extreme is not None:
+            return self._on_extreme(check, extreme, values[extreme] or 0.0, norm)
+        if norm == 0:  # which is what a loop leaves that has zeroed the NaN in its gradients
+            if self.ranks.poll(stepper.has_nan_weights()):
+                return failures.on_nan_weights(check)
+            if not self.ranks.poll(bool(check.passes)):
+                return "idle"
+        return "applied"
+
+    def _on_extreme(self, check: Check, measure: int, value: float, norm: float) -> Outcome:
+        spikes, name = self._spikes, MEASURES[measure]
+        peak = spikes.recent_peak(measure)
+        fact = f"{value:,.3g}, where the recent maximum was {peak:,.3g}."
+        is_known = self.failures.has_known_outlier(check)
+        if is_known or not spikes.admits(check.number, measure, value):
+            message = f"{fact} The step was skipped."
+            failure = Failure("spike", f"Extreme {name}", message, is_of_loss=measure == 0)
+            self.failures.on_spike(check, failure, spikes.limit(measure))
+            return "spike"
+        if not math.isfinite(norm):
+            return self.failures.on_bad_gradient(check)
+        if not self._has_admitted_spikes:
+            self._has_admitted_spikes = True
+            for core in self._cores:
+                core.expects_spikes = True
+            text = (
+                f"Extreme steps keep coming, so they are no longer skipped. At step {check.number} "
+                f"the {name} is {fact} If that is not intended, check the data and the rate."
+            )
+            alert = Detection("spike", self.settings.tag, check.number, check.number, text)
+            self.log.alert(alert, self.ranks)
+        return "applied"
+
+    def _note_good(self, check: Check, outcome: Outcome, loss: float | None, norm: float) -> None:
+        """Of a step whose passes may stand, unless one has spoiled a buffer."""
+        self.failures.note_good_step()
+        has_bad_buffer = check.figures.may_have_bad_buffer and self.ranks.poll(
+            bool(check.buffers and check.buffers.turned_bad())
+        )
+        self._repairs = self._repairs + 1 if has_bad_buffer else 0
+        if 0 < self._repairs <= _MAX_REPAIRS:
+            self.failures.on_bad_buffer(check, self.pending.passes)
+        if outcome == "applied":
+            self._spikes.note_applied((loss, norm))
+            self.stepper.survived_scale = self.stepper.last_scale
+            if check.passes and not self._repairs and math.isfinite(check.figures.own_loss):
+                self._investigator.note_good(check.passes[-1], loss)
+
+    def _loss_of_failure(self, check: Check) -> float | None:
+        loss, own_loss = check.figures[:2]
+        if loss is None:
+            return None
+        # A watchdog with a group names the ranks that give it a bad value.
+        if self._core and self._core.sync and not check.is_own_fault:
+            return own_loss
+        return math.nan if math.isfinite(loss) else loss
+
+    # The end of a step.
+
+    def end_step(self, number: int | None = None) -> None:
+        """Count the step, if it was checked. Raises the verdict. `number` is a framework's."""
+        step = self.step
+        step.number = step.number if number is None else number
+        is_counted = step.outcome not in (None, "idle")
+        self.step = Step(step.number + (is_counted or number is not None))
+        if not is_counted:
+            return
+        self._count(step)
+        stop_votes, rollback_votes = self._votes
+        if self.ranks.groups and (stop_votes or step.outcome == "failed"):
+            self._stop_together()
+        if self.rollback:
+            self._after_rollback(self.rollback.end_step(step.number, rollback_votes))
+
+    def finish(self) -> None:
+        """After the last step: stop or roll back a run that would end in trouble."""
+        self.settle()
+        if self.ranks.groups:
+            self._stop_together()
+        if self.rollback:
+            self._after_rollback(self.rollback.finish())
+
+    def _count(self, step: Step, *, is_shared: bool = True) -> None:
+        self.step_hooks(step)
+        if self.rollback and is_shared:
+            self.rollback.note(step.number, step.outcome, step.loss)
+        if not (self._core and self._counter):
+            return
+        detection = self._counter.count(step, is_shared=is_shared)
+        self.failures.diagnoses_bad_data = not self._counter.is_in_long_bad_data
+        if detection and detection.kind == "stopped":
+            self._core.stop(detection)
+        elif detection:
+            self.log.alert(detection, self.ranks if is_shared else self.ranks.alone())
+
+    def _after_rollback(self, attempt: Attempt | None) -> None:
+        if attempt:
+            self._restart_at(self.step.number)
+            self.rollback_hooks(attempt)
+
+    def _restart_at(self, number: int) -> None:
+        self.step = Step(number)
+        self.pending.clear()
+        if self._counter:
+            self._counter.reset()
+
+    # The watchdogs' verdicts, which may come in any logging call, and on one rank alone.
+
+    def _note_skip(self) -> None:
+        for core in self._cores:
+            core.note_skip()
+
+    def _on_trouble(self, trouble: Trouble) -> None:
+        core, detection = trouble.core, trouble.detection
+        if trouble.handled or self._is_anothers(detection.tag):
+            return
+        if detection.kind == "stopped" and self._is_of_unchecked_pass(detection):
+            self._has_logged_nan = True
+            self._note_skip()
+            trouble.handled = core.is_excused(detection.tag)
+        if self.rollback and core is self._core and not trouble.handled:
+            self.rollback.on_trouble(trouble)
+        if trouble.stops and not trouble.handled and self.ranks.groups and not core.sync:
+            trouble.stops = False
+            core.postpone(detection)
+
+    def _is_anothers(self, tag: str) -> bool:
+        is_guards = any(tag in core.guarded_tags for core in self._cores)
+        return is_guards and not self._is_ours(tag)
+
+    def _is_ours(self, tag: str) -> bool:
+        return self._counter is not None and tag in (self._counter.tag, self._counter.gradient_tag)
+
+    def _is_of_unchecked_pass(self, detection: Detection) -> bool:
+        """Whether a NaN that the loop has logged is that of a pass which we have yet to count."""
+        if self._is_ours(detection.tag) or self.stepper.has_nan_weights():
+            return False
+        discarded = (each for passes, _ in self.pending.discarded for each in passes)
+        suspects = [*discarded, *self.pending.passes, *filter(None, [self._running_here()])]
+        return any(each.has_bad_loss() or self._investigator.holds_nan(each) for each in suspects)
+
+    def _running_here(self) -> Pass | None:
+        return self.running if self.thread == threading.get_ident() else None
+
+    def _own_votes(self) -> tuple[float, float]:
+        is_stopping = any(core.postponed for core in self._cores)
+        return float(is_stopping), self.rollback.vote if self.rollback else 0.0
+
+    def _stop_together(self) -> None:
+        """Collective. Raises on all ranks if any has a verdict that it has put off."""
+        own = next(((core, core.postponed) for core in self._cores if core.postponed), None)
+        if detection := next(filter(None, self.ranks.share(own and own[1])), None):
+            core = own[0] if own else self._core or core_of(Watchdog())
+            try:
+                core.stop(detection)
+            finally:  # a launcher kills the other ranks once the first has ended
+                self.ranks.poll(True)
+
+    def _advise(self, stop: Stop) -> None:
+        detection, passes = stop.detection, self.pending.passes
+        lines = []
+        if detection.kind == "stopped" and not self._is_anothers(detection.tag):
+            # The loop may log its loss, and so be stopped, before the step has been checked.
+            suspect = next((each for each in passes if each.has_bad_loss()), self._running_here())
+            is_of_loss = any(core.is_training_loss(detection.tag) for core in self._cores)
+            if not suspect and is_of_loss and passes and not passes[-1].has_backward:
+                suspect = passes[-1]
+            if suspect:
+                self.pending.restore_buffers()
+            findings = self.failures.findings_for_stop(suspect, self.step.number)
+            stop.findings += [finding for finding in findings if finding not in stop.findings]
+            if findings or self._is_ours(detection.tag):
+                lines.append(_CHECK_THE_DATA if self.failures.is_data_at_fault else _SKIPPED)
+        if self.rollback:
+            lines += self.rollback.tell_story(stop)
+        stop.advice += [line for line in lines if line not in stop.advice]
+
+    # State.
+
+    def state_dict(self) -> dict[str, Any]:
+        """Without the rollback's and the watchdog's, and the step's number."""
+        counts = self._counter and self._counter.state_dict()
+        return {"skipped": self.skipped, "spikes": self._spikes.state_dict(), "counts": counts}
+
+    def load_state_dict(
+        self, state: Mapping[str, Any], rollback: Mapping[str, Any] | None, number: int
+    ) -> None:
+        """Go on at the step `number`, after the watchdog has loaded its own state."""
+        self._restart_at(number)
+        self._spikes.load_state_dict(state["spikes"])
+        self.skipped = state["skipped"]
+        if self._counter and state.get("counts"):  # version 1 has none
+            self._counter.load_state_dict(state["counts"])
+        if self.skipped:  # the loop's running mean may have been saved too
+            self._note_skip()
+        if self.rollback:
+            self.rollback.load_state_dict(rollback)
+            self.rollback.restart_after(number - 1)

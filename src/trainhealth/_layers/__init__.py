@@ -1,5 +1,5 @@
 """`watch`: measuring a model's layers now and then. The rules are in `_rules`."""
 
-from .watcher import LayerWatcher, check_learning, watch
+from .watcher import LayerWatcher, watch
 
-__all__ = ["LayerWatcher", "check_learning", "watch"]
+__all__ = ["LayerWatcher", "watch"]

@@ -34,7 +34,6 @@ class Publisher:
         #: With whether it has yet to be charted.
         self._sent: deque[tuple[LookResult, bool]] = deque()
         self._named: frozenset[str] = frozenset()
-        self.has_seen_learning = False
 
     @property
     def is_waiting(self) -> bool:
@@ -67,7 +66,6 @@ class Publisher:
             for tag, value in _scalars(result, self._named) if needs_charts else ():
                 self._writer.add_scalar(tag, value, result.step)
             if figures := result.figures:
-                self.has_seen_learning |= any(it.is_learning for it in figures.layers)
                 for it in self._analyzer.observe(figures):
                     self._named |= {it.tag} if it.message else set()
                     self._core.record_layer(

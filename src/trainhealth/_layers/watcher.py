@@ -55,22 +55,11 @@ def watch(
     return Handle(LayerWatcher(model, optimizer, writer=writer, every=every).remove)
 
 
-def check_learning(
-    model: nn.Module,
-    optimizers: object,
-    watchdog: Watchdog | None,
-    step: Callable[[], int] | None = None,
-) -> "LayerWatcher":
-    """Alert only if the whole model learns nothing. A healthy run pays for one look."""
-    return LayerWatcher(model, optimizers, watchdog=watchdog, step=step, until_learning=True)
-
-
 class LayerWatcher:
     """Looks at the first step, and then at every `every`th. Only its constructor raises.
 
     Its hooks keep it alive. `step` gives the number of the step in progress, where another keeps
-    the count. With `until_learning` it puts no hook on the model, and stops as soon as it
-    sees a layer learn.
+    the count.
     """
 
     def __init__(
@@ -82,12 +71,11 @@ class LayerWatcher:
         watchdog: Watchdog | None = None,
         every: int = 50,
         step: Callable[[], int] | None = None,
-        until_learning: bool = False,
     ) -> None:
         require(isinstance(model, nn.Module), "model", "a torch.nn.Module", model)
         self._every = positive_integer(every, "every")
         given = [] if optimizers is None else optimizers_of(optimizers)
-        self._model, self._number, self._until_learning = model, step, until_learning
+        self._model, self._number = model, step
         self._publisher = Publisher(writer, watchdog)
         self._memory = Memory()
         self._look: Look | None = None
@@ -104,7 +92,7 @@ class LayerWatcher:
         self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._removers: list[Callable[[], object]] = []
         self._is_searching = not given
-        self._backward = None if until_learning else BackwardSteps(model, self._after_backward)
+        self._backward = BackwardSteps(model, self._after_backward)
         for optimizer in given:
             self._attach(optimizer)
         if not given:
@@ -141,14 +129,12 @@ class LayerWatcher:
                 self._attach(optimizer)  # in time for this step: an optimizer's own hooks run last
                 return
             self._strangers.add(optimizer)
-        if self._backward:
-            self._backward.expect_step()
+        self._backward.expect_step()
 
     def _stop(self) -> None:
         self._is_stopped = True
         self.reset()
-        if self._backward:
-            self._backward.remove()
+        self._backward.remove()
 
     # A step of an optimizer.
 
@@ -195,9 +181,8 @@ class LayerWatcher:
 
     def _start_counting(self, optimizer: Optimizer) -> None:
         self._has_stepped = True
-        if self._backward:
-            # A search outlives its optimizers, so one hook on the model stays, to keep it alive.
-            self._backward.stop(keep_one=self._is_searching)
+        # A search outlives its optimizers, so one hook on the model stays, to keep it alive.
+        self._backward.stop(keep_one=self._is_searching)
         self.reset()
         self._step = self._due = self._chart_due = steps_taken(optimizer) + 1
 
@@ -240,10 +225,8 @@ class LayerWatcher:
     def _prepare(self) -> None:
         """Judge what has arrived, and attach the hooks of a look at the next step."""
         self._judge()
-        if self._until_learning and self._publisher.has_seen_learning:
-            self._stop()
-        elif self._look is None and self._step + 1 >= self._due and not self._is_stopped:
-            self._look = self._new_look(hooks=not self._until_learning)
+        if self._look is None and self._step + 1 >= self._due and not self._is_stopped:
+            self._look = self._new_look(hooks=True)
 
     def _send(self, look: Look) -> None:
         self._look = None

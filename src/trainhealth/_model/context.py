@@ -1,7 +1,7 @@
 """What a forward pass depends on besides its batch and weights: random state and autocast."""
 
 import contextlib
-import ctypes
+import inspect
 import itertools
 import random
 from collections.abc import Iterable, Iterator
@@ -12,11 +12,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import nn
-
-#: 624 words, and the position in them.
-_MT19937_BYTES = 625 * 4
-
-_last_numpy_state: tuple[bytes, Any] = b"", None
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +26,8 @@ class RandomState:
     @classmethod
     def capture(cls, devices: Iterable[str] = ()) -> Self:
         states = {name: _backend(name).get_rng_state(name) for name in devices if name != "cpu"}
-        return cls(random.getstate(), _numpy_state(), {"cpu": torch.get_rng_state(), **states})
+        states["cpu"] = torch.get_rng_state()
+        return cls(random.getstate(), np.random.get_state(legacy=False), states)
 
     def restore(self) -> None:
         random.setstate(self.python)
@@ -52,19 +48,6 @@ class RandomState:
         )
 
 
-def _numpy_state() -> Any:
-    """numpy is slow to copy its state out, so the last copy serves until the generator moves."""
-    global _last_numpy_state
-    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(bits) is not np.random.MT19937:
-        return np.random.get_state(legacy=False)
-    memory, (before, state) = ctypes.string_at(bits.ctypes.state, _MT19937_BYTES), _last_numpy_state
-    # A spare normal variate is kept elsewhere, and drawing it does not move the generator.
-    if memory != before or state["has_gauss"]:
-        _last_numpy_state = memory, (state := np.random.get_state(legacy=False))
-    return state
-
-
 def _backend(device: str) -> Any:
     return torch.get_device_module(torch.device(device))
 
@@ -80,12 +63,12 @@ def reseed(seed: int, devices: Iterable[str] = ()) -> None:
 
 
 class OwnGenerators:
-    """The state of the generators that some objects keep as attributes."""
+    """The state of the generators that some objects keep as attributes, or functions refer to."""
 
     def __init__(self, owners: Iterable[object]) -> None:
         self._setters: list[partial[Any]] = []
         for owner in owners:
-            for it in getattr(owner, "__dict__", {}).values():
+            for it in _variables_of(owner):
                 if isinstance(it, torch.Generator | np.random.RandomState):
                     self._setters.append(partial(it.set_state, it.get_state()))  # type: ignore[arg-type]
                 elif isinstance(it, np.random.Generator):
@@ -99,8 +82,19 @@ class OwnGenerators:
             setter()
 
 
+def _variables_of(owner: object) -> list[object]:
+    variables = list(getattr(owner, "__dict__", {}).values())
+    if inspect.isfunction(owner):
+        with contextlib.suppress(ValueError):  # one of them has no value yet
+            found = inspect.getclosurevars(owner)
+            variables += [*found.nonlocals.values(), *found.globals.values()]
+    return variables
+
+
 @dataclass(frozen=True, slots=True)
 class ForwardContext:
+    """What it takes, beside the batch, to run a forward pass again as it was."""
+
     random: RandomState
     #: The dtype for each type of device on which autocast was on.
     autocast: dict[str, torch.dtype]
@@ -109,12 +103,8 @@ class ForwardContext:
     @classmethod
     def capture(cls, devices: Iterable[str]) -> Self:
         state = RandomState.capture(devices)
-        types = {name.partition(":")[0] for name in state.torch}
-        autocast = {
-            kind: torch.get_autocast_dtype(kind)
-            for kind in types
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        }
+        enabled = filter(torch.is_autocast_enabled, _autocast_kinds(state.torch))
+        autocast = {kind: torch.get_autocast_dtype(kind) for kind in enabled}
         return cls(state, autocast, torch.is_grad_enabled())
 
     @contextlib.contextmanager
@@ -122,9 +112,16 @@ class ForwardContext:
         """Enter the same autocast and grad modes. The random state is the caller's to set."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
-            for kind, dtype in self.autocast.items():
-                stack.enter_context(torch.autocast(kind, dtype))
+            # The caller may be in an autocast of its own, whose cached weights must be spared.
+            for kind in _autocast_kinds(self.random.torch):
+                dtype = self.autocast.get(kind)
+                stack.enter_context(torch.autocast(kind, dtype, bool(dtype), cache_enabled=False))
             yield
+
+
+def _autocast_kinds(devices: Iterable[str]) -> set[str]:
+    kinds = {name.partition(":")[0] for name in devices}
+    return set(filter(torch.amp.is_autocast_available, kinds))
 
 
 def devices_of(model: nn.Module | None) -> tuple[str, ...]:

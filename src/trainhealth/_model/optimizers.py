@@ -6,17 +6,25 @@ All that depends on the scaler's private members is here.
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler, OptState
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from .._values.tensors import all_finite, elements, is_plain_float, require, wide
 
 #: Gradients that are not finite even at this scale have not merely overflowed.
 PROBE_SCALE = 2.0**-8
+#: Under bfloat16 nothing overflows, so a scale doubles up to float32's maximum. Beyond this, the
+#: square of a scaled gradient may overflow, and later the scaled loss.
+_HUGE_SCALE = 2.0**32
+_JOINED = 2**12
+_flatten: Any = torch._utils._flatten_dense_tensors
+_kind = attrgetter("__class__", "layout", "dtype", "device")
 _WRAPPERS = {"AcceleratedOptimizer": "optimizer", "LightningOptimizer": "_optimizer"}
 
 
@@ -31,7 +39,8 @@ class Stepper:
         self.given: list[Any] = list(dict.fromkeys(given))
         self.optimizers = [_unwrapped(it) for it in self.given]
         self.why_unskippable = next(filter(None, map(_why_unskippable, self.optimizers)), "")
-        self.has_stepped = False
+        #: The scale as the host has last read it, and as it was at the last applied step.
+        self.last_scale, self.survived_scale = 1.0, 0.0
         self.scaler: GradScaler | None = None
         # accelerate's wrapper has the scaler, and steps past any wrapper of ours on its optimizer.
         is_accelerates = "AcceleratedOptimizer" in _class_names(given[0])
@@ -57,34 +66,45 @@ class Stepper:
         """None until a loss has been scaled."""
         return self.scaler._scale if self.scaler else None
 
-    def is_fused(self) -> bool:
-        """Whether a flag on the device can skip the step.
+    def sentinels(self) -> list[torch.Tensor]:
+        """The first and last trained parameter of each optimizer, to stand for all the others."""
+        trained = map(trained_parameters, self.optimizers)
+        return list(dict.fromkeys(end for each in trained for end in each[:1] + each[-1:]))
 
-        Not the first: fused SGD would keep its momentum as uninitialized memory.
-        """
-        return self.has_stepped and all(
-            it.state and type(it).__module__.startswith("torch.optim.") and group.get("fused")
-            for it in self.optimizers
-            for group in it.param_groups
-        )
+    def has_nan_weights(self) -> bool:
+        """Of this rank's trained parameters. Waits for the device."""
+        weights = (weight for each in self.optimizers for weight in trained_parameters(each))
+        return any(map(math.isnan, squared_norms_of(weights)))
 
     def squared_norms(self, optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
-        """They add up to that of this rank's unscaled gradient. Never waits for a GPU."""
+        """Parts that add up to that of this rank's unscaled gradient. Never waits for a GPU."""
         parts = []
+        scale = self.scale_tensor
         for optimizer in optimizers:
-            squares = squared_norms_of(gradients_of(optimizer))
-            if self.scaler:
-                state = self.scaler._per_optimizer_states[id(optimizer)]
-                if state["stage"] is OptState.READY:
-                    squares = [self.unscaled(self.unscaled(it)) for it in squares]
+            gradients = gradients_of(optimizer)
+            if self.scaler is None or scale is None:
+                parts += squared_norms_of(gradients)
+                continue
+            state = self.scaler._per_optimizer_states[id(optimizer)]
+            if state["stage"] is not OptState.READY:
+                parts += squared_norms_of(gradients)
                 # Clipping by value after `unscale_` may have hidden an overflow that it had seen.
                 found = state["found_inf_per_device"].values()
-                squares += [torch.where(it > 0, math.inf, 0.0).reshape(()) for it in found]
-            parts += squares
+                parts += [torch.where(it > 0, math.inf, 0.0).reshape(()) for it in found]
+            elif self.last_scale > _HUGE_SCALE:  # one by one, so as to need little memory
+                for gradient in map(elements, gradients):
+                    parts += squared_norms_of([self.unscaled(gradient.to(wide(gradient.dtype)))])
+            else:
+                parts += [self.unscaled(self.unscaled(it)) for it in squared_norms_of(gradients)]
         return parts
 
     def unscaled(self, value: torch.Tensor) -> torch.Tensor:
-        return value / self._required_scale().to(value.device) if self.scaler else value
+        scale = self.scale_tensor
+        return value if scale is None else value / scale.to(value.device)
+
+    def may_have_overflowed(self) -> bool:
+        """Whether the scale is an untried or a huge one, at which even a sound batch gives NaN."""
+        return self.last_scale > max(min(self.survived_scale, _HUGE_SCALE), 1)
 
     def gradients_are_finite(self, optimizers: Sequence[Optimizer]) -> bool:
         """For when their norm is not, which may have overflowed by itself."""
@@ -93,55 +113,60 @@ class Stepper:
             return False
         return all_finite(gradient for it in optimizers for gradient in gradients_of(it))
 
-    def _required_scale(self) -> torch.Tensor:
-        if self.scale_tensor is None:
-            raise RuntimeError(
-                "The Guard has a scaler, but the loss was not scaled: write "
-                "scaler.scale(guard.loss(batch)).backward()"
-            )
-        return self.scale_tensor
-
-    def scale(self) -> float:
-        return self.scaler.get_scale() if self.scaler else 1.0
-
     def has_collapsed(self) -> bool:
         """At a scale of 1 or less, scaling is not what makes the gradients overflow."""
-        return self.scale() <= 1
+        return self.last_scale <= 1
 
     def skip(self, optimizer: Optimizer, *, lower_scale: bool) -> None:
         """In place of a step. Bad samples must not lower the scale: that takes long to undo."""
         if hasattr(optimizer.step, "_wrapped_by_lr_sched"):
             vars(optimizer)["_opt_called"] = True  # or the scheduler warns of the calls' order
-        if self.scaler:
-            found = torch.full_like(self._required_scale(), lower_scale)
+        if self.scaler and (scale := self.scale_tensor) is not None:
+            found = torch.full_like(scale, lower_scale)
             state = self.scaler._per_optimizer_states[id(optimizer)]
             state.update(stage=OptState.STEPPED, found_inf_per_device={found.device: found})
 
 
-def gradients_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if (gradient := parameter.grad) is not None:
-                yield gradient
+def trained_parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return [each for each in parameters if each.requires_grad and not is_lazy(each)]
+
+
+def gradients_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [
+        gradient
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if (gradient := parameter.grad) is not None
+    ]
 
 
 def squared_norms_of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Parts that add up to the squared norm of them all: one for each device and dtype."""
-    groups = defaultdict(list)
-    for tensor in tensors:
-        values = tensor if is_plain_float(tensor) else elements(tensor)
-        groups[values.device, values.dtype].append(values)
+    """Parts that add up to the squared norm of them all. Never waits for a GPU."""
     squares = []
     with torch.no_grad():
-        for (device, dtype), group in groups.items():
-            if device.type == "cpu" and dtype == wide(dtype):  # BLAS is the fastest pass there
-                squares.append(
-                    torch.stack([it.dot(it) for it in map(_in_memory_order, group)]).sum()
-                )
-            else:
+        for (device, dtype), group in _by_kind(list(tensors)).items():
+            if device.type != "cpu" or dtype != wide(dtype):
                 norms = torch.stack(torch._foreach_norm(group, dtype=wide(dtype)))
                 squares.append(norms.square().sum())
+                continue
+            # BLAS is the fastest pass there, and a call costs more than copying a small tensor.
+            small = [tensor for tensor in group if tensor.numel() <= _JOINED]
+            large = [] if len(small) == len(group) else [it for it in group if it.numel() > _JOINED]
+            flat = [*map(_in_memory_order, large), *([_flatten(small)] if small else [])]
+            squares += [values.dot(values) for values in flat]
     return squares
+
+
+def _by_kind(tensors: list[torch.Tensor]) -> dict[tuple[torch.device, torch.dtype], list[Any]]:
+    """The stored real numbers of the tensors, by device and dtype."""
+    kinds = set(map(_kind, tensors))
+    if len(kinds) == 1 and is_plain_float(first := tensors[0]):
+        return {(first.device, first.dtype): tensors}
+    groups = defaultdict(list)
+    for values in map(elements, tensors):
+        groups[values.device, values.dtype].append(values)
+    return groups
 
 
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:

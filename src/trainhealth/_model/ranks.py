@@ -1,7 +1,10 @@
 """What the ranks of a DDP or sharded model tell each other. With one process it is no work."""
 
 import contextlib
+import copy
 import itertools
+import math
+from collections.abc import Iterable
 from typing import Any, Self, TypeVar
 
 import torch
@@ -14,24 +17,21 @@ _Item = TypeVar("_Item")
 
 
 class Ranks:
-    """`sum`, `poll` and `share` are collective: all ranks must call them in the same order."""
+    """The processes that train one model together.
+
+    `sum`, `poll` and `share` are collective: all ranks must call them in the same order.
+    """
 
     def __init__(self, model: nn.Module, group: Any = None) -> None:
         self._model = model
-        self.group: Any = None
+        #: One process group, or one for each dimension of a device mesh. None of a single rank.
+        self.groups: list[Any] = []
+        self.size = 1
         self.rank = 0
         self.is_sharded = False
         if dist.is_available() and dist.is_initialized():
-            self.rank = dist.get_rank()
-            self.is_sharded = is_sharded(model)
-            ddp = nn.parallel.DistributedDataParallel
-            wrapper = next((it for it in model.modules() if isinstance(it, ddp)), None)
-            found = dist.group.WORLD if self.is_sharded else wrapper and wrapper.process_group
-            group = found if group is None else group
-        #: The global ranks that train this model together.
-        self.members = [self.rank]
-        if group is not None:
-            self.join(group)
+            self.rank, self.is_sharded = dist.get_rank(), is_sharded(model)
+            self.join(_groups_of(model) if group is None else [group])
 
     @classmethod
     def of_job(cls, model: nn.Module, world_size: int) -> Self:
@@ -39,41 +39,67 @@ class Ranks:
         is_shared = world_size > 1 and dist.is_initialized()
         return cls(model, dist.group.WORLD if is_shared else None)
 
-    def join(self, group: Any) -> None:
-        self.members = dist.get_process_group_ranks(group)
+    def join(self, groups: Iterable[Any]) -> None:
+        self.groups = [group for group in groups if group.size() > 1]
+        self.size = math.prod(group.size() for group in self.groups)
         self.rank = dist.get_rank()
-        self.group = group if len(self.members) > 1 else None
+
+    def alone(self) -> Self:
+        """This rank by itself, for what the others may know nothing of."""
+        alone = copy.copy(self)
+        alone.groups, alone.size = [], 1
+        return alone
+
+    @property
+    def is_first(self) -> bool:
+        return not any(group.rank() for group in self.groups)
 
     @property
     def device(self) -> torch.device:
         """The model's own. Plain "cuda" is the first GPU in a script that never sets a device."""
         tensors = itertools.chain(self._model.parameters(), self._model.buffers())
         device = next((it.device for it in tensors if not it.is_meta), torch.device("cpu"))
-        if self.group is None or device.type in {it.type for it in self.group._device_types}:
+        if not self.groups or device.type in {it.type for it in self.groups[0]._device_types}:
             return device
-        return torch.device(dist.distributed_c10d._get_object_coll_device(self.group))
+        return torch.device(dist.distributed_c10d._get_object_coll_device(self.groups[0]))
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         """Does not wait for a GPU."""
-        if self.group is None:
-            return values
         total = values.to(self.device, copy=True)
-        dist.all_reduce(total, group=self.group)
+        for group in self.groups:
+            dist.all_reduce(total, group=group)
         return total.to(values.device)
 
-    def poll(self, vote: int) -> dict[int, int]:
-        """Everyone's vote, by rank."""
-        if self.group is None:
-            return {self.rank: vote}
-        votes = torch.tensor([vote * (rank == self.rank) for rank in self.members], device="cpu")
-        return dict(zip(self.members, self.sum(votes).tolist(), strict=True))
+    def poll(self, vote: bool) -> int:
+        """How many ranks say yes."""
+        if not self.groups:
+            return int(vote)
+        return int(self.sum(torch.tensor([int(vote)], device="cpu")))
 
     def share(self, item: _Item) -> list[_Item]:
-        """Everyone's item, in the order of the ranks."""
-        if self.group is None:
-            return [item]
-        items: list[Any] = [None] * len(self.members)
-        device = self.device  # torch sends objects from the current device
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            dist.all_gather_object(items, item, group=self.group)
+        """Everyone's item, in the same order on all ranks."""
+        items = [item]
+        for group in self.groups:
+            parts: list[Any] = [None] * group.size()
+            device = self.device  # torch sends objects from the current device
+            with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+                dist.all_gather_object(parts, items, group=group)
+            items = list(itertools.chain.from_iterable(parts))
         return items
+
+
+def _groups_of(model: nn.Module) -> list[Any]:
+    """Those over which the model's gradients are shared. Other ranks may have other jobs."""
+    meshes = {it.device_mesh for it in model.parameters() if hasattr(it, "device_mesh")}
+    if mesh := max(meshes, key=lambda mesh: mesh.size(), default=None):
+        is_everyone = mesh.size() == dist.get_world_size()
+        groups = [dist.group.WORLD] if is_everyone else mesh.get_all_groups()
+    else:
+        groups = []
+    for module in model.modules():
+        names = {base.__name__ for base in type(module).__mro__}
+        if names & {"DistributedDataParallel", "FullyShardedDataParallel"}:
+            theirs = [module.process_group, vars(module).get("_inter_node_pg")]
+            has_everyone = groups == [dist.group.WORLD]
+            return groups if has_everyone else [*groups, *filter(None, theirs)]
+    return groups or ([dist.group.WORLD] if is_sharded(model) else [])

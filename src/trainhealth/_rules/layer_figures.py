@@ -55,11 +55,6 @@ class LayerFigures:
         return self.output is not None and self.output[0] < 0 and self.output[1] <= 0
 
     @property
-    def is_learning(self) -> bool:
-        """Weight decay alone also moves weights."""
-        return self.has_moved and not self.has_zero_gradient
-
-    @property
     def update_ratio(self) -> float | None:
         if self.update_norm is None or not self.weight_norm:
             return None

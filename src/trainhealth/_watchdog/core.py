@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _TAGS_SHOWN = 20
+#: More than a loop logs of one tag in a step. By then it has gone on to another model.
+_MAX_VALUES_A_STEP = 256
 _NO_WRITER_WITH_GROUP = (
     "A writer cannot feed a Watchdog that has a group: a writer often lives on rank 0 alone, and "
     "the other ranks would never vote. Instead call watchdog.update(loss, step) on every rank, and "
@@ -52,6 +54,7 @@ class Stop:
 class Trouble:
     """A divergence or a would-be stop that is about to be announced, as trouble hooks see it."""
 
+    core: "WatchdogCore"
     detection: Detection
     #: Whether an error follows, unless a hook sets `handled`.
     stops: bool
@@ -79,6 +82,11 @@ class WatchdogCore:
         self.idle_in: int | None = os.getpid()
         self._stop_hooks: Hooks[Stop] = Hooks()
         self._trouble_hooks: Hooks[Trouble] = Hooks()
+        #: Set by a guard that has said once that spikes are part of this run.
+        self.expects_spikes = False
+        #: A stop that a guard has put off until the end of its next step.
+        self.postponed: Detection | None = None
+        self._values_since_postponed = 0
 
     @property
     def _analyzer(self) -> RunAnalyzer:
@@ -91,6 +99,15 @@ class WatchdogCore:
     def register_trouble_hook(self, hook: Callable[[Trouble], object]) -> Handle:
         """Have `hook` called before any alert or stop hook. It runs inside the caller's logging."""
         return self._trouble_hooks.register(hook)
+
+    def postpone(self, stop: Detection) -> None:
+        if self.postponed is None:
+            self.postponed, self._values_since_postponed = stop, 0
+
+    def raise_postponed(self) -> None:
+        """For when no step of the guard's will come."""
+        if self.postponed:
+            self.stop(self.postponed)
 
     def levels(self) -> Levels:
         """For `roll_back`. A value that is still held is left out, so nothing waits."""
@@ -188,6 +205,10 @@ class WatchdogCore:
         """Judge a value that a writer has logged."""
         if self.dispatcher.has_newcomer:
             self._begin_log(tag, step)
+        if self.postponed and tag == self.postponed.tag:
+            self._values_since_postponed += 1
+            if self._values_since_postponed > _MAX_VALUES_A_STEP:
+                self.raise_postponed()
         if not (type(value) is float and self._queue.pass_over(tag, value, step)):
             self._judge([(tag, value, step)])
 
@@ -306,12 +327,14 @@ class WatchdogCore:
     def _deliver(self, detections: list[Detection]) -> None:
         fatal = []
         for detection in detections:
+            if detection.kind == "spike" and self.expects_spikes:
+                continue
             stretches = self._bad_stretches() if detection.kind == "stopped" else ()
             with self._queue.lock:
                 analyzer = self._analyzer
                 detection = analyzer.trace(detection, stretches)
                 trouble = Trouble(
-                    detection, analyzer.stops_on(detection), analyzer.is_at_stake(detection)
+                    self, detection, analyzer.stops_on(detection), analyzer.is_at_stake(detection)
                 )
             if detection.kind in ("stopped", "divergence"):
                 self._trouble_hooks(trouble)
@@ -327,6 +350,7 @@ class WatchdogCore:
 
     def stop(self, detection: Detection, *others: Detection) -> NoReturn:
         """Raise the error for a detection, once its reason is on disk. All ranks must do so."""
+        self.postponed = None
         stop = Stop(detection, detection.resume_before_step)
         self._stop_hooks(stop)
         detection = replace(detection, resume_before_step=stop.resume_before_step)

@@ -76,6 +76,9 @@ class WatchdogLink:
         try:
             if self.recorder.settle(bounded=True):
                 self.check()
+            if self._core:
+                with _unmasking():
+                    self._core.raise_postponed()
             self.warn_if_idle()
         finally:
             self.recorder.close()

@@ -9,20 +9,19 @@ from torch.optim import Optimizer
 from .._checks import positive_integer
 from .._diagnose.finding import Describe, Finding
 from .._diagnose.replay import LossFn
-from .._guard.findings import FindingLog
 from .._guard.hooks import ForwardHooks
-from .._guard.monitor import StepMonitor
-from .._guard.protection import Protection
-from .._guard.rollback import Rollback, settings_of
-from .._guard.step_hooks import StepHooks
+from .._guard.optimizers import StepWrappers
+from .._guard.step import GuardSettings, StepMonitor
 from .._layers import LayerWatcher
 from .._log import log
 from .._model.optimizers import Stepper
 from .._model.ranks import Ranks
+from .._rollback.controller import Rollback, settings_of
 from .._values.tensors import require
 from .._watchdog.watchdog import Watchdog
 from .._wrappers import Wrappers
 from .._writer.writer import SummaryWriter
+from ._run import RunMonitor
 
 _PICKLE_VERSION = 1
 
@@ -61,11 +60,10 @@ class MonitoringCallback:
         self._settings = _Settings(
             watchdog, bool(protect or rollback), settings_of(rollback), watch_every, describe
         )
-        self._monitor = StepMonitor(watchdog, self._TAG, self._IF_BLIND)
+        self._monitor = RunMonitor(watchdog, self._TAG, self._IF_BLIND)
         self._wrappers = Wrappers()
         #: What to take off the model and the optimizers when the run ends.
         self._attached: list[Any] = []
-        self._protection: Protection | None = None
         self._findings: list[Finding] = []
 
     @property
@@ -85,16 +83,29 @@ class MonitoringCallback:
         *,
         ranks: Ranks,
         writer: SummaryWriter | None,
+        first_step: int,
         findings_directory: str | None = None,
-    ) -> Protection:
-        """From now on the optimizers skip the steps that the monitor finds bad."""
-        log = FindingLog(writer, self.watchdog, self._TAG, findings_directory)
-        self._findings = log.findings
-        self._protection = Protection(model, stepper, loss_fn, log, ranks=ranks, skip_spikes=True)
-        self._attached.append(StepHooks(self._monitor, stepper, self._check_if_unchecked))
-        if ranks.group:  # where a replay may be impossible, the model's call is the evidence
-            self._attached.append(ForwardHooks(model, self._monitor))
-        return self._protection
+    ) -> StepMonitor:
+        """From now on the optimizers skip the steps that the result finds bad."""
+        settings = GuardSettings(
+            tag=self._TAG,
+            watchdog=self.watchdog,
+            writer=writer,
+            rollback=self._settings.rollback,
+            findings_directory=findings_directory,
+        )
+        guard = StepMonitor(model, stepper, loss_fn, ranks, settings, first_step)
+        self._findings = guard.log.findings
+
+        def check_if_unchecked(optimizer: Optimizer) -> None:
+            if guard.step.outcome is None:
+                guard.check([optimizer])
+
+        wrappers = StepWrappers(guard, check_if_unchecked, is_closure_the_frameworks=True)
+        self._attached.append(wrappers)
+        if ranks.groups:  # where a replay may be impossible, the model's call is the evidence
+            self._attached.append(ForwardHooks(guard))
+        return guard
 
     def _watch_layers(
         self, model: nn.Module, stepper: Stepper | None, writer: SummaryWriter | None
@@ -106,13 +117,8 @@ class MonitoringCallback:
             model, stepper.optimizers, writer=writer, watchdog=self.watchdog, every=every, step=step
         )
 
-    def _check_if_unchecked(self, optimizer: Optimizer) -> None:
-        if self._monitor.step.outcome is None:
-            self._monitor.before_update([optimizer])
-
     def _detach(self) -> None:
         self._wrappers.remove()
-        self._protection = None
         while self._attached:
             self._attached.pop().remove()
 

@@ -18,14 +18,14 @@ from transformers.integrations.integration_utils import rewrite_logs
 from ..._diagnose.finding import Describe
 from ..._errors import TrainingHealthError
 from ..._fs import StrPath, local_path
-from ..._guard.context import TrainingContext
-from ..._guard.rollback import Rollback
-from ..._guard.weights import Weights
 from ..._model.optimizers import Stepper
 from ..._model.ranks import Ranks
+from ..._rollback.controller import Rollback
 from ..._watchdog.watchdog import Watchdog
 from ..._writer.writer import SummaryWriter, link_of
 from .._callback import MonitoringCallback
+from .._run import TrainingContext
+from .._weights import Weights
 from . import checkpoints, internals
 from .internals import Loaders
 from .steps import TrainingSteps
@@ -39,8 +39,8 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
         watchdog: By default `Watchdog()`. Its patience counts optimizer steps, and under DDP it
             is given the process group.
         protect: Skip bad steps and find their cause, as `trainhealth.protect` does.
-        rollback: True or a `Rollback`, for a wrecked run to repair itself. It implies `protect`.
-        watch_every: The steps between looks at the layers, as by `trainhealth.watch`.
+        rollback: True or a `Rollback`, to go back if training diverges. It implies `protect`.
+        watch_every: How often layer statistics are logged, as by `trainhealth.watch`.
         describe: Turns a dataset index into text, such as a path.
         log_dir: By default the directory that `report_to="tensorboard"` logs to.
         writer_options: For the `SummaryWriter`, such as `nonfinite` and `history`.
@@ -129,22 +129,22 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
         loaders = Loaders(trainer, self._wrappers, self._settings.describe)
         steps = TrainingSteps(trainer, self._monitor, loaders, self._wrappers)
         stepper = Stepper(trainer.optimizer, trainer.accelerator.scaler)
-        self._is_scaled, protection = stepper.scaler is not None, None
+        self._is_scaled, guard = stepper.scaler is not None, None
         if self._settings.protect:
             ranks = Ranks.of_job(trainer.model_wrapped, args.world_size)
-            protection = self._protect(
+            guard = self._protect(
                 kwargs["model"],
                 stepper,
                 steps.protect(),
                 ranks=ranks,
                 writer=self.writer,
+                first_step=state.global_step + 1,
                 findings_directory=_unpublished_directory(args, self.writer),
             )
         run = TrainingContext(
             stepper=stepper,
-            protection=protection,
+            guard=guard,
             layers=self._watch_layers(kwargs["model"], stepper, self.writer),
-            rollback=self._settings.rollback,
             describe=self._settings.describe,
             weights=Weights(kwargs["model"]),
             last_step=state.global_step,

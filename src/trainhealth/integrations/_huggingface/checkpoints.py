@@ -16,17 +16,17 @@ from transformers import Trainer, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from ..._guard.checkpoints import Checkpoint, Checkpoints
-from ..._guard.monitor import StepMonitor
 from ..._json import load_json, save_json
 from ..._log import log
+from .._checkpoints import Checkpoint, Checkpoints
 from .._rates import lower_rates
+from .._run import RunMonitor
 
 _OURS = "trainhealth.json"
 
 
 @contextmanager
-def saving(trainer: Trainer, monitor: StepMonitor, run_folder: str) -> Iterator[None]:
+def saving(trainer: Trainer, monitor: RunMonitor, run_folder: str) -> Iterator[None]:
     """Around the Trainer's writing of a checkpoint into `run_folder`, and its rotation."""
     args, state = trainer.args, trainer.state
     folder = os.path.join(run_folder, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")

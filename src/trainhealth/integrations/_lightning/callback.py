@@ -12,21 +12,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from ..._batches.tracking import Sources
 from ..._diagnose.finding import Describe
+from ..._diagnose.passes import BatchKeeper, PassInput
 from ..._diagnose.tracked_batch import TrackedBatch
 from ..._errors import TrainingHealthError
 from ..._events.sanitize import ONE
-from ..._guard.context import TrainingContext
-from ..._guard.protection import Protection
-from ..._guard.rollback import Rollback
-from ..._guard.weights import Weights
+from ..._guard.step import StepMonitor
 from ..._model.optimizers import Stepper
 from ..._model.ranks import Ranks
+from ..._rollback.controller import Rollback
 from ..._rules.roles import guess
 from ..._watchdog.watchdog import Watchdog
 from ..._writer.writer import SummaryWriter, link_of
 from .._callback import MonitoringCallback
+from .._run import TrainingContext
+from .._weights import Weights
 from . import checkpoints, internals, parent
 from .compat import Callback
 from .replay import loss_in, replayed_loss
@@ -41,7 +41,6 @@ _MEASURE_EVERY = 10
 
 class _Batch(NamedTuple):
     tracked: TrackedBatch
-    sources: Sources
     index_in_epoch: int
 
 
@@ -52,8 +51,8 @@ class HealthCallback(MonitoringCallback, Callback):
         watchdog: By default `Watchdog()`. Its patience counts optimizer steps, and under DDP it
             is given the process group.
         protect: Skip bad steps and find their cause, as `trainhealth.protect` does.
-        rollback: True or a `Rollback`, for a wrecked run to repair itself. It implies `protect`.
-        watch_every: The steps between looks at the layers, as by `trainhealth.watch`.
+        rollback: True or a `Rollback`, to go back if training diverges. It implies `protect`.
+        watch_every: How often layer statistics are logged, as by `trainhealth.watch`.
         describe: Turns a dataset index into text, such as a path.
     """
 
@@ -146,13 +145,11 @@ class HealthCallback(MonitoringCallback, Callback):
         self._step = trainer.global_step
         self._retention = checkpoints.CheckpointRetention(trainer, self._monitor)
         writer = _writer_of(trainer)
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        stepper = Stepper(trainer.optimizers, scaler) if trainer.optimizers else None
+        stepper = Stepper(trainer.optimizers, _scaler_of(trainer)) if trainer.optimizers else None
         run = TrainingContext(
             stepper=stepper,
-            protection=self._protect_run(trainer, stepper, writer) if stepper else None,
+            guard=self._protect_run(trainer, stepper, writer) if stepper else None,
             layers=self._watch_layers(pl_module, stepper, writer),
-            rollback=self._settings.rollback,
             describe=self._settings.describe,
             weights=Weights(pl_module),
             last_step=self._step - 1,
@@ -205,42 +202,49 @@ class HealthCallback(MonitoringCallback, Callback):
 
     def _protect_run(
         self, trainer: "Trainer", stepper: Stepper, writer: SummaryWriter | None
-    ) -> Protection | None:
+    ) -> StepMonitor | None:
         if not self._settings.protect:
             return None
         strategy, module = trainer.strategy, trainer.lightning_module
-        self._wrappers.wrap(strategy, "training_step", partial(self._training_step, module))
+        training_step = partial(self._training_step, module, BatchKeeper())
+        self._wrappers.wrap(strategy, "training_step", training_step)
         ranks = Ranks.of_job(strategy.model or module, trainer.world_size)
         loss_fn = partial(self._replay, trainer)
-        return self._protect(module, stepper, loss_fn, ranks=ranks, writer=writer)
+        return self._protect(
+            module, stepper, loss_fn, ranks=ranks, writer=writer, first_step=self._step
+        )
 
     def on_train_batch_start(
         self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
     ) -> None:
-        if self._protection:
+        if guard := self._monitor.guard:
             sources = internals.take_sources(trainer)
             tracked = internals.tracked_batch(trainer, batch, sources, self._settings.describe)
-            self._batch = _Batch(tracked, sources, batch_idx)
-            self._monitor.step.number = self._step
-            self._monitor.save_buffers()
+            self._batch = _Batch(tracked, batch_idx)
+            with _verdicts(trainer):
+                guard.review()
+            guard.step.number = self._step
+            guard.pending.save_buffers()
 
     def _training_step(
         self,
         module: "LightningModule",
+        keeper: BatchKeeper,
         training_step: Callable[..., Any],
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        assert self._batch
-        self._monitor.begin_batch(self._batch.tracked)
+        guard, batch = self._monitor.guard, self._batch
+        assert guard
+        assert batch
+        tracked = batch.tracked.holding(keeper.keep(batch.tracked.batch))
+        guard.begin_pass(partial(PassInput, tracked, can_replay=True))
         try:
             outputs = training_step(*args, **kwargs)
         except Exception as error:
-            self._monitor.fail_batch(error)
+            guard.fail_pass(error)
             raise
-        if module.automatic_optimization:
-            self._monitor.end_batch(loss_in(outputs))
-        self._monitor.batch = None
+        guard.end_pass(loss_in(outputs) if module.automatic_optimization else None)
         return outputs
 
     def _replay(self, trainer: "Trainer", batch: Any) -> torch.Tensor:
@@ -250,12 +254,11 @@ class HealthCallback(MonitoringCallback, Callback):
         self, trainer: "Trainer", pl_module: "LightningModule", optimizer: Any
     ) -> None:
         """This comes ahead of Lightning's clipping, which would hide a spike."""
-        if self._protection and optimizer in self._protection.stepper.optimizers:
-            self._monitor.before_update([optimizer])
-        elif self._monitor.gauges and not self._protection:
-            is_scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
-            if is_scaled or (trainer.global_step + 1) % _MEASURE_EVERY == 0:
-                self._monitor.gauges.measure([optimizer])
+        if guard := self._monitor.guard:
+            if optimizer in guard.stepper.optimizers:
+                guard.check([optimizer])
+        elif _scaler_of(trainer) or (trainer.global_step + 1) % _MEASURE_EVERY == 0:
+            self._monitor.measure_gradient([optimizer])
 
     # Steps.
 
@@ -263,15 +266,23 @@ class HealthCallback(MonitoringCallback, Callback):
         self, trainer: "Trainer", pl_module: "LightningModule", loss: torch.Tensor
     ) -> None:
         """With manual optimization, `training_step` need not return its losses."""
+        guard = self._monitor.guard
         if not pl_module.automatic_optimization:
             loss = loss.detach().float().mean()
-            if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
+            if (scaler := _scaler_of(trainer)) is not None:
                 loss = loss / scaler.scale(torch.ones_like(loss))  # `get_scale` would wait
-            self._backward_losses.append(loss)
-            if self._batch:
-                if self._monitor.batch is None:  # the first loss has ended the one that is replayed
-                    self._monitor.begin_batch(self._batch.tracked, can_replay=False)
-                self._monitor.end_batch(loss)
+            if guard and self._batch:
+                if guard.running is None:  # the first loss has ended the pass that is replayed
+                    guard.begin_pass(partial(PassInput, self._batch.tracked))
+                guard.end_pass(loss)
+            else:
+                self._backward_losses.append(loss)
+        if guard and guard.pending.passes:
+            guard.begin_backward(guard.pending.passes[-1])
+
+    def on_after_backward(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if guard := self._monitor.guard:
+            guard.end_backward()
 
     def on_train_batch_end(
         self,
@@ -281,16 +292,8 @@ class HealthCallback(MonitoringCallback, Callback):
         batch: Any,
         batch_idx: int,
     ) -> None:
-        sources = self._batch.sources if self._batch else internals.take_sources(trainer)
-        loss = loss_in(outputs)
-        losses, self._backward_losses = self._backward_losses, []
-        if loss is not None:
-            # Lightning has divided by this, though an epoch's last step may have fewer batches.
-            batches = trainer.accumulate_grad_batches
-            losses = [loss if batches == 1 else loss.float() * batches]
-        for loss in losses:
-            self._monitor.add_loss(loss, sources)
-
+        if not self._monitor.guard:
+            self._add_losses(trainer, loss_in(outputs))
         # A module that steps its own optimizers may stop doing so just when its loss is bad.
         if trainer.global_step != self._step or not pl_module.automatic_optimization:
             step, self._step = self._step, trainer.global_step
@@ -298,6 +301,21 @@ class HealthCallback(MonitoringCallback, Callback):
                 self._add_metrics(trainer, step, of_evaluation=False)
             with _verdicts(trainer):
                 self._monitor.end_step(step)
+
+    def _add_losses(self, trainer: "Trainer", returned: torch.Tensor | None) -> None:
+        sources = internals.take_sources(trainer)
+        losses, self._backward_losses = self._backward_losses, []
+        if returned is not None:
+            # Lightning has divided by this, though an epoch's last step may have fewer batches.
+            batches = trainer.accumulate_grad_batches
+            losses = [returned if batches == 1 else returned.float() * batches]
+        for loss in losses:
+            self._monitor.add_loss(loss, sources)
+
+    def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if guard := self._monitor.guard:
+            with _verdicts(trainer):
+                guard.settle()
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if not trainer.sanity_checking:
@@ -331,6 +349,10 @@ def _count_if_finite(writer: SummaryWriter | None, loss: float) -> None:
     """The monitor counts the bad losses. The good ones get no chart: the module logs its own."""
     if writer is not None and math.isfinite(loss):
         link_of(writer).recorder.summary(_TAG, None, ONE, 0, 0.0)
+
+
+def _scaler_of(trainer: "Trainer") -> Any:
+    return getattr(trainer.precision_plugin, "scaler", None)
 
 
 def _writer_of(trainer: "Trainer") -> SummaryWriter | None:

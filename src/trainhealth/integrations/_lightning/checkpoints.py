@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 from fsspec.core import url_to_fs
 
 from ..._fs import StrPath, local_path
-from ..._guard.checkpoints import Checkpoint
-from ..._guard.monitor import StepMonitor
 from ..._log import log
 from ..._text import printable
 from ..._values.tensors import explain
+from .._checkpoints import Checkpoint
 from .._rates import lower_rates
+from .._run import RunMonitor
 from . import internals
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def exists(path: str) -> bool:
 class CheckpointRetention:
     """Stands between Lightning and its checkpoint files for one run."""
 
-    def __init__(self, trainer: "Trainer", monitor: StepMonitor) -> None:
+    def __init__(self, trainer: "Trainer", monitor: RunMonitor) -> None:
         self._trainer = trainer
         self._monitor = monitor
         self._remove = trainer.strategy.remove_checkpoint

@@ -20,17 +20,17 @@ from .._events.encode import PLAIN
 from .._fs import StrPath, local_path
 from .._hooks import Handle
 from .._log import log
-from .._rollback.policy import Attempt, Incident, RollbackPolicy
-from .._rollback.snapshots import Snapshot, Snapshots
-from .._rollback.storage import Directory, HostMemory, Storage
+from .._model.optimizers import Stepper
+from .._model.ranks import Ranks
 from .._rules.analyzer import Levels
 from .._rules.detection import Detection
 from .._text import counted
 from .._values.tensors import describe, eager, explain, require
 from .._watchdog.core import Stop, Trouble, WatchdogCore
 from .._writer.watchdog_link import WatchdogLink
-from .protection import Protection
-from .step import Step
+from .policy import Attempt, Incident, RollbackPolicy
+from .snapshots import Snapshot, Snapshots
+from .storage import Directory, HostMemory, Storage
 
 _EVERY_IN_MEMORY, _EVERY_ON_DISK = 25, 100
 _MOST_SNAPSHOTS, _FEWEST_SNAPSHOTS = 6, 3
@@ -128,11 +128,17 @@ class RollbackController:
     def __init__(
         self,
         settings: Rollback,
-        protection: Protection,
+        model: torch.nn.Module,
+        stepper: Stepper,
+        ranks: Ranks,
         core: WatchdogCore,
         tags: Sequence[str],
+        spikes: Any,
     ) -> None:
-        self._settings, self._protection, self._core = settings, protection, core
+        self._settings, self._stepper, self._ranks, self._core = settings, stepper, ranks, core
+        self._spikes = spikes
+        #: What this rank has to tell the others. It travels with a step's figures.
+        self.vote = 0.0
         self._tags = tags
         directory = settings.directory and local_path(settings.directory)
         self._storage: Storage = Directory(directory) if directory else HostMemory()
@@ -140,14 +146,12 @@ class RollbackController:
         self.policy = RollbackPolicy(
             every, settings.attempts, float(settings.lr_factor), adapts=settings.every is None
         )
-        stepper = protection.stepper
-        self._snapshots = Snapshots(protection.model, stepper, settings.also, self._storage)
+        self._snapshots = Snapshots(model, stepper, settings.also, self._storage)
         self._capacity = self._count_that_fits()
         self._updates = [
             _LoweredUpdate(it, self._before_update, self._snapshots.group_state[it])
             for it in stepper.optimizers
         ]
-        self._trouble_hook = core.register_trouble_hook(self._on_trouble)
         self._scalar_hooks: list[Handle] = []
         self._charted = 0, 1.0
         self._failed_to_keep = False
@@ -159,14 +163,11 @@ class RollbackController:
         self._saved: dict[int, _Saved] = {}
         self._unchecked: list[int] = []
         self._case: _Case | None = None
-        self._votes = 0.0
-        #: The passes since the last step, and the most that a step has had.
-        self._passes = self._usual_passes = 0
         #: The values that a handled stop's tag has had since the last step or pass.
         self._idle_values = 0
 
     def remove(self) -> None:
-        for hook in (self._trouble_hook, *self._scalar_hooks):
+        for hook in self._scalar_hooks:
             hook.remove()
         for update in self._updates:
             update.remove()
@@ -192,7 +193,7 @@ class RollbackController:
     def _before_update(self) -> float:
         """Returns the factor on the learning rate."""
         if not self.policy.snapshots:  # only now: weights may be loaded or moved after set-up
-            self._capacity = min(self._protection.ranks.share(self._capacity))
+            self._capacity = min(self._ranks.share(self._capacity))
             self._take_snapshot()
         self._storage.before_change()
         self._note_rate()
@@ -200,33 +201,29 @@ class RollbackController:
 
     def _note_rate(self) -> None:
         """A rate that is on a GPU is not read."""
-        groups = (group for it in self._protection.stepper.optimizers for group in it.param_groups)
+        groups = (group for it in self._stepper.optimizers for group in it.param_groups)
         rates = (it.get("lr") for it in groups)
         known = [float(it) for it in rates if it is not None and getattr(it, "is_cpu", True)]
         self.policy.rate.schedule(self._step + 1, max(known, default=0.0))
 
-    def note(self, step: Step) -> None:
-        """Of a step whose outcome is known."""
-        if step.outcome:
-            self._votes = step.votes
-        if step.outcome in ("applied", "failed", "spike"):
-            self.policy.note_step(step.number, step.judged_loss, is_bad=step.outcome != "applied")
+    def note(self, number: int, outcome: str | None, loss: float | None) -> None:
+        if outcome in ("applied", "failed", "spike"):
+            self.policy.note_step(number, loss, is_bad=outcome != "applied")
         # The watchdog sees no skipped spike, and would take some 20 steps to find this.
-        if step.outcome == "spike" and not self._case and (growth := self._blow_up(step.number)):
-            number, text = step.number, f"Step {step.number} was extreme. {growth}"
+        if outcome == "spike" and not self._case and (growth := self._blow_up(number)):
+            text = f"Step {number} was extreme. {growth}"
             found = Detection("divergence", self._tags[0], number, number, text, cause="divergence")
             self._open(found, Incident(number, number, may_heal=True, rose=True, blew_up=True))
 
-    def end_step(self, number: int) -> Attempt | None:
+    def end_step(self, number: int, votes: float) -> Attempt | None:
         """Collective. Returns the rollback, if it has made one. Raises once it gives up."""
         for update in self._updates:
             update.finish()
         self._note_rate()
         self._step, self._idle_values = number, 0
-        self._passes, self._usual_passes = 0, max(self._passes, self._usual_passes)
         self._check_snapshots(wait=False)
-        self._protection.vote = vote = self._vote()
-        votes = self._votes if self._protection.ranks.group else vote
+        self.vote = vote = self._vote()
+        votes = votes if self._ranks.groups else vote
         if votes >= _DUE:
             return self._act()
         if not votes:
@@ -242,18 +239,6 @@ class RollbackController:
             self._case = None
         return self._act()
 
-    def begin_batch(self) -> Attempt | None:
-        """For a loop that passes over bad losses by itself, and so makes no steps any more."""
-        self._passes, self._idle_values = self._passes + 1, 0
-        case = self._case
-        if not case or case.incident.may_heal or self._passes <= 2 * self._usual_passes + 2:
-            return None
-        if self._protection.ranks.group:  # the other ranks cannot be reached from here
-            self._case = None
-            self._core.stop(case.detection)
-        self._passes = 0
-        return self._act()
-
     def _vote(self) -> float:
         if (case := self._case) is None:
             return 0.0
@@ -263,7 +248,7 @@ class RollbackController:
             elif not self._core.detector_of(case.detection.tag).divergence:
                 self._case = None
                 return 0.0
-        is_due = self._protection.vote == _DUE or self.policy.is_due(case.incident, self._step)
+        is_due = self.vote == _DUE or self.policy.is_due(case.incident, self._step)
         return _DUE if is_due else _OPEN
 
     def _blow_up(self, onset: int) -> str:
@@ -296,7 +281,7 @@ class RollbackController:
                 )
             self._failed_to_keep = True
             return
-        core, spikes = self._core, self._protection.spikes.state_dict()
+        core, spikes = self._core, self._spikes.state_dict()
         self._saved[self._step] = _Saved(snapshot, core.levels(), core.positions(), spikes)
         self._unchecked.append(self._step)
 
@@ -318,10 +303,9 @@ class RollbackController:
 
     # Trouble.
 
-    def _on_trouble(self, trouble: Trouble) -> None:
+    def on_trouble(self, trouble: Trouble) -> None:
         detection = trouble.detection
-        is_anothers = detection.tag.startswith("guard/") and detection.tag not in self._tags
-        if trouble.handled or is_anothers or not (trouble.can_roll_back and self.policy.snapshots):
+        if not (trouble.can_roll_back and self.policy.snapshots):
             return
         trouble.handled = True
         may_heal = detection.kind == "divergence"
@@ -363,15 +347,14 @@ class RollbackController:
         return now - _UNKNOWN_AGE
 
     def _act(self) -> Attempt | None:
-        self._protection.resolve()
         self._check_snapshots(wait=True)
         kept = {step for step, it in self._saved.items() if it.snapshot.exists()}
         if lost := len(self._saved) - len(kept):
             place = self._storage.place
             log.warning("Rollback has lost %s, deleted from %s.", counted(lost, "snapshot"), place)
-        shared = self._protection.ranks.share((self._case, kept))
+        shared = self._ranks.share((self._case, kept))
         self._case = None
-        self._protection.vote = self._votes = 0.0
+        self.vote = 0.0
         for case, _ in shared:
             if case:
                 self._open(*case)
@@ -396,7 +379,7 @@ class RollbackController:
         self._storage.before_change()
         with torch.no_grad():
             self._snapshots.restore(saved.snapshot)
-        self._protection.spikes.load_state_dict(saved.spikes)
+        self._spikes.load_state_dict(saved.spikes)
         lines = [
             f"Rolled back from step {attempt.step} to {_point(attempt.to_step)}"
             f"{_at_rate(attempt.factor)} "
@@ -419,8 +402,8 @@ class RollbackController:
             ]
         return []
 
-    def tell_story(self, stop: Stop, *, advises: bool) -> list[str]:
-        """Lines for the error that ends the run: what was tried, and if it `advises`, what next."""
+    def tell_story(self, stop: Stop) -> list[str]:
+        """Lines for the error that ends the run: what was tried, and what next."""
         if not (attempts := self.policy.attempts):
             return []
         tried = [
@@ -433,7 +416,7 @@ class RollbackController:
             lines.append("Each time the very next step was bad: suspect the data, or the code.")
         # Later checkpoints may be from a stretch that was rolled back.
         stop.resume_before_step = max(min(it.to_step for it in attempts) + 1, 0) or None
-        if advises and stop.resume_before_step:
+        if stop.resume_before_step and not stop.checkpoint:
             lines.append(f"Resume from a checkpoint before step {stop.resume_before_step}.")
         return lines
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from trainhealth._guard.weights import Weights
+from trainhealth.integrations._weights import Weights
 
 
 class Quantized(torch.Tensor):

@@ -1,0 +1,360 @@
+"""Diagnosing in the middle of training, where it must be short and leave no trace.
+
+Nothing here raises, and nothing is collective. A run that is already in trouble must not be stopped
+by its own bookkeeping.
+"""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import nn
+
+from .._batches.failure import BAD_LOSS, LOSS_ERROR, Failure, OutOfBudget, is_environmental
+from .._batches.reload import Refetcher
+from .._batches.tree import tensors
+from .._model.modules import Names
+from .._model.optimizers import PROBE_SCALE, Stepper
+from .._values.tensors import bad_kinds, explain
+from .._watchdog.distributed import timeout_of
+from .by_replay import OUT_OF_BUDGET, Diagnoser, FailedBatch, extremes, opening, without_replay
+from .by_rows import BatchEvidence, CallDiagnoser, looks_empty
+from .finding import Finding, with_remark
+from .lost_device import diagnose_on_cpu, lost
+from .passes import Pass
+from .replay import LossFn, Replayer, Unsafe
+from .tracked_batch import TrackedBatch
+from .trial_batches import investigate_loading
+from .weights import DIVERGED, WeightHistory
+
+_REPLAYS = 200
+_SECONDS = 240
+#: Of a process group's timeout. One step may take four such turns while the other ranks wait:
+#: whether it is empty, which batch is at fault, why, and whether its data is bad.
+_SHARE_OF_TIMEOUT = 1 / 5
+_BURST = 16
+_STEPS_PER_DIAGNOSIS = 200
+#: A loop that leaves out this many batches whose replays pass has reasons of its own.
+_NEEDLESS_REPLAYS = 4
+
+_NOT_THE_BATCH = "It was not replayed, because this error may be the machine's, not the batch's."
+_NO_BUDGET = "It was not investigated, because there have been many recent failures."
+
+
+class Diagnosis(NamedTuple):
+    finding: Finding
+    #: False if the budget was spent, so that the finding only says what failed.
+    was_investigated: bool = True
+
+
+class Budget:
+    """A burst of diagnoses, and then one for every so many steps."""
+
+    def __init__(self) -> None:
+        self._credit = _BURST * _STEPS_PER_DIAGNOSIS
+        self._debt = 0
+
+    def earn(self) -> None:
+        if self._debt:
+            self._debt -= 1
+        else:
+            self._credit = min(self._credit + 1, _BURST * _STEPS_PER_DIAGNOSIS)
+
+    def can_pay(self, *, is_minor: bool = False) -> bool:
+        """Spikes and empty steps are minor: they leave half the burst to what can end a run."""
+        reserve = _BURST // 2 if is_minor else 0
+        return self._credit >= (1 + reserve) * _STEPS_PER_DIAGNOSIS
+
+    def pay(self) -> None:
+        self._credit -= _STEPS_PER_DIAGNOSIS
+
+    def borrow(self) -> bool:
+        """Make one diagnosis affordable, unless the last loan is still owed."""
+        if self._debt:
+            return False
+        self._debt = _STEPS_PER_DIAGNOSIS
+        self._credit += self._debt
+        return True
+
+
+class Investigator:
+    """Finds out why a pass failed, with the last good one as a control.
+
+    It replays `loss_fn` where there is one, and goes by the model's call where there is not.
+    """
+
+    def __init__(self, model: nn.Module, stepper: Stepper, loss_fn: LossFn | None) -> None:
+        self._model = model
+        self._stepper = stepper
+        self._loss_fn = loss_fn
+        self.history = WeightHistory(model)
+        self.budget = Budget()
+        #: The last good pass of each optimizer's turn, the newest last.
+        self._good: tuple[Pass, ...] = ()
+        self._first_loss: float | None = None
+        self._needless_replays = 0
+
+    def note_good(self, good: Pass, loss: float | None) -> None:
+        turns = len(self._stepper.optimizers)
+        self._good = (*self._good, good)[-turns:]
+        self.history.note_step()
+        if self._first_loss is None:
+            self._first_loss = loss
+
+    def evidence(self, failure: Failure, suspect: Pass) -> FailedBatch:
+        """All that is known of a pass before any experiment."""
+        tracked, can_replay, random = suspect.input
+        # One batch may pass the turn of one optimizer, and fail the next one's.
+        others = [good for good in self._good if not good.has_batch_of(suspect)] or self._good
+        good = others[-1] if others else None
+        return FailedBatch(
+            failure,
+            tracked.source_of(suspect.call),
+            replace(suspect.context, random=random) if random else suspect.context,
+            good=good.input.tracked_batch if good and good.input.can_replay == can_replay else None,
+            first_loss=self._first_loss,
+            optimizer=self._stepper.optimizers[0],
+            grad_scale=PROBE_SCALE if self._stepper.scaler else 1.0,
+            call=suspect.call,
+            good_call=good.call if good else None,
+            can_call_loss_fn=can_replay and self._loss_fn is not None,
+            loss_settings=suspect.loss_settings,
+        )
+
+    # Diagnoses.
+
+    def diagnose(self, failed: FailedBatch) -> Diagnosis:
+        is_minor = failed.failure.kind == "spike" or _looks_empty(failed)
+        return self._if_affordable(failed.failure, partial(self._diagnose, failed), is_minor)
+
+    def diagnose_error(self, error: Exception, suspect: Pass) -> tuple[FailedBatch, Diagnosis]:
+        """For an exception in a forward pass."""
+        failed = self.evidence(Failure.of(error, Names(self._model)), suspect)
+        if is_environmental(error):
+            return failed, Diagnosis(opening(failed.failure, _NOT_THE_BATCH))
+        return failed, self.diagnose(failed)
+
+    def diagnose_loading(self, error: Exception, batch: TrackedBatch) -> Diagnosis:
+        failure = Failure.of(error, during="while loading")
+        good = self._good[-1].input if self._good else None
+        control = good.tracked_batch if good and good.can_replay else None
+
+        def load_again() -> Finding:
+            with _refetcher(batch, _deadline()) as refetcher:
+                return investigate_loading(failure, batch, control, refetcher)
+
+        return self._if_affordable(failure, load_again)
+
+    def diagnose_lost_device(self, error: Exception, suspects: Sequence[Pass]) -> Finding:
+        """`suspects` are all since the device was last waited for. It costs no budget."""
+        failure, deadline = Failure.of(error, Names(self._model)), _deadline()
+        pending = [self.evidence(failure, suspect) for suspect in suspects]
+        why = "the batch passes there"
+        for failed in pending:
+            loss_fn = self._loss_fn if failed.can_call_loss_fn else None
+            try:
+                with _refetcher(failed.tracked_batch, deadline) as refetcher:
+                    finding = diagnose_on_cpu(self._model, loss_fn, failed, refetcher, deadline)
+            except Exception as mishap:
+                why = str(mishap) if isinstance(mishap, Unsafe) else _why(mishap)
+                continue
+            if finding:
+                return failed.tracked_batch.annotate(finding)
+        for failed in pending:
+            if finding := _by_labels(failed, deadline):
+                return failed.tracked_batch.annotate(finding)
+        return lost(failure, [failed.tracked_batch for failed in pending], why)
+
+    def diagnose_loss_error(self, suspect: Pass) -> tuple[FailedBatch, Diagnosis] | None:
+        """For a pass after which the loop's own loss may have raised. None unless that is shown."""
+        failure = self.replay_left_out(suspect)
+        if failure and failure.kind == "error":
+            failed = self.evidence(failure, suspect)
+            return failed, self.diagnose(failed)
+        failed = self.evidence(LOSS_ERROR, suspect)
+        finding = _by_labels(failed, _deadline()) if failed.good else None
+        return (failed, Diagnosis(finding)) if finding else None
+
+    def _if_affordable(
+        self, failure: Failure, diagnose: Callable[[], Finding], is_minor: bool = False
+    ) -> Diagnosis:
+        if not self.budget.can_pay(is_minor=is_minor):
+            return Diagnosis(opening(failure, _NO_BUDGET), was_investigated=False)
+        self.budget.pay()
+        try:
+            return Diagnosis(diagnose())
+        except Exception as mishap:
+            return Diagnosis(_cut_short(opening(failure), mishap))
+
+    def _diagnose(self, failed: FailedBatch) -> Finding:
+        deadline, failed = _deadline(), replace(failed, divergence=self._divergence(failed))
+        with _refetcher(failed.tracked_batch, deadline) as refetcher:
+            if failed.can_call_loss_fn:
+                replayer = self._replayer(failed, deadline)
+                diagnoser = Diagnoser(failed, replayer, refetcher, replays=_REPLAYS)
+                try:
+                    with replayer.session():
+                        return diagnoser.run()
+                except Unsafe as why:
+                    reason = f"It was not replayed, because {why}."
+                except Exception as mishap:
+                    return _cut_short(diagnoser.finding, mishap)
+                if not failed.call:
+                    advice = "trainhealth.scan, in one process, can name the sample."
+                    return without_replay(failed, replayer.names, f"{reason} {advice}")
+            if not failed.call:
+                return BatchEvidence(failed, refetcher).diagnose(Names(self._model))
+            new_replayer = partial(self._replayer, failed, deadline)
+            return CallDiagnoser(failed, new_replayer, refetcher, _REPLAYS).run()
+
+    def _divergence(self, failed: FailedBatch) -> str:
+        """Why the weights are to blame even if only some samples fail, or ""."""
+        if failed.failure.kind == "error" or not failed.good or _has_new_bad_values(failed):
+            return ""
+        if extremes(failed.tracked_batch.batch, failed.good.batch):
+            return ""
+        growth = self.history.growth(or_since_start=failed.failure.kind == "spike")
+        return growth and f"{growth} The batch holds no unusual value. {DIVERGED}"
+
+    # Questions that take a replay or two, and no budget.
+
+    def first_at_fault(self, failure: Failure, suspects: Sequence[Pass]) -> FailedBatch | None:
+        """The batch that shows a failure of the gradient, which is a sum over batches and ranks."""
+        deadline = _deadline()
+        candidates = (self.evidence(failure, suspect) for suspect in suspects)
+        return next((failed for failed in candidates if self.recurs(failed, deadline)), None)
+
+    def is_data_bad(self, failed: FailedBatch, finding: Finding | None) -> bool:
+        """Whether the batch is shown to be what fails, where the weights hold no NaN."""
+        if _has_new_bad_values(failed) or _looks_empty(failed):
+            return True
+        if finding and finding.verdict != "inconclusive":
+            return finding.verdict == "sample"
+        if not failed.good or self._divergence(failed):
+            return False
+        deadline = _deadline()
+        control = replace(failed, tracked_batch=failed.good, call=failed.good_call)
+        return bool(self.recurs(failed, deadline)) and self.recurs(control, deadline) is False
+
+    def holds_nan(self, suspect: Pass) -> bool:
+        """Whether a pass's batch holds NaN or Inf that is not meant."""
+        return _has_new_bad_values(self.evidence(BAD_LOSS, suspect))
+
+    def is_empty(self, suspect: Pass) -> bool:
+        """Whether a pass's loss is NaN only because all its labels are ignored."""
+        if suspect.loss is None or not math.isnan(suspect.loss):
+            return False
+        failed, call = self.evidence(BAD_LOSS, suspect), suspect.call
+        if _looks_empty(failed):
+            return True
+        with contextlib.suppress(Exception):
+            if failed.can_call_loss_fn:
+                loss_fn, batch = self._loss_fn, failed.tracked_batch.batch
+            elif call and call.returns_loss():
+                loss_fn, batch = call.replay, call.inputs
+            else:  # no label is seen, but a loss that ignores them all sends nothing back
+                return call is not None and call.got_no_gradient()
+            replayer = self._replayer(failed, _deadline(), loss_fn)
+            with replayer.session():
+                cause = replayer.run(batch, failed.context, backward=False, trace=True).cause
+            return cause is not None and cause.name == "no labels"
+        return False
+
+    def is_of_training(self, suspect: Pass) -> bool:
+        """Whether a pass is no evaluation. Some models are trained in evaluation mode."""
+        usual = self._good[-1].call if self._good else None
+        call = suspect.call
+        return call is None or call.is_training == (usual is None or usual.is_training)
+
+    def replay_left_out(self, suspect: Pass) -> Failure | None:
+        """How `loss_fn` fails on the batch of a pass whose loss nobody has seen, if it does."""
+        if self._loss_fn is None or self._needless_replays >= _NEEDLESS_REPLAYS:
+            return None
+        failed, failure = self.evidence(BAD_LOSS, suspect), None
+        if failed.can_call_loss_fn:
+            replayer, batch = self._replayer(failed, _deadline()), failed.tracked_batch.batch
+            with contextlib.suppress(Exception), replayer.session():
+                failure = replayer.run(batch, failed.context, backward=False).failure
+            self._needless_replays += failure is None
+        return failure
+
+    def recurs(self, failed: FailedBatch, deadline: float | None = None) -> bool | None:
+        """Whether the batch shows the failure by itself. None if that cannot be tried."""
+        new_replayer = partial(self._replayer, failed, deadline or _deadline())
+        with contextlib.suppress(Exception):
+            if failed.can_call_loss_fn:
+                with contextlib.suppress(Unsafe), (replayer := new_replayer()).session():
+                    return Diagnoser(failed, replayer, None).recurs()
+            if failed.call:
+                return CallDiagnoser(failed, new_replayer, None, 2).is_at_fault()
+        return None
+
+    def _replayer(
+        self, failed: FailedBatch, deadline: float, loss_fn: LossFn | None = None
+    ) -> Replayer:
+        loss_fn = loss_fn or self._loss_fn
+        assert loss_fn
+        checks_buffers = failed.failure.kind == "buffer"
+        return Replayer(
+            self._model,
+            loss_fn,
+            failed.grad_scale,
+            deadline=deadline,
+            checks_buffers=checks_buffers,
+        )
+
+
+def _has_new_bad_values(failed: FailedBatch) -> bool:
+    """Whether the batch holds NaN or Inf in a field in which the good one held none."""
+
+    def bad_values(batch: Any) -> set[Any]:
+        return {(path, kind) for path, field in tensors(batch).items() for kind in bad_kinds(field)}
+
+    found = bad_values(failed.tracked_batch.batch)
+    if failed.good:
+        return bool(found - bad_values(failed.good.batch))
+    return any(kind != "neginf" for _, kind in found)  # which a mask holds
+
+
+def _looks_empty(failed: FailedBatch) -> bool:
+    with contextlib.suppress(Exception):
+        return failed.failure.kind == "loss" and looks_empty(failed)
+    return False
+
+
+def _by_labels(failed: FailedBatch, deadline: float) -> Finding | None:
+    with contextlib.suppress(Exception), _refetcher(failed.tracked_batch, deadline) as refetcher:
+        return BatchEvidence(failed, refetcher).by_labels()
+    return None
+
+
+def _deadline() -> float:
+    """When a diagnosis that begins now must end, so that no waiting rank times out."""
+    groups = dist.distributed_c10d._world.pg_map if dist.is_available() else ()
+    shares = [timeout_of(group).total_seconds() * _SHARE_OF_TIMEOUT for group in groups]
+    return time.monotonic() + min([_SECONDS, *shares])
+
+
+@contextlib.contextmanager
+def _refetcher(tracked_batch: TrackedBatch, deadline: float) -> Iterator[Refetcher | None]:
+    origin = tracked_batch.origin
+    if tracked_batch.loader is not None and (origin.keys or origin.in_flight):
+        with contextlib.closing(Refetcher(tracked_batch.loader, deadline)) as refetcher:
+            yield refetcher
+    else:
+        yield None
+
+
+def _why(mishap: Exception) -> str:
+    return "time ran out" if isinstance(mishap, OutOfBudget) else explain(mishap)
+
+
+def _cut_short(finding: Finding, mishap: Exception) -> Finding:
+    if isinstance(mishap, OutOfBudget):
+        return replace(finding, _reason=OUT_OF_BUDGET)
+    return with_remark(finding, f"The investigation itself failed, because {explain(mishap)}.")

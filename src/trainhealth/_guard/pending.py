@@ -1,0 +1,136 @@
+"""The passes that wait for their step, and the buffers from before them.
+
+A loop need not finish what it begins. It may *leave out* a pass, by making no backward pass for it,
+or *discard* it, by zeroing its gradients without a step. A healthy pass costs no read of a GPU.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from .._diagnose.passes import Pass
+from .._model.buffers import BufferSaver, SavedBuffers
+from .._model.optimizers import Stepper
+from .._values.tensors import elements
+
+#: Bounds the memory of a long accumulation, or of a loop that never steps.
+_MAX_PASSES = 64
+
+
+class Discarded(NamedTuple):
+    """Passes whose gradients were thrown away together."""
+
+    passes: list[Pass]
+    #: Of that gradient, if it was measured in time.
+    squared_norms: list[torch.Tensor]
+
+
+class PendingPasses:
+    """All since the last check of the gradients."""
+
+    def __init__(self, model: nn.Module, stepper: Stepper) -> None:
+        self._stepper = stepper
+        self.saver = BufferSaver(model)
+        self.passes: list[Pass] = []
+        #: How many more there were that had a backward pass.
+        self.forgotten = 0
+        #: Until they have been concluded.
+        self.discarded: list[Discarded] = []
+        self.buffers: SavedBuffers | None = None
+        self._are_buffers_provisional = False
+        #: Whether each backward pass is followed by a reading of the gradient, before it is lost.
+        self.measures_each_pass = False
+        #: Whether a large output is summed, to show if it was finite should its pass be left out.
+        self.has_seen_left_out = False
+        self._sentinels: list[torch.Tensor] = []
+        #: The sentinels that have a gradient, with its version after the last backward pass.
+        self._marks: list[tuple[torch.Tensor, int]] = []
+        self._squared_norms: list[torch.Tensor] = []
+        #: The most passes that a step has had.
+        self._usual_passes = 0
+        #: The most passes without a backward pass that a new one has found, and in the last step.
+        self._waiting = self._usual_waiting = 0
+
+    def add(self, new: Pass) -> None:
+        self.passes.append(new)
+        if len(self.passes) > _MAX_PASSES:
+            keeps_first = self.passes[0].has_bad_loss()
+            self.forgotten += self.passes.pop(1 if keeps_first else 0).has_backward
+
+    def begin_anew(self) -> None:
+        """After a check, which shows what the steps of this loop are like."""
+        self._usual_passes = max(self._usual_passes, len(self.passes) + self.forgotten)
+        self._usual_waiting = max(self._waiting, len(self.without_backward()))
+        self.clear()
+
+    def clear(self) -> None:
+        self.passes, self.discarded, self.buffers = [], [], None
+        self.forgotten = self._waiting = 0
+        self.forget_gradients()
+
+    # Buffers.
+
+    def save_buffers(self, *, provisionally: bool = False) -> None:
+        """Once a step. A provisional copy serves only if no pass is seen to begin."""
+        if self.buffers is None or self._are_buffers_provisional:
+            self.buffers, self._are_buffers_provisional = self.saver.save(), provisionally
+
+    def renew_buffers(self) -> None:
+        """A skipped step must not bring back the buffers from before a load."""
+        self.buffers = self.buffers and self.saver.save()
+
+    def restore_buffers(self) -> None:
+        if self.buffers:
+            self.buffers.restore()
+
+    def restore_buffers_if_bad(self) -> None:
+        if any(each.has_bad_loss() for each in self.passes):
+            self.restore_buffers()
+
+    # Passes that the loop leaves out.
+
+    def without_backward(self) -> list[Pass]:
+        return [each for each in self.passes if not each.has_backward]
+
+    def has_unusually_many_waiting(self) -> bool:
+        """Whether more lack a backward pass than in the last step. One loss may need several."""
+        return len(self.without_backward()) > self._usual_waiting
+
+    def note_waiting(self) -> None:
+        self._waiting = max(self._waiting, len(self.without_backward()))
+
+    # Passes that the loop discards.
+
+    def note_end_of_backward(self) -> None:
+        if all(sentinel.grad is None for sentinel in self._sentinels):  # others are trained now
+            self._sentinels = self._stepper.sentinels()
+        gradients = ((sentinel, sentinel.grad) for sentinel in self._sentinels)
+        self._marks = [(each, grad._version) for each, grad in gradients if grad is not None]
+        if self.measures_each_pass or self._is_step_long_overdue():
+            self._squared_norms = self._stepper.squared_norms(self._stepper.optimizers)
+
+    def forget_gradients(self) -> None:
+        self._marks, self._squared_norms = [], []
+
+    def set_aside_discarded(self) -> None:
+        """If their gradients are gone, or have been NaN for so long that no step will come."""
+        if not self._marks:
+            return
+        squares = self._squared_norms
+        is_stuck = self._is_step_long_overdue() and not all(map(math.isfinite, squares))
+        if is_stuck or any(_is_zeroed(sentinel, version) for sentinel, version in self._marks):
+            finished = [each for each in self.passes if each.has_backward]
+            self.discarded.append(Discarded(finished, squares))
+            self.passes = self.without_backward()
+            self.forgotten = self.forgotten if is_stuck else 0
+            self.forget_gradients()
+
+    def _is_step_long_overdue(self) -> bool:
+        return 0 < self._usual_passes < self.forgotten
+
+
+def _is_zeroed(parameter: torch.Tensor, version: int) -> bool:
+    gradient = parameter.grad
+    return gradient is None or (gradient._version != version and not elements(gradient).any())
