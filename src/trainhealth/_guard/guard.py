@@ -219,7 +219,7 @@ class Guard:
             monitor.failures.on_loading_error(error, missing, monitor.step.number)
             raise
         # Where the loop calls `loss_fn` itself, that may draw numbers before it calls the model.
-        random = monitor.context().random if self._loop and self._loss_fn else None
+        random = monitor.contexts.capture().random if self._loop and self._loss_fn else None
         self._registry.add(TrackedBatch(batch, batches.origin, loader, describe), random)
         return batch
 

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -18,7 +19,6 @@ from .._batches.tree import children
 from .._diagnose.calls import ModelCall
 from .._diagnose.own_loss import LossReader, LossSettings
 from .._diagnose.passes import BatchRegistry, Pass
-from .._hooks import Handle
 from .._log import log
 from .._model.hooks import hidden_from_copies
 from .._muting import is_muted, muted_threads
@@ -101,7 +101,7 @@ class ForwardHooks:
         else:
             on_backward = weakly(self._loop.on_backward, entry.opened)
             entry.call.watch(output, on_backward, sums=monitor.pending.has_seen_left_out)
-            loss = (children(output) or {}).get("loss")
+            loss = None if type(output) is torch.Tensor else (children(output) or {}).get("loss")
             monitor.end_pass(loss if isinstance(loss, torch.Tensor) else None)
 
     def _on_load(self, *_: object) -> None:
@@ -132,22 +132,28 @@ class LoopHooks:
         self._loss_reader = LossReader()
         self._turns = Turns(monitor)
         self.step_wrappers = StepWrappers(monitor, self._before_update, self._after_update)
-        self._handles: list[Handle | RemovableHandle | ForwardHooks | StepWrappers] = [
-            sentinel.register_post_accumulate_grad_hook(weakly(self.on_backward))
-            for sentinel in monitor.stepper.sentinels()
-        ]
-        self._handles += [ForwardHooks(monitor, self), self.step_wrappers]
+        self._forward_hooks = ForwardHooks(monitor, self)
+        self._sentinel_hooks = self._hook_sentinels()
         #: Of the latest backward pass: autograd's number for it, and what the loop began it on.
         self._task = -1
         self._root: Callable[[], object] = lambda: None
         #: Whether the model's hooks have seen a pass since the last update, and ever.
-        self._sees_calls = self._has_seen_calls = False
+        self._sees_calls = self._has_seen_calls = self._has_unseen_passes = False
         self._has_new_batch = self._has_warned_of_ranks = False
         monitor.pending.save_buffers(provisionally=True)
 
     def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        self._forward_hooks.remove()
+        self.step_wrappers.remove()
+        self._unhook_sentinels()
+
+    def _hook_sentinels(self) -> list[RemovableHandle]:
+        hook, sentinels = weakly(self.on_backward), self._monitor.stepper.sentinels()
+        return [sentinel.register_post_accumulate_grad_hook(hook) for sentinel in sentinels]
+
+    def _unhook_sentinels(self) -> None:
+        while self._sentinel_hooks:
+            self._sentinel_hooks.pop().remove()
 
     # Forward passes.
 
@@ -180,7 +186,7 @@ class LoopHooks:
         self._has_new_batch = True
 
     def _unseen_pass(self) -> Pass:
-        return Pass(self._registry.input_of_unseen_call(), self._monitor.context())
+        return Pass(self._registry.input_of_unseen_call(), self._monitor.contexts.capture())
 
     # Backward passes.
 
@@ -201,7 +207,7 @@ class LoopHooks:
             if any(each.has_backward and not each.is_term for each in monitor.pending.passes):
                 return  # which `Guard.loss` has recorded
             monitor.review(may_be_left_out=False)  # there may be no other chance
-            reached = self._unseen_pass()
+            reached, self._has_unseen_passes = self._unseen_pass(), True
         monitor.begin_backward(reached)
         if (loss := roots[1]) is not None:
             self._note_loss(reached, loss)
@@ -231,8 +237,15 @@ class LoopHooks:
         try:
             self._turns.after(optimizer)
         finally:  # after the watchdog's turn, which may have rolled the model back
-            if not sees_calls:
-                self._monitor.pending.save_buffers(provisionally=True)
+            self._fit_hooks(sees_calls)
+
+    def _fit_hooks(self, sees_calls: bool) -> None:
+        """The parameters' hooks go once the model's own have proved to be enough."""
+        if not sees_calls:
+            self._monitor.pending.save_buffers(provisionally=True)
+            self._sentinel_hooks = self._sentinel_hooks or self._hook_sentinels()
+        elif self._sentinel_hooks and not self._has_unseen_passes:
+            self._unhook_sentinels()
 
     def _warn_if_alone(self) -> None:
         if not (dist.is_available() and dist.is_initialized()):
@@ -246,19 +259,21 @@ class LoopHooks:
             )
 
 
-def weakly(method: Callable[..., None], *held: object) -> Callable[..., None]:
-    """A tensor's hook that calls `method` with `held`, and keeps none of them alive.
+def weakly(method: Callable[..., None], held: object = None) -> Callable[..., None]:
+    """A tensor's hook that calls `method` with `held`, and keeps neither of them alive.
 
     torch's collector does not see a cycle through such a hook.
     """
-    method_reference, references = weakref.WeakMethod(method), list(map(weakref.ref, held))
+    bound: Any = method
+    return partial(
+        _call_if_alive, bound.__func__, weakref.ref(bound.__self__), held and weakref.ref(held)
+    )
 
-    def hook(*_: object) -> None:
-        arguments = [reference() for reference in references]
-        if (alive := method_reference()) and None not in arguments:
-            alive(*arguments)
 
-    return hook
+def _call_if_alive(function: Any, owner: Any, held: Any, *_: object) -> None:
+    instance, argument = owner(), held and held()
+    if instance and (argument or not held):
+        function(instance, argument)
 
 
 def _backward_roots(thread: int) -> tuple[torch.Tensor, torch.Tensor | None] | None:

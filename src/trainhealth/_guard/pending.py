@@ -103,13 +103,26 @@ class PendingPasses:
 
     # Passes that the loop discards.
 
+    def note_backward(self, reached: Pass) -> None:
+        self.set_aside_discarded()
+        reached.has_backward = True
+        if reached not in self.passes:
+            self.add(reached)
+
     def note_end_of_backward(self) -> None:
-        if all(sentinel.grad is None for sentinel in self._sentinels):  # others are trained now
+        if not self._mark_gradients():  # other parameters may be trained by now
             self._sentinels = self._stepper.sentinels()
-        gradients = ((sentinel, sentinel.grad) for sentinel in self._sentinels)
-        self._marks = [(each, grad._version) for each, grad in gradients if grad is not None]
+            self._mark_gradients()
         if self.measures_each_pass or self._is_step_long_overdue():
             self._squared_norms = self._stepper.squared_norms(self._stepper.optimizers)
+
+    def _mark_gradients(self) -> bool:
+        self._marks = [
+            (sentinel, gradient._version)
+            for sentinel in self._sentinels
+            if (gradient := sentinel.grad) is not None
+        ]
+        return bool(self._marks)
 
     def forget_gradients(self) -> None:
         self._marks, self._squared_norms = [], []

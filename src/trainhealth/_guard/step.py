@@ -30,7 +30,7 @@ from .._diagnose.passes import Pass, PassInput
 from .._diagnose.replay import LossFn
 from .._errors import TrainingHealthError
 from .._hooks import Hooks
-from .._model.context import ForwardContext, devices_of
+from .._model.context import ContextSaver
 from .._model.optimizers import Stepper
 from .._model.ranks import Ranks
 from .._rollback.controller import Rollback, RollbackController
@@ -91,6 +91,7 @@ class StepMonitor:
         tag, watchdog, writer = settings.tag, settings.watchdog, settings.writer
         self.log = FindingLog(writer, watchdog, tag, settings.findings_directory)
         self.pending = PendingPasses(model, stepper)
+        self.contexts = ContextSaver(model)
         self._investigator = Investigator(model, stepper, loss_fn)
         self.failures = Failures(model, stepper, self._investigator, ranks, self.log)
         self._spikes = SpikeRule()
@@ -103,7 +104,6 @@ class StepMonitor:
         #: Are given each step before it is counted, and each rollback.
         self.step_hooks: Hooks[Step] = Hooks()
         self.rollback_hooks: Hooks[Attempt] = Hooks()
-        self._devices: tuple[str, ...] | None = None
         self._repairs = self._unseen_overflows = 0
         self._has_admitted_spikes = False
         #: Whether the loop's log has shown that a batch which holds NaN gives it a NaN loss.
@@ -146,11 +146,6 @@ class StepMonitor:
 
     # Passes.
 
-    def context(self) -> ForwardContext:
-        if self._devices is None:  # only now, since the model may be moved after set-up
-            self._devices = devices_of(self.model)
-        return ForwardContext.capture(self._devices)
-
     def begin_pass(
         self, find_input: Callable[[], PassInput], call: ModelCall | None = None
     ) -> Pass:
@@ -162,7 +157,7 @@ class StepMonitor:
             pending.note_waiting()
         pending.save_buffers()
         self.thread = threading.get_ident()
-        self.running = Pass(find_input, self.context(), call)
+        self.running = Pass(find_input, self.contexts.capture(), call)
         return self.running
 
     @eager
@@ -195,11 +190,7 @@ class StepMonitor:
 
     def begin_backward(self, reached: Pass) -> None:
         """A backward pass has come to this forward pass, and has yet to add to the gradients."""
-        pending = self.pending
-        pending.set_aside_discarded()
-        reached.has_backward = True
-        if reached not in pending.passes:
-            pending.add(reached)
+        self.pending.note_backward(reached)
 
     def end_backward(self) -> None:
         self.pending.note_end_of_backward()

@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from operator import getitem, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -64,8 +65,17 @@ class Group:
         self.buffers = [slot.buffer for slot in slots]
         self.sizes = [slot.size for slot in slots]
         self.size = sum(self.sizes)
-        #: Set once their sum has turned out to be non-finite in health, as with a mask.
+        #: Set once their `_probe` has turned out to be non-finite in health, as with a mask.
         self.holds_infinity = False
+        self._tables = [vars(slot.module)["_buffers"] for slot in slots]
+        self._keys = [slot.key for slot in slots]
+
+    def is_in_place(self) -> bool:
+        """Whether the slots still hold these very tensors."""
+        try:
+            return all(map(is_, map(getitem, self._tables, self._keys), self.buffers))
+        except KeyError:
+            return False
 
     def live(self, saved: torch.Tensor) -> list[torch.Tensor]:
         """What the slots hold now. For a buffer that is gone, its part of `saved` stands in."""
@@ -92,7 +102,7 @@ class SavedBuffers:
         found = []
         for group, saved in self.copies:
             if saved.is_floating_point():
-                group.holds_infinity = not _sum(saved).isfinite()
+                group.holds_infinity = not _probe(saved).isfinite()
                 parts = _has_turned(group, saved).cpu().split(group.sizes)
                 found += [slot for slot, part in zip(group.slots, parts, strict=True) if part.any()]
         return found
@@ -168,14 +178,16 @@ class BufferSaver:
 
     def probes(self, saved: SavedBuffers) -> list[torch.Tensor]:
         """Numbers on the device, which are all finite unless a buffer may have turned bad."""
-        is_unchanged, probes = self._is_unchanged(), []
+        probes = []
         for group, copy in saved.copies:
             if not copy.is_floating_point():
                 continue
             if group.holds_infinity:
                 probes.append(torch.where(_has_turned(group, copy).any(), math.nan, 0.0))
             else:
-                probes.append(_sum(_flatten(group.buffers if is_unchanged else group.live(copy))))
+                probes.append(
+                    _probe(_flatten(group.buffers if group.is_in_place() else group.live(copy)))
+                )
         return probes
 
     def _is_unchanged(self) -> bool:
@@ -212,12 +224,18 @@ class BufferSaver:
 
 
 def _flat_copy(buffers: list[torch.Tensor]) -> torch.Tensor:
-    flat: torch.Tensor = _flatten(buffers).detach()
+    flat: torch.Tensor = _flatten(buffers)
+    flat = flat.detach() if flat.requires_grad else flat
     return flat.clone() if len(buffers) == 1 else flat  # of one tensor it is a view
 
 
 def _sum(values: torch.Tensor) -> torch.Tensor:
     return values.detach().sum(dtype=wide(values.dtype))
+
+
+def _probe(flat: torch.Tensor) -> torch.Tensor:
+    """A number that is finite only if all of them are. BLAS is the fastest way to one."""
+    return flat.dot(flat) if flat.dtype is torch.float32 and not flat.requires_grad else _sum(flat)
 
 
 def _has_turned(group: Group, saved: torch.Tensor) -> torch.Tensor:

@@ -3,18 +3,22 @@
 import contextlib
 import inspect
 import itertools
+import pickle
 import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import nn
 
+#: Passes between readings of generators that seem unused. At first they are read each time.
+_READ_EVERY, _FIRST_READINGS = 32, 2
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(slots=True)
 class RandomState:
     """The global generators of Python, numpy and torch. Capturing never waits for a GPU."""
 
@@ -25,9 +29,7 @@ class RandomState:
 
     @classmethod
     def capture(cls, devices: Iterable[str] = ()) -> Self:
-        states = {name: _backend(name).get_rng_state(name) for name in devices if name != "cpu"}
-        states["cpu"] = torch.get_rng_state()
-        return cls(random.getstate(), np.random.get_state(legacy=False), states)
+        return cls(random.getstate(), np.random.get_state(legacy=False), _torch_states(devices))
 
     def restore(self) -> None:
         random.setstate(self.python)
@@ -41,11 +43,18 @@ class RandomState:
     def has_advanced(self) -> bool:
         """Whether a random number was drawn since this state."""
         now = self.capture(self.torch)
-        return (
-            now.python != self.python
-            or repr(now.numpy) != repr(self.numpy)
-            or not all(torch.equal(now.torch[name], state) for name, state in self.torch.items())
-        )
+        states = ((state, now.torch[name]) for name, state in self.torch.items())
+        return not (self.has_host_state_of(now) and all(itertools.starmap(torch.equal, states)))
+
+    def has_host_state_of(self, other: "RandomState") -> bool:
+        """Whether the generators of Python and numpy are where they are in `other`."""
+        return self.python == other.python and pickle.dumps(self.numpy) == pickle.dumps(other.numpy)
+
+
+def _torch_states(devices: Iterable[str]) -> dict[str, torch.Tensor]:
+    states = {name: _backend(name).get_rng_state(name) for name in devices if name != "cpu"}
+    states["cpu"] = torch.default_generator.get_state()
+    return states
 
 
 def _backend(device: str) -> Any:
@@ -91,7 +100,7 @@ def _variables_of(owner: object) -> list[object]:
     return variables
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ForwardContext:
     """What it takes, beside the batch, to run a forward pass again as it was."""
 
@@ -103,9 +112,7 @@ class ForwardContext:
     @classmethod
     def capture(cls, devices: Iterable[str]) -> Self:
         state = RandomState.capture(devices)
-        enabled = filter(torch.is_autocast_enabled, _autocast_kinds(state.torch))
-        autocast = {kind: torch.get_autocast_dtype(kind) for kind in enabled}
-        return cls(state, autocast, torch.is_grad_enabled())
+        return cls(state, _autocast_dtypes(_autocast_kinds(state.torch)), torch.is_grad_enabled())
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -117,6 +124,46 @@ class ForwardContext:
                 dtype = self.autocast.get(kind)
                 stack.enter_context(torch.autocast(kind, dtype, bool(dtype), cache_enabled=False))
             yield
+
+
+class ContextSaver:
+    """Captures the context of each of a model's passes.
+
+    The generators of Python and numpy are slow to read, and most loops never draw from them. So
+    they are read only now and then, until they are seen to have moved.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._count = 0
+        self._idle: RandomState | None = None
+
+    @cached_property
+    def _devices(self) -> tuple[str, ...]:
+        """Only when first needed, since the model may be moved after set-up."""
+        return devices_of(self._model)
+
+    @cached_property
+    def _kinds(self) -> set[str]:
+        return _autocast_kinds(["cpu", *self._devices])
+
+    def capture(self) -> ForwardContext:
+        self._count += 1
+        idle = self._idle
+        if idle and self._count > _FIRST_READINGS and self._count % _READ_EVERY:
+            state = RandomState(idle.python, idle.numpy, _torch_states(self._devices))
+        else:
+            state = RandomState.capture(self._devices)
+            self._idle = (
+                state if self._count == 1 or (idle and idle.has_host_state_of(state)) else None
+            )
+        return ForwardContext(state, _autocast_dtypes(self._kinds), torch.is_grad_enabled())
+
+
+def _autocast_dtypes(kinds: Iterable[str]) -> dict[str, torch.dtype]:
+    return {
+        kind: torch.get_autocast_dtype(kind) for kind in filter(torch.is_autocast_enabled, kinds)
+    }
 
 
 def _autocast_kinds(devices: Iterable[str]) -> set[str]:

@@ -4,7 +4,7 @@ Hooks and sinks are called after the queue's lock is released, so they may call 
 """
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -18,7 +18,7 @@ from .._rules import journal, wording
 from .._rules.analyzer import Levels, RunAnalyzer, Summary
 from .._rules.detection import BadStretch, Detection
 from .._rules.detector import Detector
-from .._rules.roles import Settings
+from .._rules.roles import DECIDING, Settings
 from .._text import quoted
 from .._values.transfer import PendingValue
 from .distributed import RankSync, RankSyncError
@@ -82,6 +82,8 @@ class WatchdogCore:
         self.idle_in: int | None = os.getpid()
         self._stop_hooks: Hooks[Stop] = Hooks()
         self._trouble_hooks: Hooks[Trouble] = Hooks()
+        #: Those of the guards that know of trouble which no value shows.
+        self.doubted_tags: set[str] = set()
         #: Set by a guard that has said once that spikes are part of this run.
         self.expects_spikes = False
         #: A stop that a guard has put off until the end of its next step.
@@ -121,6 +123,34 @@ class WatchdogCore:
                 tag_state.held = None
             self._analyzer.roll_back(levels)
         self.announce(Detection("rollback", tag, to_step, step, text, count=len(levels)))
+
+    def accept_level(self, tag: str, step: int, text: str) -> None:
+        """Take the values after `step` for the normal ones, and announce `text`, if there is any.
+
+        To the journal that is a rollback which goes nowhere.
+        """
+        with self._queue.lock:
+            self._analyzer.roll_back({})
+        accepted = Detection("rollback", tag, step, step, text)
+        self.record(accepted)
+        if text:
+            self._announce("recovered", accepted, text)
+
+    def is_healthy(self, tags: Collection[str] | None = None) -> bool:
+        """Whether no trouble is open or suspected in the training loss, or else in these tags."""
+        with self._queue.lock:
+            analyzer, states = self._analyzer, self._queue.states
+            if tags is None:
+                if self.postponed or self.doubted_tags:
+                    return False
+                deciding = (tag for tag in states if analyzer.role_of(tag) in DECIDING)
+                tags = [tag for tag in deciding if states[tag].is_shared or not self.sync]
+            detectors = (analyzer.detectors[tag] for tag in tags if tag in analyzer.detectors)
+            return all(
+                detector.suspect_since is None
+                or (detector.streak and analyzer.is_excused(detector.tag))
+                for detector in detectors
+            )
 
     def positions(self) -> dict[str, tuple[int, int]]:
         """By tag, its last step and the number of its values, of those that have been judged."""

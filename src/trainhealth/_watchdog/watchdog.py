@@ -91,6 +91,14 @@ class Watchdog:
         """Judge the GPU values that are still held, waiting for them if need be."""
         self._core.settle()
 
+    @property
+    def healthy(self) -> bool:
+        """False while the training loss is not finite, or is high and may prove to be diverging.
+
+        With a `group` it is alike on all ranks. Call `check` first, for the last value of a GPU.
+        """
+        return self._core.is_healthy()
+
     def state_dict(self) -> dict[str, Any]:
         """Plain data for a checkpoint. It holds no setting and no sink, and raises no verdict."""
         return self._core.state_dict()
