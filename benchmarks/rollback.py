@@ -1,25 +1,28 @@
 """Does `rollback=True` save runs that are ruined without it, and spare healthy ones, cheaply?
 
-Usage: rollback.py [ruined] [healthy] [cost] [--seed N] [--only TEXT]
+Usage: rollback.py [ruined] [healthy] [planned] [cost] [--seed N] [--only TEXT]
 
 Two tasks, each with Adam and with SGD: an MLP that learns a random network's classes, and a small
 transformer that learns Python's own documentation by the character. A run is saved if its held-out
-loss is within 10% of the clean run's, after the same number of steps on the same data.
+loss is within 10% of the clean run's, after the same number of steps on the same data. One with a
+planned change must keep no rollback, and end within 2% of the same run without `protect`.
 """
 
 import argparse
+import copy
 import logging
 import math
 import sys
 import time
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pydoc_data.topics import topics
 
 import torch
 from timing import print_header, print_row
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils import prune
 
 import trainhealth
 from trainhealth._rollback.controller import RollbackController
@@ -117,6 +120,109 @@ def last_matrix(model):
 FAULTS = [rate_glitch, rate_ramp, corrupt_batches, nan_weight, flipped_exponent, spoiled_optimizer]
 
 
+# The planned changes. Each is called at every step from `FAULT_AT` on, with a `Step` that it may
+# change, and at last with the held-out data.
+
+
+@dataclass
+class Step:
+    after: int
+    model: nn.Module
+    inputs: torch.Tensor
+    targets: torch.Tensor
+    #: The model's state at the start.
+    initial: dict
+    criterion: object = cross_entropy
+
+    @property
+    def classes(self):
+        return 8 if self.inputs.is_floating_point() else 128
+
+    def chance(self, like):
+        return torch.rand(like.shape, generator=torch.Generator().manual_seed(self.after))
+
+
+def new_task(step):
+    step.targets = (step.targets * 5 + 3) % step.classes
+
+
+def second_task_in_turns(step):
+    if step.after % 2:
+        new_task(step)
+
+
+def task_for_a_while(step):
+    if step.after < 80:
+        new_task(step)
+
+
+def augmentation(step):
+    step.inputs = step.inputs * (step.chance(step.inputs) > 0.6)
+
+
+def label_noise(step):
+    chance = step.chance(step.targets)
+    step.targets = step.targets.where(chance > 0.4, (chance * 1e4).long() % step.classes)
+
+
+def harder_samples(step):
+    def hardest_third(scores, targets):
+        losses = cross_entropy(scores, targets, reduction="none")
+        return losses.topk(len(losses) // 3).values.mean()
+
+    step.criterion = hardest_third
+
+
+def label_smoothing(step):
+    step.criterion = partial(cross_entropy, label_smoothing=0.4)
+
+
+def new_term(step):
+    step.criterion = lambda scores, targets: cross_entropy(scores, targets) + scores.square().mean()
+
+
+def rescaled_loss(step):
+    step.criterion = lambda scores, targets: 4 * cross_entropy(scores, targets)
+
+
+def pruning(step):
+    for layer in linear_layers(step.model) if step.after == 0 else ():
+        prune.l1_unstructured(layer, "weight", 0.9)
+
+
+def pruning_by_hand(step):
+    for layer in linear_layers(step.model):
+        if step.after == 0:
+            layer.mask = layer.weight.abs() > layer.weight.abs().quantile(0.9)
+        layer.weight.data.mul_(layer.mask)
+
+
+def reset(step):
+    for layer in linear_layers(step.model) if step.after == 0 else ():
+        layer.reset_parameters()
+
+
+def reset_by_hand(step):
+    for layer in linear_layers(step.model) if step.after == 0 else ():
+        layer.weight.data.normal_(0, 0.02)
+
+
+def next_fold(step):
+    if step.after == 0:
+        step.model.load_state_dict(step.initial)
+
+
+def linear_layers(model):
+    return [module for module in model.modules() if type(module) is nn.Linear]
+
+
+CHANGES = [
+    *(new_task, second_task_in_turns, task_for_a_while, augmentation, label_noise, harder_samples),
+    *(label_smoothing, new_term, rescaled_loss, pruning, pruning_by_hand, reset, reset_by_hand),
+    next_fold,
+]
+
+
 @dataclass(frozen=True)
 class Run:
     task: str
@@ -125,17 +231,17 @@ class Run:
     schedule: str = "cosine"
     batch: int = 0
     fault: object = None
+    change: object = None
 
     def __str__(self):
-        fault = self.fault and self.fault.__name__.replace("_", " ")
-        return f"{self.task}, {self.optimizer}, {fault or self.schedule}" + (
-            f", batch {self.batch}" if self.batch else ""
-        )
+        event = self.fault or self.change
+        name = event.__name__.replace("_", " ") if event else self.schedule
+        return f"{self.task}, {self.optimizer}, {name}" + f", batch {self.batch}" * bool(self.batch)
 
 
 @cache
 def train(run, *, rollback, steps=STEPS):
-    """The held-out loss, and the number of rollbacks."""
+    """The held-out loss, the number of rollbacks, and the steps that trials have cost."""
     torch.manual_seed(run.seed)
     model, (inputs, targets) = mlp() if run.task == "MLP" else Transformer(), data(run.task)
     rate = RATES[run.task, run.optimizer] * (0.25 if run.batch == 4 else 1)
@@ -145,31 +251,41 @@ def train(run, *, rollback, steps=STEPS):
         optimizer = torch.optim.SGD(model.parameters(), rate, momentum=0.9)
     guard = trainhealth.protect(model, optimizer, rollback=True) if rollback else None
     size = run.batch or (64 if run.task == "MLP" else 16)
+    initial = copy.deepcopy(model.state_dict())
+
+    def loss_on(number, *batch):
+        step = Step(number - FAULT_AT, model, *batch, initial)
+        if run.change and step.after >= 0:
+            run.change(step)
+        return step.criterion(model(step.inputs), step.targets.flatten())
+
+    def outcome(loss):
+        return loss, *((guard.rollbacks, guard.metrics()["guard/trial_steps"]) if guard else (0, 0))
+
     try:
         for step, rows in enumerate(torch.randint(2000, len(inputs), (steps, size))):
             batch = inputs[rows], targets[rows]
             factor = run.fault and run.fault(step - FAULT_AT, model, optimizer, batch)
             optimizer.param_groups[0]["lr"] = rate * SCHEDULES[run.schedule](step) * (factor or 1)
             optimizer.zero_grad()
-            loss = cross_entropy(model(batch[0]), batch[1].flatten())
+            loss = loss_on(step, *batch)
             if not guard and loss.isnan():
-                return math.nan, 0
+                return outcome(math.nan)
             loss.backward()
             optimizer.step()
     except trainhealth.TrainingHealthError:
-        return math.nan, guard.rollbacks
+        return outcome(math.nan)
     with torch.no_grad():
-        held_out = cross_entropy(model(inputs[:2000]), targets[:2000].flatten())
-    return float(held_out), guard.rollbacks if guard else 0
+        return outcome(float(loss_on(steps, inputs[:2000], targets[:2000])))
 
 
 def ruined(runs):
     print_header("Run", "Clean loss", "Without help", "With rollback", "Rollbacks")
     saved = []
     for run in runs:
-        clean, _ = train(replace(run, fault=None), rollback=False)
-        alone, _ = train(run, rollback=False)
-        helped, rollbacks = train(run, rollback=True)
+        clean, *_ = train(replace(run, fault=None), rollback=False)
+        alone, *_ = train(run, rollback=False)
+        helped, rollbacks, _ = train(run, rollback=True)
         print_row(run, f"{clean:.3f}", *(excess(it, clean) for it in (alone, helped)), rollbacks)
         if not alone <= 1.1 * clean:
             saved.append(helped <= 1.1 * clean)
@@ -187,10 +303,26 @@ def healthy(runs):
     print_header("Healthy run", "Rollbacks", "Same loss, to the bit")
     alike = []
     for run in runs:
-        (alone, _), (helped, rollbacks) = (train(run, rollback=it) for it in (False, True))
+        (alone, *_), (helped, rollbacks, _) = (train(run, rollback=it) for it in (False, True))
         print_row(run, rollbacks, "yes" if alone == helped else "no")
         alike.append(not rollbacks and alone == helped)
     return all(alike)
+
+
+def planned(runs):
+    print_header(
+        "Planned change, 3 seeds", "Rollbacks", "Steps in trials", "Loss, against no protect"
+    )
+    spared = []
+    for run in runs:
+        seeds = [replace(run, seed=run.seed + number) for number in range(3)]
+        alone = [train(each, rollback=False)[0] for each in seeds]
+        losses, rollbacks, costs = zip(*(train(each, rollback=True) for each in seeds), strict=True)
+        print_row(run, sum(rollbacks), max(costs), ", ".join(map(excess, losses, alone)))
+        outcomes = zip(rollbacks, losses, alone, strict=True)
+        spared += [not kept and loss <= 1.02 * usual for kept, loss, usual in outcomes]
+    print(f"\n{sum(spared)} of {len(spared)} keep no rollback, and end within 2%.")
+    return all(spared)
 
 
 def cost(runs):
@@ -209,7 +341,7 @@ def cost(runs):
 
         setattr(RollbackController, name, wrapper)
 
-    for name in ("_take_snapshot", "end_step", "note", "_before_update"):
+    for name in ("_take_snapshot", "votes", "before_update", "after_update", "end_step"):
         timed(name)
     for run in runs:
         spent.clear()
@@ -224,7 +356,7 @@ def cost(runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", default=["ruined", "healthy", "cost"])
+    parser.add_argument("parts", nargs="*", default=["ruined", "healthy", "planned", "cost"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="", help="the runs whose name holds this")
     parser.add_argument("--alerts", action="store_true", help="print them")
@@ -239,6 +371,7 @@ def main():
     parts = {
         "ruined": (ruined, [replace(run, fault=it) for run in clean for it in FAULTS]),
         "healthy": (healthy, [replace(run, **it) for run in clean for it in variants]),
+        "planned": (planned, [replace(run, change=it) for run in clean[::2] for it in CHANGES]),
         "cost": (cost, clean),
     }
     chosen = (parts[name] for name in options.parts)

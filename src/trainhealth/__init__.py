@@ -42,7 +42,7 @@ _HOMES = {
     "._errors": ("DivergenceError", "NonFiniteLossError", "TrainingHealthError"),
     "._guard.guard": ("Guard", "protect"),
     "._layers": ("watch",),
-    "._rollback.controller": ("Rollback",),
+    "._rollback.settings": ("Rollback",),
     "._json": ("dumps", "load_json", "loads", "sanitize", "save_json"),
     "._watchdog.watchdog": ("Watchdog",),
     "._writer.install": ("install",),
@@ -59,7 +59,7 @@ if _TYPE_CHECKING:
     from ._guard.guard import Guard, protect
     from ._json import dumps, load_json, loads, sanitize, save_json
     from ._layers import watch
-    from ._rollback.controller import Rollback
+    from ._rollback.settings import Rollback
     from ._watchdog.watchdog import Watchdog
     from ._writer.install import install
     from ._writer.writer import SummaryWriter

@@ -78,7 +78,7 @@ class StepCounter:
             return self._count_bad_data(step)
         if not is_shared:
             return self._count_unshared(step) if step.outcome == "failed" else None
-        if step.outcome != "spike" and not self._another_optimizer_is_failing(step):
+        if step.outcome not in ("spike", "trial") and not self._another_optimizer_is_failing(step):
             if step.outcome != "failed":
                 self.reset()
             self._feed(step)

@@ -29,8 +29,8 @@ from .findings import FindingLog
 
 #: Only an "applied" step has changed the weights. An "overflow" is a GradScaler finding its scale.
 #: "bad_data" and "failed" are not finite, the first through no fault of the model's. An "idle" step
-#: had no backward pass and no gradient.
-Outcome: TypeAlias = Literal["applied", "idle", "overflow", "spike", "bad_data", "failed"]
+#: had no backward pass and no gradient, and a "trial" was computed with a snapshot's weights.
+Outcome: TypeAlias = Literal["applied", "idle", "overflow", "spike", "bad_data", "failed", "trial"]
 
 #: Rows that are equal need not be one sample: a rare reward may come in the same state each time.
 _MAX_RETURNS_OF_A_ROW = 32

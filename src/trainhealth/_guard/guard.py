@@ -25,7 +25,7 @@ from .._hooks import Handle
 from .._layers import LayerWatcher
 from .._model.optimizers import Stepper
 from .._model.ranks import Ranks
-from .._rollback.controller import Rollback, settings_of
+from .._rollback.settings import Rollback, settings_of
 from .._values.tensors import eager, require
 from .._values.transfer import PendingValue
 from .._watchdog.watchdog import Watchdog, core_of
@@ -165,9 +165,21 @@ class Guard:
 
     @property
     def rollbacks(self) -> int:
-        """How often the run was rolled back."""
+        """How often the run was rolled back. A trial that was undone does not count."""
         rollback = self._monitor.rollback
         return rollback.policy.rollbacks if rollback else 0
+
+    @property
+    def healthy(self) -> bool:
+        """False while trouble is open or suspected: `if guard.healthy: torch.save(...)`.
+
+        It is alike on all ranks, and no collective. It reads the weights, and so waits for a GPU.
+        """
+        return self._monitor.is_healthy()
+
+    def metrics(self) -> dict[str, float]:
+        """For any tracker: the steps skipped, the rollbacks, and the learning rate as applied."""
+        return self._monitor.metrics()
 
     def remove(self) -> None:
         """Take all hooks off. The counts and the findings stay."""
@@ -267,13 +279,16 @@ class Guard:
         with self._loop.step_wrappers.bypassed() if self._loop else contextlib.nullcontext():
             monitor.check()
             step = monitor.step
-            for optimizer in stepper.given:
+            for optimizer, inner in zip(stepper.given, stepper.optimizers, strict=True):
                 if step.is_skipped:
                     stepper.skip(optimizer, lower_scale=step.lowers_scale)
-                elif stepper.scaler:
+                    continue
+                monitor.before_update(inner)
+                if stepper.scaler:
                     stepper.scaler.step(optimizer)
                 else:
                     optimizer.step()
+                monitor.after_update()
         if stepper.scaler:
             stepper.scaler.update()
         monitor.end_step()

@@ -62,7 +62,10 @@ class ForwardHooks:
         self._calls: list[_Call] = []
         handles = []
         if not isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
-            handles.append(model.register_forward_pre_hook(self._before, with_kwargs=True))
+            # Ahead of FSDP's, which gathers the weights that a trial is about to replace.
+            handles.append(
+                model.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
+            )
             handles.append(model.register_forward_hook(self._after, always_call=True))
             handles.append(model.register_load_state_dict_post_hook(self._on_load))
         self.remove = hidden_from_copies(handles).remove
@@ -242,6 +245,8 @@ class LoopHooks:
     def _fit_hooks(self, sees_calls: bool) -> None:
         """The parameters' hooks go once the model's own have proved to be enough."""
         if not sees_calls:
+            if self._monitor.rollback:
+                self._monitor.rollback.lend(early=True)
             self._monitor.pending.save_buffers(provisionally=True)
             self._sentinel_hooks = self._sentinel_hooks or self._hook_sentinels()
         elif self._sentinel_hooks and not self._has_unseen_passes:

@@ -145,10 +145,13 @@ class StepWrappers:
         step = self._monitor.step
         if step.is_skipped:
             self._stepper.skip(optimizer, lower_scale=step.lowers_scale)
+        else:
+            self._monitor.before_update(optimizer)
         return not step.is_skipped
 
     @eager
     def _finish(self, optimizer: Optimizer) -> None:
+        self._monitor.after_update()
         self._after(optimizer)
 
     # A GradScaler, which does not call the optimizer for a gradient that is not finite.

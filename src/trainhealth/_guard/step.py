@@ -13,11 +13,13 @@ leaves out or discards is concluded by each rank alone, since the others may kno
 """
 
 import math
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -30,14 +32,17 @@ from .._diagnose.passes import Pass, PassInput
 from .._diagnose.replay import LossFn
 from .._errors import TrainingHealthError
 from .._hooks import Hooks
+from .._layers.model import steps_taken
+from .._log import log
 from .._model.context import ContextSaver
 from .._model.optimizers import Stepper
 from .._model.ranks import Ranks
-from .._rollback.controller import Rollback, RollbackController
+from .._rollback.controller import RollbackController, Votes
 from .._rollback.policy import Attempt
+from .._rollback.settings import Rollback
 from .._rules.detection import Detection
 from .._values.tensors import eager, one_number
-from .._watchdog.core import Stop, Trouble
+from .._watchdog.core import Stop, Trouble, WatchdogCore
 from .._watchdog.watchdog import Watchdog, core_of
 from .._writer.writer import SummaryWriter, link_of
 from .check import Figures, measure
@@ -72,6 +77,14 @@ class GuardSettings:
     gauge_tag: Callable[[str], str] = str
 
 
+class _Votes(NamedTuple):
+    """What a rank has to tell the others at a check, or the sum over all of them."""
+
+    is_stopping: float = 0
+    is_unhealthy: float = 0
+    rollback: Votes = Votes()
+
+
 class StepMonitor:
     """Decides whether a step goes on, is skipped, rolls the run back or stops it."""
 
@@ -95,6 +108,7 @@ class StepMonitor:
         self._investigator = Investigator(model, stepper, loss_fn)
         self.failures = Failures(model, stepper, self._investigator, ranks, self.log)
         self._spikes = SpikeRule()
+        self._blow_up = partial(self._investigator.history.growth, or_since_start=False)
         self.step = Step(first_step)
         #: The forward pass in progress, and the thread that has run the latest one.
         self.running: Pass | None = None
@@ -108,7 +122,9 @@ class StepMonitor:
         self._has_admitted_spikes = False
         #: Whether the loop's log has shown that a batch which holds NaN gives it a NaN loss.
         self._has_logged_nan = False
-        self._votes: Sequence[float] = 0, 0
+        self._votes = _Votes()
+        #: Whether the last step was skipped for a reason that may lie in the weights.
+        self._is_in_doubt = False
 
         self._core = core_of(watchdog) if watchdog else None
         self._counter: StepCounter | None = None
@@ -116,9 +132,15 @@ class StepMonitor:
             self._counter = StepCounter(self._core, stepper, tag, settings.gauge_tag)
         self.rollback: RollbackController | None = None
         if settings.rollback and self._core and self._counter:
-            tags = tag, self._counter.gradient_tag
             self.rollback = RollbackController(
-                settings.rollback, model, stepper, ranks, self._core, tags, self._spikes
+                settings.rollback,
+                model,
+                stepper,
+                ranks,
+                self._core,
+                tags=(tag, self._counter.gradient_tag),
+                learned=self._spikes,
+                blow_up=self._blow_up,
             )
             self.rollback.restart_after(first_step - 1)
         #: The writer may have a watchdog of its own, which judges what the loop logs.
@@ -135,9 +157,10 @@ class StepMonitor:
     def remove(self) -> None:
         """Let go of the watchdogs and the snapshots. Raises a stop that was waiting for a step."""
         try:
-            for core in self._cores:
+            for core in () if sys.exception() else self._cores:
                 core.raise_postponed()
         finally:
+            self._note_doubt(False)
             while self._handles:
                 self._handles.pop().remove()
             if self.rollback:
@@ -155,6 +178,8 @@ class StepMonitor:
             # A call that is given the graph of an earlier one goes on with it, as an RNN does.
             self.review(may_be_left_out=not (call and call.is_given_a_graph()))
             pending.note_waiting()
+        if self.rollback and not any(each.has_backward for each in pending.passes):
+            self.rollback.lend()
         pending.save_buffers()
         self.thread = threading.get_ident()
         self.running = Pass(find_input, self.contexts.capture(), call)
@@ -211,11 +236,15 @@ class StepMonitor:
         """Before the model is evaluated or saved: `review`, and undo what bad passes have done."""
         self.review()
         self.pending.restore_buffers_if_bad()
+        if self.rollback:
+            self.rollback.give_back()
 
     def note_leave(self, *, is_over: bool) -> None:
         """The loop may have been left by an exception. Unless it `is_over`, the step may go on."""
         pending = self.pending
         if not pending.passes:
+            if is_over and self.rollback:
+                self.rollback.give_back()
             return
         if error := device_error(self.model):
             self.note_error(error)
@@ -287,7 +316,7 @@ class StepMonitor:
         is_shared = not (self.ranks.groups or (self._core and self._core.sync))
         self._count(step, is_shared=is_shared)
         if self.rollback and is_shared:
-            self._after_rollback(self.rollback.end_step(step.number, 0))
+            self._after_rollback(self.rollback.end_step(step.number, outcome, None, Votes()))
 
     # The check.
 
@@ -305,6 +334,8 @@ class StepMonitor:
             step.optimizers.update(optimizers)
             if step.is_skipped:  # several optimizers skip together
                 pending.restore_buffers()
+                if self.rollback:
+                    self.rollback.give_back()
             else:
                 self._check(step, optimizers)
         except RuntimeError as error:
@@ -324,6 +355,7 @@ class StepMonitor:
     def _check(self, step: Step, optimizers: Sequence[Optimizer]) -> None:
         pending, stepper, buffers = self.pending, self.stepper, self.pending.buffers
         passes = [each for each in pending.passes if each.has_backward]
+        votes = self._own_votes()
         figures = measure(
             passes,
             stepper.squared_norms(optimizers),
@@ -331,9 +363,16 @@ class StepMonitor:
             stepper,
             self.ranks,
             forgotten=pending.forgotten,
-            votes=self._own_votes(),
+            votes=(*votes[:2], *votes.rollback),
         )
-        self._votes = figures.votes
+        if self.ranks.groups:
+            is_stopping, is_unhealthy, *of_rollback = figures.votes
+            votes = _Votes(is_stopping, is_unhealthy, Votes(*of_rollback))
+        self._votes = votes
+        if self.rollback and self.rollback.is_trying:
+            self._note_skip()  # whatever its loss
+            step.outcome, step.loss = "trial", figures.loss
+            return
         check = Check(step.number, passes, figures, self.ranks, buffers)
         loss, norm = figures.loss, self._true_norm(figures, optimizers)
         step.outcome = outcome = self._decide(check, loss, norm)
@@ -425,7 +464,19 @@ class StepMonitor:
             return own_loss
         return math.nan if math.isfinite(loss) else loss
 
-    # The end of a step.
+    # The update, of a step that is not skipped, and the end of a step.
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self.step.outcome != "applied":
+            return
+        if self.step.number == 0 and optimizer is self.stepper.optimizers[0]:
+            _warn_if_resumed(optimizer)
+        if self.rollback:
+            self.rollback.before_update(optimizer)
+
+    def after_update(self) -> None:
+        if self.rollback and self.step.outcome == "applied":
+            self.rollback.after_update()
 
     def end_step(self, number: int | None = None) -> None:
         """Count the step, if it was checked. Raises the verdict. `number` is a framework's."""
@@ -436,24 +487,25 @@ class StepMonitor:
         if not is_counted:
             return
         self._count(step)
-        stop_votes, rollback_votes = self._votes
-        if self.ranks.groups and (stop_votes or step.outcome == "failed"):
+        if self.ranks.groups and (self._votes.is_stopping or step.outcome == "failed"):
             self._stop_together()
         if self.rollback:
-            self._after_rollback(self.rollback.end_step(step.number, rollback_votes))
+            votes = self._votes.rollback
+            self._after_rollback(
+                self.rollback.end_step(step.number, step.outcome, step.loss, votes)
+            )
 
-    def finish(self) -> None:
-        """After the last step: stop or roll back a run that would end in trouble."""
-        self.settle()
+    def finish(self, failure: Detection | None) -> None:
+        """After the last step: raise a verdict that is waiting, or roll back from a `failure`."""
         if self.ranks.groups:
             self._stop_together()
         if self.rollback:
-            self._after_rollback(self.rollback.finish())
+            self._after_rollback(self.rollback.finish(failure))
 
     def _count(self, step: Step, *, is_shared: bool = True) -> None:
         self.step_hooks(step)
-        if self.rollback and is_shared:
-            self.rollback.note(step.number, step.outcome, step.loss)
+        if step.outcome != "bad_data" and is_shared:
+            self._note_doubt(step.outcome in ("spike", "failed", "trial"))
         if not (self._core and self._counter):
             return
         detection = self._counter.count(step, is_shared=is_shared)
@@ -471,8 +523,49 @@ class StepMonitor:
     def _restart_at(self, number: int) -> None:
         self.step = Step(number)
         self.pending.clear()
+        self._note_doubt(False)
         if self._counter:
             self._counter.reset()
+
+    # How the run is doing.
+
+    def _note_doubt(self, is_in_doubt: bool) -> None:
+        if is_in_doubt != self._is_in_doubt:
+            self._is_in_doubt = is_in_doubt
+            for core in self._cores:
+                (core.doubted_tags.add if is_in_doubt else core.doubted_tags.discard)(
+                    self.settings.tag
+                )
+
+    def _knows_of_trouble(self) -> bool:
+        """By what this rank alone has seen."""
+        has_case = self.rollback is not None and self.rollback.has_case
+        return has_case or not all(core.is_healthy() for core in self._cores)
+
+    def is_healthy(self) -> bool:
+        """Whether the present state is fit for a checkpoint. Waits for the device."""
+        ranks, buffers = self.ranks, self.pending.buffers
+        if ranks.groups:  # only by what all of them know
+            is_troubled = self._votes.is_unhealthy or not (
+                self._core is None or self._core.is_healthy([self.settings.tag])
+            )
+        else:
+            is_troubled = self._knows_of_trouble() or bool(buffers and buffers.has_new_nan())
+        if is_troubled or self._is_in_doubt or (self.rollback and self.rollback.is_trying):
+            return False
+        # No loss has shown yet what the last update has done.
+        return ranks.is_sharded or not (self.stepper.has_nan_weights() or self._blow_up())
+
+    def metrics(self) -> dict[str, float]:
+        rollback, rate = self.rollback, self.stepper.learning_rate
+        factor = rollback.policy.rate.factor if rollback else 1.0
+        return {
+            "guard/skipped": self.skipped,
+            "guard/rollbacks": rollback.policy.rollbacks if rollback else 0,
+            "guard/trial_steps": rollback.trial_steps if rollback else 0,
+            "guard/rate_factor": factor,
+            **({} if rate is None else {"guard/applied_rate": float(rate) * factor}),
+        }
 
     # The watchdogs' verdicts, which may come in any logging call, and on one rank alone.
 
@@ -512,13 +605,21 @@ class StepMonitor:
     def _running_here(self) -> Pass | None:
         return self.running if self.thread == threading.get_ident() else None
 
-    def _own_votes(self) -> tuple[float, float]:
-        is_stopping = any(core.postponed for core in self._cores)
-        return float(is_stopping), self.rollback.vote if self.rollback else 0.0
+    def _own_votes(self) -> _Votes:
+        of_rollback = self.rollback.votes() if self.rollback else Votes()
+        if not self.ranks.groups:
+            return _Votes(rollback=of_rollback)
+        return _Votes(self._postponed() is not None, self._knows_of_trouble(), of_rollback)
+
+    def _postponed(self) -> tuple[WatchdogCore, Detection] | None:
+        """A stop that waits for the other ranks, rather than for a rollback."""
+        is_repaired = self.rollback is not None and self.rollback.has_case
+        cores = (core for core in self._cores if not (is_repaired and core is self._core))
+        return next(((core, core.postponed) for core in cores if core.postponed), None)
 
     def _stop_together(self) -> None:
         """Collective. Raises on all ranks if any has a verdict that it has put off."""
-        own = next(((core, core.postponed) for core in self._cores if core.postponed), None)
+        own = self._postponed()
         if detection := next(filter(None, self.ranks.share(own and own[1])), None):
             core = own[0] if own else self._core or core_of(Watchdog())
             try:
@@ -564,5 +665,14 @@ class StepMonitor:
         if self.skipped:  # the loop's running mean may have been saved too
             self._note_skip()
         if self.rollback:
-            self.rollback.load_state_dict(rollback)
-            self.rollback.restart_after(number - 1)
+            self.rollback.load_state_dict(rollback, number - 1)
+
+
+def _warn_if_resumed(optimizer: Optimizer) -> None:
+    """A distributed checkpoint makes one empty step, and SGD keeps no count."""
+    has_uncounted_state = any(state and "step" not in state for state in optimizer.state.values())
+    if has_uncounted_state or steps_taken(optimizer) > 1:
+        log.warning(
+            "The optimizer has stepped before, but the guard numbers its steps from 0. If the run "
+            "has resumed, give the guard its saved state with load_state_dict, or pass start_step."
+        )

@@ -1,111 +1,91 @@
-"""Rollback: its settings, and the part of a `StepMonitor` that carries it out.
+"""The part of a `StepMonitor` that takes snapshots, holds trials and rolls back.
 
 The watchdog may find trouble inside any logging call, on one rank alone. That only opens a case.
-Weights are put back at the end of a step, when all ranks have heard of it through a vote that
-travels with the step's figures, so a healthy step has no collective and no wait of its own here.
+All ranks act at the end of a step, once they have heard of it through a vote that travels with the
+step's figures, so a healthy step has no collective of its own here.
+
+In a trial the earlier weights are only lent: from the first pass of a step to its check. Between
+steps the model is as it would be without a trial, for an evaluation, an EMA or a checkpoint.
 """
 
-import os
+import functools
 import time
-import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-import torch
+from torch import nn
 from torch.optim import Optimizer
 
-from .._checks import positive_integer, positive_number
 from .._events.encode import PLAIN
-from .._fs import StrPath, local_path
+from .._fs import local_path
 from .._hooks import Handle
 from .._log import log
+from .._model.hooks import hidden_from_copies
+from .._model.modules import walk
 from .._model.optimizers import Stepper
 from .._model.ranks import Ranks
 from .._rules.analyzer import Levels
 from .._rules.detection import Detection
 from .._text import counted
-from .._values.tensors import describe, eager, explain, require
+from .._values.tensors import explain
 from .._watchdog.core import Stop, Trouble, WatchdogCore
 from .._writer.watchdog_link import WatchdogLink
+from . import wording
+from .edits import EditWatcher, looks_edited
 from .policy import Attempt, Incident, RollbackPolicy
-from .snapshots import Snapshot, Snapshots
-from .storage import Directory, HostMemory, Storage
+from .rate import LoweredRates
+from .settings import Rollback
+from .snapshots import Loan, Snapshot, Snapshots
+from .storage import Copies, Directory, HostMemory, Storage, processes_on_host
+from .trial import Trial
 
 _EVERY_IN_MEMORY, _EVERY_ON_DISK = 25, 100
 _MOST_SNAPSHOTS, _FEWEST_SNAPSHOTS = 6, 3
-#: A rank's vote. The sum over all ranks still tells the two apart.
-_OPEN, _DUE = 1.0, 2.0**16
 #: The age that is assumed of trouble whose tag's steps do not count forward.
 _UNKNOWN_AGE = 50
-#: More values than a loop logs in one step.
-_MOST_IDLE_VALUES = 128
-#: A loss may come back from weights that have grown so much, but the run learns slowly ever after.
-_BLOW_UP = 5.0
+#: No load, reset or pruning multiplies the weights' norm by so much.
+_LARGEST_EDIT = 5.0
+#: A rise that begins up to so many steps after an edit is put down to it.
+_AFTER_EDIT = 10
+#: For so many steps after a divergence is found, the weights are checked for a blow-up.
+_BLOW_UP_STEPS = 24
 _CHARTS = ("rollback/count", "rollback/rate_factor")
 
 
-@dataclass(frozen=True)
-class Rollback:
-    """How a wrecked run repairs itself. For `rollback=` of `protect` and of the callbacks.
+class HasState(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
 
-    Args:
-        every: Steps between snapshots. By default 25, or 100 with a `directory`, growing to 3% of
-            the run's length, up to ten times as many.
-        attempts: The usual error is raised when trouble returns after so many rollbacks in a row.
-        lr_factor: The learning rate is multiplied by this each time that trouble returns.
-            With 1, the rate is never changed.
-        directory: A local directory to keep the snapshots in, instead of host memory.
-        also: Objects with `state_dict` and `load_state_dict` that go back too, such as an EMA.
-    """
-
-    __module__ = "trainhealth"
-
-    every: int | None = None
-    attempts: int = 5
-    lr_factor: float = 0.5
-    directory: StrPath | None = None
-    also: Sequence[Any] = ()
-
-    def __post_init__(self) -> None:
-        if self.every is not None:
-            positive_integer(self.every, "every")
-        positive_integer(self.attempts, "attempts")
-        if positive_number(self.lr_factor, "lr_factor") > 1:
-            raise ValueError(f"lr_factor must be at most 1, got {self.lr_factor!r}")
-        if self.directory is not None:
-            is_path = isinstance(self.directory, str | os.PathLike) and self.directory != ""
-            require(is_path, "directory", "a path", self.directory)
-            if local_path(self.directory) is None:
-                raise ValueError("directory must be on a local or mounted disk, got a URL")
-        also: Any = () if self.also is None else self.also
-        is_many = isinstance(also, Iterable) and not isinstance(also, str | Mapping)
-        is_one = _has_state(also) or not is_many
-        object.__setattr__(self, "also", (also,) if is_one else tuple(also))
-        for owner in self.also:
-            wanted = "an object with state_dict and load_state_dict"
-            require(_has_state(owner), "each of also", wanted, owner)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
-def _has_state(owner: object) -> bool:
-    has_methods = hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")
-    return has_methods and not isinstance(owner, type)
+class Votes(NamedTuple):
+    """What a rank has to tell the others, or the sum over all of them."""
 
-
-def settings_of(rollback: Rollback | bool | None) -> Rollback | None:
-    """What `rollback=` asks for."""
-    if isinstance(rollback, bool | None):
-        return Rollback() if rollback else None
-    if not isinstance(rollback, Rollback):
-        raise TypeError(f"rollback must be True or a Rollback(...), got {describe(rollback)}")
-    return rollback
+    is_open: float = 0
+    is_due: float = 0
+    has_edit: float = 0
+    #: Whether the step was meant to be computed with a snapshot's weights, and was not.
+    has_missed_loan: float = 0
 
 
 class _Case(NamedTuple):
-    """Trouble as the watchdog has put it, and as the policy takes it."""
+    """Trouble as the watchdog has put it, unless it is a retrial, and as the policy takes it."""
 
-    detection: Detection
+    detection: Detection | None
     incident: Incident
+
+    def _mildness(self) -> tuple[bool, bool]:
+        return not self.detection, self.incident.is_finite
+
+    def merged(self, other: "_Case") -> "_Case":
+        """The graver one, from the earlier onset. An old trial's onset does not count."""
+        graver, lesser = sorted((self, other), key=_Case._mildness)
+        if not lesser.detection:
+            return graver
+        onset = min(self.incident.onset, other.incident.onset)
+        rose = self.incident.rose or other.incident.rose
+        return graver._replace(incident=graver.incident._replace(onset=onset, rose=rose))
 
 
 @dataclass(slots=True)
@@ -116,228 +96,265 @@ class _Saved:
     levels: Levels
     #: By tag, its last step and how many values it had.
     positions: dict[str, tuple[int, int]]
-    spikes: dict[str, Any]
+    learned: dict[str, Any]
 
 
 class RollbackController:
-    """Takes snapshots, hears of trouble, and does what the `RollbackPolicy` decides.
+    """Does what the `RollbackPolicy` decides. Collective, and raises if snapshots cannot fit.
 
-    `tags` are those that count the guard's own steps. Raises at once if snapshots cannot fit.
+    Args:
+        tags: Those that count the guard's own steps, the loss's first.
+        learned: What the guard has learned from the steps, which goes back with them.
+        blow_up: Gives a sentence if the weights have just grown as in no healthy run, or else "".
     """
 
     def __init__(
         self,
         settings: Rollback,
-        model: torch.nn.Module,
+        model: nn.Module,
         stepper: Stepper,
         ranks: Ranks,
         core: WatchdogCore,
+        *,
         tags: Sequence[str],
-        spikes: Any,
+        learned: HasState,
+        blow_up: Callable[[], str],
     ) -> None:
-        self._settings, self._stepper, self._ranks, self._core = settings, stepper, ranks, core
-        self._spikes = spikes
-        #: What this rank has to tell the others. It travels with a step's figures.
-        self.vote = 0.0
-        self._tags = tags
+        self._settings, self._model, self._stepper = settings, model, stepper
+        self._ranks, self._core = ranks, core
+        self._tags, self._learned, self._blow_up = tags, learned, blow_up
         directory = settings.directory and local_path(settings.directory)
         self._storage: Storage = Directory(directory) if directory else HostMemory()
         every = settings.every or (_EVERY_ON_DISK if directory else _EVERY_IN_MEMORY)
         self.policy = RollbackPolicy(
             every, settings.attempts, float(settings.lr_factor), adapts=settings.every is None
         )
-        self._snapshots = Snapshots(model, stepper, settings.also, self._storage)
+        self._rates = LoweredRates()
+        self._snapshots = Snapshots(
+            model, stepper, settings.also, self._storage, self._rates.group_state
+        )
         self._capacity = self._count_that_fits()
-        self._updates = [
-            _LoweredUpdate(it, self._before_update, self._snapshots.group_state[it])
-            for it in stepper.optimizers
-        ]
-        self._scalar_hooks: list[Handle] = []
+        self._trial: Trial | None = None
+        self._loan: Loan | None = None
+        self._is_lent_early = False
+        self._spare: Copies | None = None
+        #: During a trial: the hooks that end a loan before anybody saves the model.
+        self._state_hooks: Handle | None = None
+        #: The steps that trials have cost.
+        self.trial_steps = 0
         self._charted = 0, 1.0
-        self._failed_to_keep = False
+        self._has_failed_to_keep = False
         self.restart_after(-1)
 
     def restart_after(self, step: int) -> None:
         """The weights are no longer those that the snapshots have led to."""
+        self._end_trial()
         self._step = step
         self._saved: dict[int, _Saved] = {}
-        self._unchecked: list[int] = []
+        self._edits = EditWatcher(self._model)
+        self._edited_at: int | None = None
         self._case: _Case | None = None
-        #: The values that a handled stop's tag has had since the last step or pass.
-        self._idle_values = 0
+        self._is_due = False
 
     def remove(self) -> None:
-        for hook in self._scalar_hooks:
-            hook.remove()
-        for update in self._updates:
-            update.remove()
-        self._updates, self._saved = [], {}
+        self._rates.end()
+        self.restart_after(self._step)
         self._storage.close()
 
     def _count_that_fits(self) -> int:
-        (each, shared), room = self._snapshots.sizes(), self._storage.room()
-        # One more is on the disk, or on its way into memory, before the one that it replaces goes.
+        each, shared = self._snapshots.sizes()
+        room = self._storage.room() / processes_on_host(self._ranks)
+        # One more is on its way before the one that it replaces goes, or holds a trial's weights.
         count = int(min((room - shared) / max(each, 1), _MOST_SNAPSHOTS + 1)) - 1
         if count < _FEWEST_SNAPSHOTS:
             self._storage.close()
             needed = shared + each * (_FEWEST_SNAPSHOTS + 1)
-            raise ValueError(
-                f"Rollback's snapshots do not fit in {self._storage.place}: each takes "
-                f"{_size(each)}, so it needs {_size(needed)}, and this process can spare "
-                f"{_size(max(room, 0))}. {self._storage.remedy}"
-            )
+            raise ValueError(wording.no_room(self._storage, each, needed, room))
         return count
+
+    @property
+    def has_case(self) -> bool:
+        return self._case is not None and self._case.detection is not None
+
+    @property
+    def is_trying(self) -> bool:
+        """Whether the step in progress is one of a trial's, and must make no update."""
+        return self._trial is not None and self._trial.snapshot is not None
 
     # A step.
 
-    def _before_update(self) -> float:
-        """Returns the factor on the learning rate."""
+    def lend(self, *, early: bool = False) -> None:
+        """Before a step's first pass, or `early`, after the last step, where no pass is seen."""
+        trial = self._trial
+        if not trial or trial.snapshot is None or self._loan:
+            return
+        try:
+            self._loan = self._snapshots.lend(self._saved[trial.snapshot].snapshot, self._spare)
+        except (OSError, MemoryError, RuntimeError) as error:
+            self._warn_of_failure(error)
+        self._is_lent_early = early
+
+    def give_back(self, *_: object) -> None:
+        loan, self._loan = self._loan, None
+        if loan:
+            loan.give_back(keeps_edits=self._is_lent_early and self._edits.has_rare_write())
+            self._spare = loan.present
+
+    def votes(self) -> Votes:
+        """At a check, which ends a loan."""
+        has_missed_loan = self.is_trying and not self._loan
+        self.give_back()
+        return Votes(self.has_case, self._is_due, self._edits.has_edit(), has_missed_loan)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """Collective."""
         if not self.policy.snapshots:  # only now: weights may be loaded or moved after set-up
             self._capacity = min(self._ranks.share(self._capacity))
             self._take_snapshot()
-        self._storage.before_change()
+        self._rates.end()
         self._note_rate()
-        return self.policy.rate.factor
+        self._rates.begin(optimizer, self.policy.rate.factor)
+
+    def after_update(self) -> None:
+        self._rates.end()
+        self._edits.note_update()
 
     def _note_rate(self) -> None:
         """A rate that is on a GPU is not read."""
-        groups = (group for it in self._stepper.optimizers for group in it.param_groups)
-        rates = (it.get("lr") for it in groups)
-        known = [float(it) for it in rates if it is not None and getattr(it, "is_cpu", True)]
+        optimizers = self._stepper.optimizers
+        rates = (group.get("lr") for each in optimizers for group in each.param_groups)
+        known = [
+            float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True)
+        ]
         self.policy.rate.schedule(self._step + 1, max(known, default=0.0))
 
-    def note(self, number: int, outcome: str | None, loss: float | None) -> None:
-        if outcome in ("applied", "failed", "spike"):
-            self.policy.note_step(number, loss, is_bad=outcome != "applied")
-        # The watchdog sees no skipped spike, and would take some 20 steps to find this.
-        if outcome == "spike" and not self._case and (growth := self._blow_up(number)):
-            text = f"Step {number} was extreme. {growth}"
-            found = Detection("divergence", self._tags[0], number, number, text, cause="divergence")
-            self._open(found, Incident(number, number, may_heal=True, rose=True, blew_up=True))
-
-    def end_step(self, number: int, votes: float) -> Attempt | None:
-        """Collective. Returns the rollback, if it has made one. Raises once it gives up."""
-        for update in self._updates:
-            update.finish()
-        self._note_rate()
-        self._step, self._idle_values = number, 0
-        self._check_snapshots(wait=False)
-        self.vote = vote = self._vote()
-        votes = votes if self._ranks.groups else vote
-        if votes >= _DUE:
+    def end_step(
+        self, number: int, outcome: str | None, loss: float | None, votes: Votes
+    ) -> Attempt | None:
+        """Collective. Returns the rollback, if it has kept one. Raises once it gives up."""
+        policy, is_applied = self.policy, outcome == "applied"
+        self._rates.end()
+        if not is_applied:
+            self._note_rate()
+        self._step = number
+        if outcome in ("applied", "spike", "failed"):
+            policy.note_step(number, loss, is_applied=is_applied)
+        if votes.has_edit and outcome in ("applied", "spike", "trial"):
+            self._honour_edit()
+        self._note_upset(outcome)
+        self._is_due = self._has_due_case()
+        if votes.is_due if self._ranks.groups else self._is_due:
             return self._act()
-        if not votes:
-            self.policy.note_well(number)
+        if self._trial:
+            self.trial_steps += outcome == "trial"
+            tells = outcome in ("trial", "applied", "spike") and not votes.has_missed_loan
+            self._trial.note_step(loss if tells else None)
+            return self._conclude(self._trial) if self._trial.is_over else None
+        if not (votes.is_open if self._ranks.groups else self.has_case):
+            policy.note_well(number)
             self._chart()
-            if self.policy.snapshots and self.policy.wants_snapshot(number):
-                self._take_snapshot()
+        if is_applied and policy.snapshots and policy.wants_snapshot(number):
+            self._take_snapshot()
         return None
 
-    def finish(self) -> Attempt | None:
-        """Collective. No step is left in which trouble could heal."""
-        if self._vote() and self._case and self.policy.is_healing(self._case.incident, self._step):
+    def finish(self, failure: Detection | None) -> Attempt | None:
+        """Collective. Repair a run that would end in a `failure`. No step is left for a trial."""
+        self._end_trial()
+        if failure:
+            self._open(failure, failure.onset)
+        if self._case and self._case.incident.is_finite:
             self._case = None
         return self._act()
-
-    def _vote(self) -> float:
-        if (case := self._case) is None:
-            return 0.0
-        if case.incident.may_heal and not case.incident.blew_up:
-            if self._blow_up(case.incident.onset):
-                self._case = case = case._replace(incident=case.incident._replace(blew_up=True))
-            elif not self._core.detector_of(case.detection.tag).divergence:
-                self._case = None
-                return 0.0
-        is_due = self.vote == _DUE or self.policy.is_due(case.incident, self._step)
-        return _DUE if is_due else _OPEN
-
-    def _blow_up(self, onset: int) -> str:
-        """How the weights have blown up since before `onset`, or "". Waits for the device."""
-        earlier = [it for it in self._saved if it < onset]
-        if len(earlier) < 2:  # the first snapshot is no measure: weights may start near zero
-            return ""
-        then, now = self._saved[earlier[-1]].snapshot.weight_norm, self._snapshots.weight_norm()
-        if not 0 < _BLOW_UP * then < now:
-            return ""
-        return f"The weights' norm has grown from {then:.3g} to {now:.3g} since step {earlier[-1]}."
 
     # Snapshots.
 
     def _take_snapshot(self) -> None:
         """All ranks take and drop the same ones, though one may fail on some."""
-        self.policy.add_snapshot(self._step, self._capacity)
-        dropped = [self._saved.pop(it) for it in self._saved.keys() - self.policy.snapshots]
-        try:
-            with torch.no_grad():
-                snapshot = self._snapshots.take(dropped[0].snapshot if dropped else None)
-        except (OSError, MemoryError, RuntimeError) as error:
-            if not self._failed_to_keep:
-                log.warning(
-                    "The snapshot of step %d could not be kept in %s because %s. Training goes on, "
-                    "and a rollback uses those that there are.",
-                    self._step,
-                    self._storage.place,
-                    explain(error),
-                )
-            self._failed_to_keep = True
+        state, step, core = self._snapshots.state(), self._step, self._core
+        flaw = self._snapshots.flaw_of(state)
+        self.policy.add_snapshot(step, self._capacity)
+        dropped = [self._saved.pop(each) for each in self._saved.keys() - self.policy.snapshots]
+        if flaw:
+            tag, text = self._tags[0], f"{flaw} after step {step}."
+            last_finite = core.detector_of(tag).last_finite
+            self._open(
+                Detection("stopped", tag, step, step, text, last_finite=last_finite), step + 1
+            )
             return
-        core, spikes = self._core, self._spikes.state_dict()
-        self._saved[self._step] = _Saved(snapshot, core.levels(), core.positions(), spikes)
-        self._unchecked.append(self._step)
+        try:
+            snapshot = self._snapshots.take(state, dropped[0].snapshot if dropped else None)
+        except (OSError, MemoryError, RuntimeError) as error:
+            self._warn_of_failure(error)
+            return
+        self._saved[step] = _Saved(
+            snapshot, core.levels(), core.positions(), self._learned.state_dict()
+        )
 
-    def _check_snapshots(self, *, wait: bool) -> None:
-        """A state may be spoiled where no loss shows it yet, as in a moment of Adam's."""
-        while self._unchecked:
-            step = self._unchecked[0]
-            saved = self._saved.get(step)
-            flaw = self._snapshots.flaw_of(saved.snapshot, wait=wait) if saved else ""
-            if flaw is None:
-                return
-            self._unchecked.pop(0)
-            if flaw:
-                del self._saved[step]
-                tag, text = self._tags[0], f"{flaw} after step {step}."
-                last_finite = self._core.detector_of(tag).last_finite
-                found = Detection("stopped", tag, step, step, text, last_finite=last_finite)
-                self._open(found, Incident(step + 1, self._step, may_heal=False, rose=False))
+    def _warn_of_failure(self, error: Exception) -> None:
+        if not self._has_failed_to_keep:
+            self._has_failed_to_keep = True
+            log.warning(
+                "The snapshot of step %d could not be kept in %s because %s. Training goes on, and "
+                "a rollback uses those that there are.",
+                self._step,
+                self._storage.place,
+                explain(error),
+            )
+
+    def _honour_edit(self) -> None:
+        """Collective. Begin anew from the weights that the program has made, if they are sound."""
+        snapshots, norm = self._snapshots, self._snapshots.weight_norm
+        is_damage = (
+            snapshots.flaw_of(snapshots.state()) or snapshots.weight_norm > _LARGEST_EDIT * norm
+        )
+        self._edits.note_update()
+        if not self._ranks.poll(bool(is_damage)):
+            self._begin_anew()
+
+    def _begin_anew(self) -> None:
+        self._end_trial()
+        self.policy.forget_snapshots()
+        self._saved, self._edited_at = {}, self._step
+        self._take_snapshot()
+
+    def _usable(self) -> set[int]:
+        """Collective. The snapshots that all ranks still have."""
+        kept = {step: saved for step, saved in self._saved.items() if saved.snapshot.exists()}
+        if lost := len(self._saved) - len(kept):
+            place = self._storage.place
+            log.warning("Rollback has lost %s, deleted from %s.", counted(lost, "snapshot"), place)
+        self._saved = kept
+        return set.intersection(*self._ranks.share(set(kept)))
+
+    def _drop_if_damaged(self, step: int) -> bool:
+        """Collective."""
+        if not (is_intact := self._saved[step].snapshot.is_intact()):
+            log.warning("The snapshot of step %d is damaged, so an older one is used.", step)
+            del self._saved[step]
+        return bool(self._ranks.poll(not is_intact))
 
     # Trouble.
 
     def on_trouble(self, trouble: Trouble) -> None:
         detection = trouble.detection
-        if not (trouble.can_roll_back and self.policy.snapshots):
-            return
-        trouble.handled = True
-        may_heal = detection.kind == "divergence"
-        rose = may_heal or detection.rising_since is not None
-        self._open(detection, Incident(self._onset_of(detection), self._step + 1, may_heal, rose))
-        if not may_heal and not self._scalar_hooks:
-            self._scalar_hooks = [it.scalar_hooks.register(self._on_scalar) for it in self._links()]
+        has_losses = self._core.detector_of(self._tags[0]).seen  # which a trial needs
+        if trouble.can_roll_back and self._saved and (detection.kind == "stopped" or has_losses):
+            trouble.handled = True
+            self._open(detection, self._onset_of(detection))
+            if detection.kind == "stopped":
+                self._core.postpone(detection)
 
-    def _on_scalar(self, scalar: tuple[str, object, int]) -> None:
-        """The loop may have gone on to another model, whose run must still be stopped."""
-        if (case := self._case) and not case.incident.may_heal and scalar[0] == case.detection.tag:
-            self._idle_values += 1
-            if self._idle_values > _MOST_IDLE_VALUES:
-                self._case, self._idle_values = None, 0
-                self._core.stop(case.detection)
-
-    def _links(self) -> list[WatchdogLink]:
-        return [it for it in self._core.dispatcher.writers() if isinstance(it, WatchdogLink)]
-
-    def _open(self, detection: Detection, incident: Incident) -> None:
-        if earlier := self._case:
-            if incident.may_heal or not earlier.incident.may_heal:
-                detection, incident, earlier = *earlier, _Case(detection, incident)
-            onset = min(incident.onset, earlier.incident.onset)
-            incident = incident._replace(onset=onset, rose=incident.rose or earlier.incident.rose)
-        self._case = _Case(detection, incident)
+    def _open(self, detection: Detection, onset: int) -> None:
+        is_finite = detection.kind == "divergence"
+        rose = is_finite or detection.rising_since is not None
+        case = _Case(detection, Incident(onset, self._step + 1, is_finite, rose))
+        self._case = self._case.merged(case) if self._case else case
 
     def _onset_of(self, detection: Detection) -> int:
         """In the guard's steps. A user's tag may count tokens, and be logged now and then."""
         tag, now = detection.tag, self._step + 1
         if tag in self._tags:
-            return detection.onset
+            return self.policy.first_upset_step(detection.onset)
         last_step, seen = self._core.positions()[tag]
         for step, saved in reversed(self._saved.items()):
             then, seen_then = saved.positions.get(tag, (last_step, 0))
@@ -346,87 +363,131 @@ class RollbackController:
                 return now - round(share * (now - step))
         return now - _UNKNOWN_AGE
 
+    def _note_upset(self, outcome: str | None) -> None:
+        step, tag = self._step, self._tags[0]
+        since = self._core.detector_of(tag).trouble_since
+        if since is not None or outcome == "spike":
+            self.policy.note_upset(step if since is None else since)
+        # The watchdog sees no skipped spike, and would take some 20 steps to find this.
+        if outcome == "spike" and not self.has_case and (growth := self._blow_up()):
+            text = f"Step {step} was extreme. {growth}"
+            self._open(Detection("divergence", tag, step, step, text, cause="divergence"), step)
+
+    def _has_due_case(self) -> bool:
+        policy, step = self.policy, self._step
+        if not self._case and not self._trial and (incident := policy.retrial(step)):
+            self._case = _Case(None, incident)
+        if self._case is None:
+            return False
+        detection, incident = self._case
+        if not incident.is_finite:
+            return True
+        if self._trial:
+            return False
+        if detection and not incident.blew_up:
+            if step - incident.found < _BLOW_UP_STEPS and self._blow_up():
+                self._case = _Case(detection, incident := incident._replace(blew_up=True))
+            elif not self._core.detector_of(detection.tag).divergence:
+                self._case = None
+                return False
+        elif detection and policy.is_healing(incident, step):
+            self._case = None
+            return False
+        return policy.is_due(incident, step)
+
     def _act(self) -> Attempt | None:
-        self._check_snapshots(wait=True)
-        kept = {step for step, it in self._saved.items() if it.snapshot.exists()}
-        if lost := len(self._saved) - len(kept):
-            place = self._storage.place
-            log.warning("Rollback has lost %s, deleted from %s.", counted(lost, "snapshot"), place)
-        shared = self._ranks.share((self._case, kept))
-        self._case = None
-        self.vote = 0.0
-        for case, _ in shared:
-            if case:
-                self._open(*case)
-        case, self._case = self._case, None
-        if case is None:  # it has healed while the vote was on its way
+        """Collective. Begin a trial of a finite loss, or else roll back."""
+        cases = [case for case in self._ranks.share(self._case) if case]
+        self._is_due = False
+        if not cases:  # it has healed while the vote was on its way
             return None
-        detection, step = case.detection, self._step
-        if self.policy.has_data_changed(case.incident, step):
-            self.policy.accept()
-            self._saved = {}
-            self._core.roll_back({}, detection.tag, step, step, _accepting(detection))
-            return Attempt(step, step, self.policy.rate.factor, "data")
-        usable = set.intersection(*(steps for _, steps in shared))
-        if (attempt := self.policy.decide(case.incident, step, usable)) is None:
-            self._core.stop(detection)
-        self._restore(attempt, detection)
-        return attempt
+        case = self._case = functools.reduce(_Case.merged, cases)
+        self._end_trial()
+        if not case.incident.is_finite:
+            if self._ranks.poll(self._edits.has_edit()):
+                self._honour_edit()
+            return self._roll_back(case, None)
+        trial = self._plan_trial(case)
+        if trial.is_over:
+            return self._conclude(trial)
+        modules = (each for each in walk(self._model) if hasattr(each, "_state_dict_pre_hooks"))
+        hooks = [module.register_state_dict_pre_hook(self.give_back) for module in modules]
+        self._trial, self._state_hooks = trial, hidden_from_copies(hooks)
+        return None
 
-    def _restore(self, attempt: Attempt, detection: Detection) -> None:
-        self._saved = {it: self._saved[it] for it in self.policy.snapshots}
-        saved = self._saved[attempt.to_step]
-        self._storage.before_change()
-        with torch.no_grad():
-            self._snapshots.restore(saved.snapshot)
-        self._spikes.load_state_dict(saved.spikes)
-        lines = [
-            f"Rolled back from step {attempt.step} to {_point(attempt.to_step)}"
-            f"{_at_rate(attempt.factor)} "
-            f"(attempt {len(self.policy.attempts)} of {self._settings.attempts}).",
-            detection.message,
-            *self._reasons(attempt),
-        ]
-        text = "\n".join(lines)
-        self._core.roll_back(saved.levels, detection.tag, attempt.to_step, attempt.step, text)
+    def _plan_trial(self, case: _Case) -> Trial:
+        onset = case.incident.onset
+        while True:
+            trial = self._ranks.share(self.policy.plan_trial(onset, self._usable()))[0]
+            if not any(map(self._drop_if_damaged, trial.snapshots)):
+                break
+        if trial.snapshots and case.detection:  # by a retrial, training has moved them far
+            then = self._snapshots.read(self._saved[trial.snapshots[0]].snapshot)
+            if self._ranks.poll(looks_edited(self._snapshots.weights(), then)):
+                self._begin_anew()
+                return Trial([], onset)
+        return trial
+
+    def _conclude(self, trial: Trial) -> Attempt | None:
+        """Collective."""
+        self._end_trial()
+        case = self._case
+        assert case
+        if trial.winner is not None:
+            return self._roll_back(case, trial)
+        self.policy.note_undone(trial, self._step)
+        self._case = None
+        if case.detection and trial.has_healed:  # which the watchdog will say, unless it returns
+            self._case = case._replace(incident=case.incident._replace(found=self._step))
+        elif case.detection:
+            is_edited = self._edited_at is not None and trial.onset <= self._edited_at + _AFTER_EDIT
+            text = wording.accepted(trial, is_edited=is_edited)
+            self._core.accept_level(case.detection.tag, self._step, text)
+        return None
+
+    def _end_trial(self) -> None:
+        self.give_back()
+        if self._state_hooks:
+            self._state_hooks.remove()
+        self._trial = self._state_hooks = self._spare = None
+
+    def _roll_back(self, case: _Case, trial: Trial | None) -> Attempt:
+        policy, incident, step = self.policy, case.incident, self._step
+        detection = case.detection or wording.lasting_rise(self._tags[0], incident.onset, step)
+        self._case = self._core.postponed = None
+        while True:
+            to_step = policy.target(incident, self._usable(), trial.winner if trial else None)
+            if to_step is None:
+                self._core.stop(detection)
+            if not self._drop_if_damaged(to_step):
+                break
+        attempt = policy.note_rollback(incident, step, to_step)
+        self._saved = {each: saved for each, saved in self._saved.items() if each <= to_step}
+        saved = self._saved[to_step]
+        left = self._snapshots.restore(saved.snapshot)
+        self._edits.note_update()
+        self._learned.load_state_dict(saved.learned)
+        text = wording.rolled_back(policy, self._settings.attempts, detection, trial, left)
+        self._core.roll_back(saved.levels, detection.tag, to_step, step, text)
         self._chart()
-
-    def _reasons(self, attempt: Attempt) -> list[str]:
-        rate = self.policy.rate
-        if attempt.suspect == "data":
-            return ["The last rollback was in trouble before its first update: suspect the data."]
-        if attempt.suspect == "rate":
-            return [
-                f"The scheduled rate has risen to {rate.latest:.3g}, from a usual "
-                f"{rate.usual:.3g}. If that is not meant, mend the schedule."
-            ]
-        return []
+        return attempt
 
     def tell_story(self, stop: Stop) -> list[str]:
         """Lines for the error that ends the run: what was tried, and what next."""
         if not (attempts := self.policy.attempts):
             return []
-        tried = [
-            f"from step {it.step} to {_point(it.to_step)}{_at_rate(it.factor)}" for it in attempts
-        ]
-        lines = [
-            f"The trouble returned after {counted(len(tried), 'rollback')}: {'; '.join(tried)}."
-        ]
-        if all(it.suspect == "data" for it in attempts[1:]) and len(attempts) > 1:
-            lines.append("Each time the very next step was bad: suspect the data, or the code.")
         # Later checkpoints may be from a stretch that was rolled back.
-        stop.resume_before_step = max(min(it.to_step for it in attempts) + 1, 0) or None
-        if stop.resume_before_step and not stop.checkpoint:
-            lines.append(f"Resume from a checkpoint before step {stop.resume_before_step}.")
-        return lines
+        stop.resume_before_step = max(min(each.to_step for each in attempts) + 1, 0) or None
+        advice = f"Resume from a checkpoint before step {stop.resume_before_step}."
+        return [*wording.story(attempts), *([advice] if stop.resume_before_step else [])]
 
     def _chart(self) -> None:
         """Two points for each change, which TensorBoard joins into a stair."""
         now = self.policy.rollbacks, self.policy.rate.factor
-        is_same = now[0] == self._charted[0] and 0.9 < now[1] / self._charted[1] < 1.1
-        if is_same:
+        if now[0] == self._charted[0] and 0.9 < now[1] / self._charted[1] < 1.1:
             return
-        for recorder in {it.recorder for it in self._links()}:
+        writers = self._core.dispatcher.writers()
+        for recorder in {link.recorder for link in writers if isinstance(link, WatchdogLink)}:
             for step, values in ((self._step - 1, self._charted), (self._step, now)):
                 for tag, value in zip(_CHARTS, values, strict=True):
                     recorder.scalar(tag, PLAIN, None, float(value), step, time.time())
@@ -435,94 +496,12 @@ class RollbackController:
     # State.
 
     def state_dict(self) -> dict[str, Any]:
-        return self.policy.state_dict()
+        return self.policy.state_dict() | {"trial_steps": self.trial_steps}
 
-    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        """None stands for a run without rollback. `restart_after` must go with this."""
-        self.policy.load_state_dict(state or RollbackPolicy(1, 1, 1, adapts=False).state_dict())
+    def load_state_dict(self, state: Mapping[str, Any] | None, last_step: int) -> None:
+        """None stands for a run without rollback."""
+        state = state or RollbackPolicy(1, 1, 1, adapts=False).state_dict()
+        self.policy.load_state_dict(state)
+        self.trial_steps = state.get("trial_steps", 0)  # version 1 has none
         self._charted = self.policy.rollbacks, self.policy.rate.factor
-
-
-class _LoweredUpdate:
-    """Lowers an optimizer's rates for the length of each update alone.
-
-    So a scheduler, or a loop that sets the rate by hand, always finds what it has left there, and
-    so does a checkpoint. `before` gives the factor. The keys of the groups that the update itself
-    changes are added to `changed`.
-    """
-
-    def __init__(
-        self, optimizer: Optimizer, before: Callable[[], float], changed: set[str]
-    ) -> None:
-        self._optimizer, self._changed = optimizer, changed
-        # Weakly, or the optimizer would keep the snapshots of a guard that its user has dropped.
-        self._before = weakref.WeakMethod(before)
-        #: During an update: each group with its scheduled rate, and a copy of it as lowered.
-        self._groups: list[tuple[dict[str, Any], Any, dict[str, Any]]] = []
-        self._handles = [
-            optimizer.register_step_pre_hook(self._on_step),
-            optimizer.register_step_post_hook(self.finish),
-        ]
-
-    def remove(self) -> None:
-        self.finish()
-        for handle in self._handles:
-            handle.remove()
-
-    @eager
-    def _on_step(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
-        if not callable(closure):
-            self._begin()
-            return None
-
-        def then_begin() -> Any:  # Lightning's whole training step is in there, and may set a rate
-            self.finish()
-            result = closure()
-            self._begin()
-            return result
-
-        if "closure" in kwargs:
-            return args, {**kwargs, "closure": then_begin}
-        return (args[0], then_begin, *args[2:]), kwargs
-
-    def _begin(self) -> None:
-        self.finish()
-        factor = before() if (before := self._before()) else 1.0
-        for group in self._optimizer.param_groups:
-            rate = group.get("lr")
-            if factor != 1 and rate is not None:
-                group["lr"] = rate * factor
-            self._groups.append((group, rate, dict(group)))
-
-    @eager
-    def finish(self, *_: object) -> None:
-        for group, rate, before in self._groups:
-            self._changed.update(key for key, it in group.items() if before.get(key) is not it)
-            if rate is not None and group.get("lr") is before["lr"]:
-                group["lr"] = rate
-        self._groups = []
-
-
-def _accepting(detection: Detection) -> str:
-    return (
-        "No further rollback: the data seems to have changed, and the model is learning from it. "
-        f"The present loss is taken as normal.\n{detection.message}"
-    )
-
-
-def _point(step: int) -> str:
-    return f"step {step}" if step >= 0 else "the start"
-
-
-def _at_rate(factor: float) -> str:
-    if factor == 1:
-        return ""
-    return f", at {'half' if factor == 0.5 else f'{factor:.2g} times'} the scheduled learning rate"
-
-
-def _size(count: float) -> str:
-    unit, scale = next(it for it in (("GB", 1e9), ("MB", 1e6), ("kB", 0)) if count >= it[1])
-    return f"{count / (scale or 1e3):,.1f} {unit}"
+        self.restart_after(last_step)

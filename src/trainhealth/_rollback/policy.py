@@ -1,107 +1,19 @@
-"""When to roll back, how far, and at what learning rate: numbers in, decisions out.
+"""When to try a rollback, how far to go, and at what learning rate: numbers in, decisions out.
 
 There are no tensors, clocks or files here, and all ranks feed it the same numbers. Steps are the
-guard's, and keep counting forward through a rollback.
+guard's, and keep counting forward through a rollback. A snapshot goes by the step that it ends.
 """
 
 import math
 from collections import deque
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from statistics import median
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
-#: What a rollback is meant to cure, besides damaged weights.
-Suspect: TypeAlias = Literal["data", "rate"] | None
-
-# The learning rate.
-
-
-_RATES_KEPT = 512
-#: A warm-up never takes the rate so far above the highest in the first half of the run.
-_RATE_JUMP = 5.0
-_RATE_RISE = 1.2
-#: A fall by more than this in one step is the end of a glitch, rather than a decay.
-_SUDDEN_FALL = 0.98
-_MIN_CEILING_WAIT = 1000
-
-
-@dataclass(slots=True)
-class RateControl:
-    """Gives the factor on the scheduled learning rate. The fields are a stored format.
-
-    It is made of two parts. `backoff` is the plain lowering. The `ceiling` is for a schedule that
-    has itself run away, where halving would use up the attempts long before it helped: it scales
-    the schedule's highest rate down to one at which the run was well, and so keeps its decay.
-    """
-
-    backoff: float = 1.0
-    ceiling: float | None = None
-    ceiling_since: int = 0
-    #: The median rate of the run when the ceiling was set.
-    usual: float = 0.0
-    #: The highest scheduled rate under this ceiling, and the latest.
-    peak: float = 0.0
-    latest: float = 0.0
-    #: Steps and their scheduled rates, evenly spread over the run.
-    history: list[list[float]] = field(default_factory=list)
-    stride: int = 1
-    #: The last step at which the rate fell as far as it does when a glitch ends.
-    dropped_at: int | None = None
-
-    def schedule(self, step: int, rate: float) -> None:
-        if _RATE_JUMP * rate < self.latest:
-            self.dropped_at = step
-        if rate < _SUDDEN_FALL * self.latest:
-            self.peak *= rate / self.latest
-            if self.ceiling and rate < min(self.latest / 2, _RATE_JUMP * self.usual):
-                self.ceiling = None
-        self.peak, self.latest = max(self.peak, rate), rate
-        if not self.history or step >= self.history[-1][0] + self.stride:
-            self.history.append([step, rate])
-            if len(self.history) > _RATES_KEPT:
-                self.history, self.stride = self.history[::2], 2 * self.stride
-
-    @property
-    def factor(self) -> float:
-        is_capped = self.ceiling is not None and self.peak > self.ceiling
-        return self.backoff * (self.ceiling / self.peak if self.ceiling and is_capped else 1.0)
-
-    def has_risen(self, onset: int, ratio: float) -> bool:
-        """Whether the rate was `ratio` times its old peak at `onset`, and still is, uncapped."""
-        before = [rate for when, rate in self.history if when < onset]
-        at_onset = next((rate for when, rate in self.history if when >= onset), self.latest)
-        if self.ceiling or not before or median(before) <= 0:
-            return False
-        return min(at_onset, self.latest) > ratio * max(before[: (len(before) + 1) // 2])
-
-    def cap_if_risen(self, step: int, onset: int, ratio: float) -> bool:
-        if not self.has_risen(onset, ratio):
-            return False
-        usual = median(rate for when, rate in self.history if when < onset)
-        self.ceiling, self.ceiling_since, self.peak = usual * self.backoff, step, self.latest
-        self.usual, self.backoff = usual, 1.0
-        return True
-
-    def start_of_rise(self) -> float:
-        """The last step at which the rate was near the usual one."""
-        limit = _RATE_RISE * self.usual
-        return max((when for when, rate in self.history if rate <= limit), default=0)
-
-    def lift_ceiling(self, step: int, lr_factor: float) -> bool:
-        """One notch each time that the run has doubled in length: the schedule is not trusted."""
-        if self.ceiling is None or not self.history:
-            return False
-        wait = max(_MIN_CEILING_WAIT, self.ceiling_since - self.history[0][0])
-        if step - self.ceiling_since < wait:
-            return False
-        lifted = self.ceiling / lr_factor
-        self.ceiling, self.ceiling_since = lifted if lifted < self.peak else None, step
-        return True
-
-
-# Snapshots, trouble and decisions.
-
+from .._rules.detection import known_fields
+from .rate import RATE_JUMP, RATE_RISE, RateControl
+from .trial import Contest, Trial, has_risen
 
 #: By default the snapshots grow further apart, to this share of the run, within a bound.
 _SPACING_SHARE, _MAX_SPACING = 0.03, 10
@@ -111,19 +23,16 @@ _HORIZON = 16
 _LEAD_OF_FAILURE, _LEAD_OF_RISE = 1, 4
 #: The steps that a divergence is given to heal. It gets them again as long as it halves each time.
 _GRACE, _MAX_GRACES = 24, 8
-_MIN_WAIT_FOR_DATA = 10
 #: The run has been well for a while after this share of its steps, within bounds.
 _WELL_SHARE, _MIN_WELL, _MAX_WELL = 0.08, 200, 4000
-#: Data that has raised the loss through so many rollbacks has changed for good.
-_CHANGED_AFTER = 3
-#: Of the loss at one snapshot, as a share of that at the one before.
-_STEADY, _PLUNGE = 0.75, 0.5
-_LEVEL_WINDOW = 8
-_STEPS_KEPT = 512
-
-
-#: A glitch is one in the scheduled rate, and is over.
-_Sort: TypeAlias = Literal["glitch", "rise", "failure"]
+#: The losses that make a level, and those that a trial compares.
+_LEVEL_WINDOW, _TRIAL_WINDOW = 8, 16
+#: After each trial in a row that was undone, the next waits so many times its cost in steps. The
+#: first waits are short, since corrupt data may be over by then. The last bounds the steps lost.
+_WAITS = 12, 60, 300
+#: A loss that drops to this share of what it was at the last trial ends the wait.
+_DROP = 0.25
+_MAX_SKIPPED = 64
 
 
 class Incident(NamedTuple):
@@ -131,11 +40,11 @@ class Incident(NamedTuple):
 
     onset: int
     found: int
-    #: False for values that are not finite, which no waiting mends.
-    may_heal: bool
+    #: False for values that are not finite, which need no trial.
+    is_finite: bool
     #: Whether it began with a rise of the loss.
     rose: bool
-    #: Whether the weights have grown manyfold since, so that a falling loss is no healing.
+    #: Whether the weights have just grown manyfold, so that a falling loss is no healing.
     blew_up: bool = False
 
 
@@ -147,21 +56,22 @@ class Attempt:
     to_step: int
     #: On the scheduled learning rate, from then on.
     factor: float
-    suspect: Suspect
+    #: What is to blame besides the weights: "data" if no update has been made since the last.
+    suspect: Literal["data", "rate"] | None
 
 
-class _Seen(NamedTuple):
-    step: int
-    loss: float | None
-    is_bad: bool
-
-
-class _SnapshotLosses(NamedTuple):
-    """A snapshot, and the median and the highest of the losses just before it."""
+@dataclass(slots=True)
+class _Mark:
+    """A snapshot, and the losses of its weights: those just before it, or else just after."""
 
     step: int
-    level: float | None
-    highest: float | None
+    losses: list[tuple[int, float]]
+    #: The step at which the loss left this level, if that makes the snapshot worth keeping.
+    upset: int | None = None
+    trials: int = 0
+
+    def losses_before(self, step: int) -> list[float]:
+        return [loss for when, loss in self.losses if when < step]
 
 
 class RollbackPolicy:
@@ -174,37 +84,37 @@ class RollbackPolicy:
         self._every, self._adapts = every, adapts
         self._max_attempts, self._lr_factor = attempts, lr_factor
         self.rate = RateControl()
-        #: All so far, and those since the run was last well for a while.
+        #: All that were kept, and those since the run was last well for a while.
         self.rollbacks = 0
         self.attempts: list[Attempt] = []
         self._steps = 0
         #: The step of the last rollback or raise, and how many whiles the next raise waits.
-        self._changed_at, self._caution = 0, 1
+        self._changed_at, self._raise_delay = 0, 1
         self._has_raised = False
+        self._has_updated = True
         self._first_loss: float | None = None
-        self._forget_steps()
+        #: The trials in a row that were undone, and the first step at which the next may begin.
+        self._undone = self._next_trial = 0
+        self._trial_level, self._next_trial_if_dropped = 0.0, 0
+        self.forget_snapshots()
 
-    def _forget_steps(self) -> None:
-        self._marks: list[_SnapshotLosses] = []
-        self._seen: deque[_Seen] = deque(maxlen=_STEPS_KEPT)
-        #: The snapshot that was restored, until the next step shows what the data is like.
-        self._restored: _SnapshotLosses | None = None
-        self._is_data_bad = False
-        #: What the trouble was like that led to the last rollback.
-        self._last_sort: _Sort | None = None
-        #: When a steady loss was last seen to have halved, and the last snapshot from before that.
-        self._plunge: tuple[int, int] | None = None
+    def forget_snapshots(self) -> None:
+        self._marks: list[_Mark] = []
+        self._skipped: deque[int] = deque(maxlen=_MAX_SKIPPED)
+        self._losses: deque[tuple[int, float]] = deque(maxlen=_GRACE + _LEVEL_WINDOW)
 
-    def note_step(self, step: int, loss: float | None, *, is_bad: bool) -> None:
-        """`is_bad` for a step that was skipped as not finite or as extreme."""
-        loss = loss if loss is not None and math.isfinite(loss) else None
+    def note_step(self, step: int, loss: float | None, *, is_applied: bool) -> None:
         self._steps += 1
-        self._seen.append(_Seen(step, loss, is_bad))
-        if self._first_loss is None and not is_bad:
+        self._has_updated |= is_applied
+        if not is_applied:
+            self._skipped.append(step)
+        if loss is None or not math.isfinite(loss):
+            return
+        self._losses.append((step, loss))
+        if is_applied and self._first_loss is None:
             self._first_loss = loss
-        if mark := self._restored:
-            # No update has touched these weights, so the rate is not to blame for this loss.
-            self._restored, self._is_data_bad = None, is_bad or _is_far_above(loss, mark)
+        if is_applied and self._marks and len(self._marks[-1].losses) < _LEVEL_WINDOW:
+            self._marks[-1].losses.append((step, loss))
 
     def note_well(self, step: int) -> None:
         """No trouble is known at `step`. After a while of that, raise the rate by one notch."""
@@ -214,7 +124,7 @@ class RollbackPolicy:
         if well_for < self._while:
             return
         self.attempts, self._has_raised = [], False
-        if self.rate.backoff < 1 and well_for >= self._while * self._caution:
+        if self.rate.backoff < 1 and well_for >= self._while * self._raise_delay:
             self.rate.backoff = min(1.0, self.rate.backoff / self._lr_factor)
             self._changed_at, self._has_raised = step, True
 
@@ -227,7 +137,7 @@ class RollbackPolicy:
     @property
     def snapshots(self) -> list[int]:
         """The steps of those to keep, oldest first."""
-        return [it.step for it in self._marks]
+        return [mark.step for mark in self._marks]
 
     @property
     def _interval(self) -> float:
@@ -235,174 +145,148 @@ class RollbackPolicy:
         return min(max(spacing, self._every), _MAX_SPACING * self._every)
 
     def wants_snapshot(self, step: int) -> bool:
-        last = max([self._marks[-1].step, *(it.step for it in self.attempts[-1:])])
-        return step - last >= self._interval and not (self._seen and self._seen[-1].is_bad)
+        last = max([self._marks[-1].step, *(attempt.step for attempt in self.attempts[-1:])])
+        return step - last >= self._interval
 
     def add_snapshot(self, step: int, capacity: int) -> None:
         """The others are thinned, so that their ages stay as near as can be to a geometric row."""
-        losses = self._losses(step, _GRACE)
         marks = self._marks
-        marks.append(
-            _SnapshotLosses(step, median(losses) if losses else None, max(losses, default=None))
-        )
-        self._note_plunge()
+        for mark in marks:
+            if mark.upset is not None and not mark.trials and step - mark.upset > 2 * self._while:
+                mark.upset = None
+        marks.append(_Mark(step, list(self._losses)[-_TRIAL_WINDOW:]))
         if len(marks) > capacity:
-            ages = [step - it.step + self._interval for it in marks]
-            gaps = {at: ages[at - 1] / ages[at + 1] for at in range(1, len(marks) - 2)}
-            is_stale = max(ages[0] / 2, ages[1]) > _HORIZON * self._interval
-            del marks[0 if is_stale or not gaps else min(gaps, key=gaps.__getitem__)]
+            ages = [step - mark.step + self._interval for mark in marks]
+            free = [at for at, mark in enumerate(marks[:-1]) if mark.upset is None] or [0]
+            gaps = {at: ages[at - 1] / ages[at + 1] for at in free if 0 < at < len(marks) - 2}
+            is_stale = max(ages[0] / 2, ages[1]) > _HORIZON * self._interval and free[0] == 0
+            del marks[free[0] if is_stale or not gaps else min(gaps, key=gaps.__getitem__)]
 
-    def _note_plunge(self) -> None:
-        """Corrupt data may be easy to learn. It then shows as trouble only when it is over."""
-        if len(self._marks) < 3:
-            return
-        first, second, last = self._marks[-3:]
-        if first.level is None or second.level is None or last.level is None:
-            return
-        if second.level > _STEADY * first.level > 0 and last.level < _PLUNGE * second.level:
-            began_earlier = _is_far_above(second.highest, first)
-            self._plunge = last.step, (first if began_earlier else second).step
+    def note_upset(self, onset: int) -> None:
+        """The loss has left its level. Keep the snapshot from before, in case that was harmful.
 
-    # Trouble.
+        Corrupt data that is easy to learn shows as a short spike, and as trouble only at its end.
+        """
+        before = [mark for mark in self._marks if mark.step < onset - _LEAD_OF_RISE]
+        before = before or [mark for mark in self._marks[:1] if mark.step < onset]
+        if before and before[-1].upset is None:
+            before[-1].upset = onset
+            for mark in self._upset_marks()[1:-1]:
+                mark.upset, mark.trials = None, 0
+
+    def first_upset_step(self, onset: int) -> int:
+        """The watchdog never saw the extreme steps that were skipped just before `onset`."""
+        while onset - 1 in self._skipped:
+            onset -= 1
+        return onset
+
+    def _upset_marks(self) -> list[_Mark]:
+        return [mark for mark in self._marks if mark.upset is not None]
+
+    # Trials.
 
     def is_due(self, incident: Incident, step: int) -> bool:
-        """Whether to act now. Till then the trouble may heal, or the bad data come to an end."""
+        """Whether to act now. Till then a finite loss may heal."""
+        if not incident.is_finite:
+            return True
         waited = step - incident.found
-        returns = len(self.attempts) if self._blames_data() else 0
-        if not incident.may_heal:
-            is_over = not (self._seen and self._seen[-1].is_bad)
-            return not returns or is_over or waited >= _MIN_WAIT_FOR_DATA << returns - 1
-        least = _GRACE << max(returns - 1, 0)
-        if incident.blew_up:
-            return not self.attempts or waited >= least
-        if waited < least or (waited - least) % (_GRACE // 2):
+        if step < self._next_trial or (waited < _GRACE and not incident.blew_up):
             return False
-        return waited >= least + _MAX_GRACES * _GRACE or not self.is_healing(incident, step)
-
-    def _blames_data(self) -> bool:
-        return self._is_data_bad and bool(self.attempts)
+        return waited >= (1 + _MAX_GRACES) * _GRACE or not self.is_healing(incident, step)
 
     def is_healing(self, incident: Incident, step: int) -> bool:
         """Whether the loss is back at its level, or has lately come half of the way."""
-        if incident.blew_up or not incident.may_heal:
-            return False
-        mark = self._last_mark_before(incident.onset)
+        marks = [mark for mark in self._marks if mark.losses_before(incident.onset)]
         now, earlier = self._level(step), self._level(step - _GRACE)
-        if now is None or earlier is None or mark is None:
-            return step - incident.found < 2 * _GRACE
-        home = self._first_loss if mark.level is None else mark.level
-        assert home is not None
-        is_home = now <= (home if mark.highest is None else mark.highest)
+        if not marks or now is None:
+            return False
+        home = median(marks[-1].losses_before(incident.onset))
+        if not has_risen(home, now):
+            return True
         # A fall from 1e9 to 1e6 is no sign of coming home.
-        is_near = now <= max(self._first_loss or home, home + abs(home))
-        return is_home or (is_near and now - home <= (earlier - home) / 2)
+        is_near = now <= max(self._first_loss or home, home + abs(home)) and not incident.blew_up
+        return is_near and earlier is not None and now - home <= (earlier - home) / 2
 
-    def has_data_changed(self, incident: Incident, step: int) -> bool:
-        """Whether new data keeps the loss up, and the model is still far better than at first."""
-        is_lasting = len(self.attempts) >= min(_CHANGED_AFTER, self._max_attempts)
-        if not (incident.may_heal and is_lasting and self._blames_data()):
-            return False
-        now, first = self._level(step), self._first_loss
-        mark = self._last_mark_before(incident.onset)
-        if now is None or first is None or mark is None or (before := mark.level) is None:
-            return False
-        return before < first and now < (first + before) / 2
-
-    def accept(self) -> None:
-        """Take the run as it stands for a new beginning."""
-        self.attempts = []
-        self._forget_steps()
-
-    def decide(self, incident: Incident, step: int, usable: Collection[int]) -> Attempt | None:
-        """Go back to one of the `usable` snapshots. None to give up."""
-        marks = [it for it in self._marks if it.step in usable]
-        if not marks or len(self.attempts) >= self._max_attempts:
+    def retrial(self, step: int) -> Incident | None:
+        """The trouble of an undone trial, when it is time to see whether the data is as before."""
+        tried = [mark for mark in self._marks if mark.trials and mark.upset is not None]
+        if tried and self._has_dropped(step) and step >= self._next_trial_if_dropped:
+            self._next_trial = min(self._next_trial, step)
+        if not tried or step < self._next_trial:
             return None
-        onset = self._first_bad_step(incident.onset)
-        is_gradual = incident.rose and not self._is_sudden(onset)
-        before = onset - (_LEAD_OF_RISE if is_gradual else _LEAD_OF_FAILURE)
-        if incident.rose and self._plunge and onset - self._plunge[0] < self._while:
-            before = min(before, self._plunge[1] + 1)
-        self._plunge = None
-        place = sum(it.step < before for it in marks) - 1
+        incident = Incident(tried[0].upset or 0, step - _GRACE, is_finite=True, rose=True)
+        return None if self.is_healing(incident, step) else incident
 
-        suspect: Suspect = None
-        sort = self._sort_of(incident, onset)
-        # A rate that creeps up may take longer than a while to do its harm again.
-        rose_again = is_gradual and sort == self._last_sort == "rise"
-        creeps = rose_again and self.rate.has_risen(onset, _RATE_RISE)
-        has_returned, self._last_sort = creeps or self._has_returned(sort, onset), sort
-        if self._blames_data():
+    def plan_trial(self, onset: int, usable: Collection[int]) -> Trial:
+        """Of the snapshots from before an upset, the newest first. It may be over at once."""
+        self.note_upset(onset)
+        now = [loss for step, loss in self._losses if step >= onset][-_TRIAL_WINDOW:]
+        contests = [
+            Contest.of(mark.step, mark.losses_before(mark.upset or 0), now)
+            for mark in reversed(self._upset_marks())
+            if mark.step in usable and mark.step < onset
+        ]
+        return Trial([contest for contest in contests if contest], onset)
+
+    def note_undone(self, trial: Trial, step: int) -> None:
+        """One that came after a drop of the loss was asked for, and makes no later one rarer."""
+        counts = not (self._has_dropped(step) and self._undone)
+        for mark in self._upset_marks():
+            mark.trials = max(mark.trials + counts, 1)
+            if mark.trials >= len(_WAITS) or not trial.cost:
+                mark.upset, mark.trials = None, 0
+        if trial.cost:
+            is_in_a_row = step - self._next_trial < _WAITS[-1] * trial.cost
+            self._undone = self._undone + counts if is_in_a_row else 1
+            self._next_trial = step + trial.cost * _WAITS[min(self._undone, len(_WAITS)) - 1]
+            self._next_trial_if_dropped = step + trial.cost * _WAITS[0]
+            self._trial_level = self._level(step) or 0.0
+
+    def _has_dropped(self, step: int) -> bool:
+        return 0 < (self._level(step) or 0) < _DROP * self._trial_level
+
+    def _level(self, last_step: int) -> float | None:
+        losses = [loss for step, loss in self._losses if step <= last_step][-_LEVEL_WINDOW:]
+        return median(losses) if losses else None
+
+    # Going back.
+
+    def target(self, incident: Incident, usable: Collection[int], winner: int | None) -> int | None:
+        """The snapshot to restore: a trial's winner, or else the last before the onset.
+
+        It is an earlier one if the trouble has returned, and None if the attempts are spent.
+        """
+        steps = [step for step in self.snapshots if step in usable]
+        if not steps or len(self.attempts) >= self._max_attempts:
+            return None
+        lead = _LEAD_OF_RISE if incident.rose else _LEAD_OF_FAILURE
+        limit = incident.onset - lead if winner is None else winner + 1
+        if self.attempts and incident.onset - self.attempts[-1].step < self._while / 2:
+            limit = min(limit, self.attempts[-1].to_step)  # it lay in the state that was restored
+        return max((step for step in steps if step < limit), default=steps[0])
+
+    def note_rollback(self, incident: Incident, step: int, to_step: int) -> Attempt:
+        """Lowers the rate if the trouble has returned, or if the schedule has run away."""
+        has_returned = bool(self.attempts) or self._has_raised
+        suspect: Literal["data", "rate"] | None = None
+        if not self._has_updated:
             suspect = "data"
         elif has_returned:
             self.rate.backoff *= self._lr_factor
-            self._caution *= 4 if self._has_raised else 1
-            place = self._further_back(marks, place, onset)
-        ratio = _RATE_RISE if has_returned and incident.rose else _RATE_JUMP
-        if not suspect and self._lr_factor < 1 and self.rate.cap_if_risen(step, onset, ratio):
-            suspect, place = "rate", self._best_during_rise(marks, place)
-
-        mark = self._restored = marks[max(place, 0)]
-        self._marks = marks[: max(place, 0) + 1]
-        self._seen.clear()
-        self._changed_at, self._has_raised, self._is_data_bad = step, False, False
+            self._raise_delay *= 4 if self._has_raised else 1
+        ratio = RATE_RISE if has_returned and incident.rose else RATE_JUMP
+        may_cap = not suspect and self._lr_factor < 1
+        if may_cap and self.rate.cap_if_risen(step, incident.onset, ratio):
+            suspect = "rate"
+        self._marks = [
+            _Mark(each.step, each.losses) for each in self._marks if each.step <= to_step
+        ]
+        self._losses.clear()
+        self._changed_at, self._has_raised, self._has_updated = step, False, False
+        self._undone = self._next_trial = 0
         self.rollbacks += 1
-        self.attempts.append(Attempt(step, mark.step, self.rate.factor, suspect))
+        self.attempts.append(Attempt(step, to_step, self.rate.factor, suspect))
         return self.attempts[-1]
-
-    def _sort_of(self, incident: Incident, onset: int) -> _Sort:
-        dropped_at = self.rate.dropped_at
-        if dropped_at is not None and dropped_at >= onset - _LEAD_OF_RISE:
-            return "glitch"
-        return "rise" if incident.rose else "failure"
-
-    def _has_returned(self, sort: _Sort, onset: int) -> bool:
-        """A second fault of another sort, once the run was well, is no return of the first."""
-        if len(self.attempts) == 1 and self._last_sort and onset - self.attempts[0].step > _GRACE:
-            return sort == self._last_sort != "glitch"
-        return bool(self.attempts) or self._has_raised
-
-    def _further_back(self, marks: list[_SnapshotLosses], place: int, onset: int) -> int:
-        """If the trouble came back soon, it lay in the very state that was restored."""
-        if self.attempts and onset - self.attempts[-1].step < self._while / 2:
-            place = min(place, sum(it.step <= self.attempts[-1].to_step for it in marks) - 1)
-        return place - 1
-
-    def _best_during_rise(self, marks: list[_SnapshotLosses], place: int) -> int:
-        """A rate that creeps up does harm long before the loss is seen to diverge."""
-        began = self.rate.start_of_rise()
-        first = max(sum(it.step <= began for it in marks) - 1, 0)
-        levels = {at: it for at in range(first, place + 1) if (it := marks[at].level) is not None}
-        return min(levels, key=levels.__getitem__, default=place)
-
-    def _first_bad_step(self, onset: int) -> int:
-        """The watchdog never saw the extreme steps that were skipped just before `onset`."""
-        for seen in reversed(self._seen):
-            if seen.step < onset and not seen.is_bad:
-                break
-            onset = min(onset, seen.step)
-        return onset
-
-    def _is_sudden(self, onset: int) -> bool:
-        seen = next((it for it in self._seen if it.step == onset), None)
-        mark = self._last_mark_before(onset)
-        return bool(seen and mark and (seen.is_bad or _is_far_above(seen.loss, mark)))
-
-    def _last_mark_before(self, step: int) -> _SnapshotLosses | None:
-        return next((it for it in reversed(self._marks) if it.step < step), None)
-
-    def _losses(self, last_step: int, count: int) -> list[float]:
-        losses = []
-        for step, loss, _ in reversed(self._seen):
-            if step <= last_step - count:
-                break
-            if step <= last_step and loss is not None:
-                losses.append(loss)
-        return losses
-
-    def _level(self, step: int) -> float | None:
-        losses = self._losses(step, _LEVEL_WINDOW)
-        return median(losses) if losses else None
 
     # State.
 
@@ -410,27 +294,23 @@ class RollbackPolicy:
         """Plain data. Snapshots end with the process, so it says nothing of them."""
         return {
             "rollbacks": self.rollbacks,
-            "attempts": [asdict(it) for it in self.attempts],
+            "attempts": list(map(asdict, self.attempts)),
             "rate": asdict(self.rate),
             "steps": self._steps,
             "changed_at": self._changed_at,
-            "caution": self._caution,
+            "caution": self._raise_delay,
             "has_raised": self._has_raised,
             "first_loss": self._first_loss,
+            "trials": [self._undone, self._next_trial],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.rate = RateControl(**state["rate"])
+        self.rate = RateControl(**known_fields(RateControl, state["rate"]))
         self.rate.history = list(self.rate.history)
         self.rollbacks = state["rollbacks"]
-        self.attempts = [Attempt(**it) for it in state["attempts"]]
+        self.attempts = [Attempt(**attempt) for attempt in state["attempts"]]
         self._steps, self._first_loss = state["steps"], state["first_loss"]
-        self._changed_at, self._caution = state["changed_at"], state["caution"]
+        self._changed_at, self._raise_delay = state["changed_at"], state["caution"]
         self._has_raised = state["has_raised"]
-        self._forget_steps()
-
-
-def _is_far_above(loss: float | None, mark: _SnapshotLosses) -> bool:
-    if loss is None or mark.level is None or mark.highest is None:
-        return False
-    return loss > mark.highest + (mark.highest - mark.level) / 2
+        self._undone, self._next_trial = state.get("trials", (0, 0))  # version 1 has none
+        self.forget_snapshots()

@@ -9,27 +9,36 @@ import socket
 import sys
 import tempfile
 import weakref
+import zipfile
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 import torch
 
-from .._fs import OWNER_ONLY, replacing
+from .._fs import OWNER_ONLY, StrPath, replacing
+from .._model.ranks import Ranks
 from .._text import printable
 from .._values.transfer import TRANSPORTS
 
 #: By their place in the state.
 Tensors: TypeAlias = dict[tuple[Any, ...], torch.Tensor]
 
-#: Training needs memory too, and torch rounds pinned blocks up to a power of two.
+#: Training needs memory too.
 _SHARE_OF_MEMORY = 0.5
 _SHARE_OF_DISK = 0.9
+#: How torchrun, Slurm and Open MPI say how many processes they have started on this host.
+_LOCAL_SIZES = "LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE"
+#: For each version of cgroups: its controller's name and folder, the limit's file, and the entry of
+#: memory.stat for what cannot be reclaimed.
+_CGROUPS = ("", "memory.max", "anon "), ("memory", "memory.limit_in_bytes", "total_rss ")
 
 
 class Copies(Protocol):
     """They take up room for as long as this object lives."""
 
     def exists(self) -> bool: ...
+
+    def is_intact(self) -> bool: ...
 
     def read(self) -> Tensors: ...
 
@@ -40,75 +49,65 @@ class Storage(Protocol):
     remedy: str
 
     def room(self) -> float:
-        """The bytes that this process may use, if the others on its machine use as many."""
+        """The bytes that all processes of this job on this host may use together."""
+
+    def size_of(self, tensor: torch.Tensor) -> int:
+        """The bytes that its copy takes."""
 
     def keep(self, tensors: Tensors, spare: Copies | None) -> Copies: ...
-
-    def before_change(self) -> None:
-        """Is called before the tensors that `keep` was given are next written to."""
 
     def close(self) -> None: ...
 
 
+def processes_on_host(ranks: Ranks) -> int:
+    """Collective. Launchers know of processes in other groups too, but not all of them tell."""
+    stated = (os.environ.get(name, "") for name in _LOCAL_SIZES)
+    host = socket.gethostname()
+    return max([ranks.share(host).count(host), *(int(size) for size in stated if size.isdecimal())])
+
+
 class _InMemory:
-    def __init__(self, tensors: Tensors, streams: list[Any]) -> None:
-        self.tensors, self._streams = tensors, streams
+    def __init__(self, tensors: Tensors, devices: set[torch.device]) -> None:
+        self.tensors, self._devices = tensors, devices
 
     def exists(self) -> bool:
         return True
 
+    is_intact = exists
+
     def read(self) -> Tensors:
-        for stream in self._streams:
-            stream.synchronize()
+        while self._devices:
+            torch.cuda.synchronize(self._devices.pop())
         return self.tensors
 
 
 class HostMemory:
-    """From a GPU, weights and optimizer state travel on a side stream, during the next passes.
-
-    Only the next update waits for them. Everything else may change sooner, and is copied in order.
-    """
+    """From a GPU, tensors are copied on the training stream, so no later write overtakes them."""
 
     place = "host memory"
     remedy = "Keep them on a disk with Rollback(directory=...)."
 
-    def __init__(self) -> None:
-        self._side_streams: dict[torch.device, Any] = {}
-        #: Held so that their memory is not handed out again while a side stream reads it.
-        self._in_flight: list[torch.Tensor] = []
-
     def room(self) -> float:
-        return _SHARE_OF_MEMORY * _available_memory() / _local_processes()
+        return _SHARE_OF_MEMORY * _available_memory()
+
+    def size_of(self, tensor: torch.Tensor) -> int:
+        """torch rounds a pinned block up to a power of two."""
+        size = _bytes_of(tensor)
+        return 1 << (size - 1).bit_length() if tensor.device.type in TRANSPORTS else size
 
     def keep(self, tensors: Tensors, spare: Copies | None) -> Copies:
         old = spare.tensors if isinstance(spare, _InMemory) else {}
-        copies = {path: _host_twin(it, old.get(path)) for path, it in tensors.items()}
-        overlapped: dict[torch.device, list[tuple[Any, ...]]] = {}
+        copies = {path: _host_twin(tensor, old.get(path)) for path, tensor in tensors.items()}
         for path, tensor in tensors.items():
-            if tensor.is_cuda:
-                overlapped.setdefault(tensor.device, [])
-            if tensor.is_cuda and path[0] in ("parameters", "optimizers"):
-                overlapped[tensor.device].append(path)
-            else:
-                copies[path].copy_(tensor, non_blocking=tensor.is_cuda)
-        for device, paths in overlapped.items():
-            if device not in self._side_streams:
-                self._side_streams[device] = torch.cuda.Stream(device)
-            self._side_streams[device].wait_stream(torch.cuda.current_stream(device))
-            with torch.cuda.stream(self._side_streams[device]):
-                for path in paths:
-                    copies[path].copy_(tensors[path], non_blocking=True)
-                    self._in_flight.append(tensors[path])
-        return _InMemory(copies, [self._side_streams[device] for device in overlapped])
-
-    def before_change(self) -> None:
-        if self._in_flight:
-            for device, stream in self._side_streams.items():
-                torch.cuda.current_stream(device).wait_stream(stream)
-            self._in_flight = []
+            copies[path].copy_(tensor, non_blocking=tensor.is_cuda)
+        return _InMemory(copies, {tensor.device for tensor in tensors.values() if tensor.is_cuda})
 
     def close(self) -> None:
-        self.before_change()
+        pass
+
+
+def _bytes_of(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
 
 
 def _host_twin(tensor: torch.Tensor, old: torch.Tensor | None) -> torch.Tensor:
@@ -123,32 +122,36 @@ def _host_twin(tensor: torch.Tensor, old: torch.Tensor | None) -> torch.Tensor:
 
 
 def _available_memory() -> float:
-    """By the tightest limit that Linux shows: the machine's, a container's, or `ulimit -v`."""
+    """By the tightest limit that Linux shows: the machine's, a cgroup's, or `ulimit -v`."""
     limits = [float("inf")]
     with contextlib.suppress(OSError, ValueError, AttributeError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     with contextlib.suppress(OSError, ValueError, StopIteration):
         limits.append(_figure("/proc/meminfo", "MemAvailable:") * 1024)
-    cgroups = [("memory.max", "memory.stat", "anon ")]
-    cgroups += [("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss ")]
-    for limit, usage, label in cgroups:
-        with contextlib.suppress(OSError, ValueError, StopIteration):
-            most = int(Path("/sys/fs/cgroup", limit).read_text())
-            limits.append(most - _figure(f"/sys/fs/cgroup/{usage}", label))
+    for controller, limit, usage in _CGROUPS:
+        for folder in _cgroup_folders(controller):
+            with contextlib.suppress(OSError, ValueError, StopIteration):
+                most = int((folder / limit).read_text())
+                limits.append(most - _figure(folder / "memory.stat", usage))
     with contextlib.suppress(OSError, ValueError, StopIteration):
         most = _figure("/proc/self/limits", "Max address space")
         limits.append(most - _figure("/proc/self/status", "VmSize:") * 1024)
     return min(limits)
 
 
-def _figure(path: str, label: str) -> int:
-    line = next(it for it in Path(path).read_text().splitlines() if it.startswith(label))
+def _cgroup_folders(controller: str) -> list[Path]:
+    """This process's own and those above it. Slurm limits the job's, and a container the root."""
+    root, own = Path("/sys/fs/cgroup", controller), Path()
+    with contextlib.suppress(OSError, ValueError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            own = Path(path.lstrip("/")) if controller in controllers.split(",") else own
+    return [root / folder for folder in (own, *own.parents)]
+
+
+def _figure(path: StrPath, label: str) -> int:
+    line = next(line for line in Path(path).read_text().splitlines() if line.startswith(label))
     return int(line.removeprefix(label).split()[0])
-
-
-def _local_processes() -> int:
-    count = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return int(count) if count.isdigit() and int(count) else 1
 
 
 class _InFile:
@@ -161,6 +164,13 @@ class _InFile:
     def exists(self) -> bool:
         """Scratch disks are swept while jobs run."""
         return os.path.isfile(self._path)
+
+    def is_intact(self) -> bool:
+        try:
+            with zipfile.ZipFile(self._path) as archive:  # which is what torch writes
+                return archive.testzip() is None or not torch.serialization.get_crc32_options()
+        except (OSError, EOFError, zipfile.BadZipFile):
+            return False
 
     def read(self) -> Tensors:
         tensors = torch.load(self._path, map_location="cpu", weights_only=True, mmap=True)
@@ -192,13 +202,13 @@ class Directory:
         self._finalizer = weakref.finalize(self, _remove, self._folder, os.getpid(), self._lock)
 
     def room(self) -> float:
-        return _SHARE_OF_DISK * shutil.disk_usage(self._folder).free / _local_processes()
+        return _SHARE_OF_DISK * shutil.disk_usage(self._folder).free
+
+    def size_of(self, tensor: torch.Tensor) -> int:
+        return _bytes_of(tensor)
 
     def keep(self, tensors: Tensors, spare: Copies | None) -> Copies:
         return _InFile(os.path.join(self._folder, f"{next(self._numbers)}.pt"), tensors)
-
-    def before_change(self) -> None:
-        pass
 
     def close(self) -> None:
         self._finalizer()

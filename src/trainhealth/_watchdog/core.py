@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _TAGS_SHOWN = 20
 #: More than a loop logs of one tag in a step. By then it has gone on to another model.
-_MAX_VALUES_A_STEP = 256
+_MAX_VALUES_A_STEP = 128
 _NO_WRITER_WITH_GROUP = (
     "A writer cannot feed a Watchdog that has a group: a writer often lives on rank 0 alone, and "
     "the other ranks would never vote. Instead call watchdog.update(loss, step) on every rank, and "

@@ -1,6 +1,8 @@
 """What the callbacks of both frameworks share: settings, pickles, and looking into a framework."""
 
 import functools
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
@@ -16,7 +18,7 @@ from .._layers import LayerWatcher
 from .._log import log
 from .._model.optimizers import Stepper
 from .._model.ranks import Ranks
-from .._rollback.controller import Rollback, settings_of
+from .._rollback.settings import Rollback, settings_of
 from .._values.tensors import require
 from .._watchdog.watchdog import Watchdog
 from .._wrappers import Wrappers
@@ -85,13 +87,20 @@ class MonitoringCallback:
         writer: SummaryWriter | None,
         first_step: int,
         findings_directory: str | None = None,
+        also: Sequence[Any] = (),
     ) -> StepMonitor:
-        """From now on the optimizers skip the steps that the result finds bad."""
+        """From now on the optimizers skip the steps that the result finds bad.
+
+        `also` is what the framework keeps that follows the weights, and must go back with them.
+        """
+        rollback = self._settings.rollback
+        if rollback:
+            rollback = replace(rollback, also=[*rollback.also, *also])
         settings = GuardSettings(
             tag=self._TAG,
             watchdog=self.watchdog,
             writer=writer,
-            rollback=self._settings.rollback,
+            rollback=rollback,
             findings_directory=findings_directory,
         )
         guard = StepMonitor(model, stepper, loss_fn, ranks, settings, first_step)

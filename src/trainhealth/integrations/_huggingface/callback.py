@@ -6,7 +6,7 @@ The loss is what `Trainer.training_step` returns: after any `compute_loss`, and 
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,9 +18,10 @@ from transformers.integrations.integration_utils import rewrite_logs
 from ..._diagnose.finding import Describe
 from ..._errors import TrainingHealthError
 from ..._fs import StrPath, local_path
+from ..._guard.step import StepMonitor
 from ..._model.optimizers import Stepper
 from ..._model.ranks import Ranks
-from ..._rollback.controller import Rollback
+from ..._rollback.settings import Rollback
 from ..._watchdog.watchdog import Watchdog
 from ..._writer.writer import SummaryWriter, link_of
 from .._callback import MonitoringCallback
@@ -141,6 +142,7 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
                 first_step=state.global_step + 1,
                 findings_directory=_unpublished_directory(args, self.writer),
             )
+            self._wrappers.wrap(trainer, "log", partial(_log_with_metrics, guard))
         run = TrainingContext(
             stepper=stepper,
             guard=guard,
@@ -167,7 +169,6 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._monitor.weights_are_sound()
         self._end()
 
     def _end(self) -> None:
@@ -202,6 +203,14 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
             if self.writer is not None:
                 self.writer.close()
             raise
+
+
+def _log_with_metrics(
+    guard: StepMonitor, log: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any
+) -> None:
+    """Wraps `Trainer.log`, since the callbacks of the trackers are called ahead of ours."""
+    is_of_training = "loss" in logs or "train_loss" in logs
+    log(logs | guard.metrics() if is_of_training else logs, *args, **kwargs)
 
 
 def _unpublished_directory(args: TrainingArguments, writer: SummaryWriter | None) -> str | None:

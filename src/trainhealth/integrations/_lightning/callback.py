@@ -20,7 +20,7 @@ from ..._events.sanitize import ONE
 from ..._guard.step import StepMonitor
 from ..._model.optimizers import Stepper
 from ..._model.ranks import Ranks
-from ..._rollback.controller import Rollback
+from ..._rollback.settings import Rollback
 from ..._rules.roles import guess
 from ..._watchdog.watchdog import Watchdog
 from ..._writer.writer import SummaryWriter, link_of
@@ -173,7 +173,7 @@ class HealthCallback(MonitoringCallback, Callback):
     def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         with _verdicts(trainer):
             self._monitor.finish()
-        self._monitor.weights_are_sound()
+        self._log_metrics(trainer, max(self._step - 1, 0))
 
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self._end()
@@ -211,7 +211,13 @@ class HealthCallback(MonitoringCallback, Callback):
         ranks = Ranks.of_job(strategy.model or module, trainer.world_size)
         loss_fn = partial(self._replay, trainer)
         return self._protect(
-            module, stepper, loss_fn, ranks=ranks, writer=writer, first_step=self._step
+            module,
+            stepper,
+            loss_fn,
+            ranks=ranks,
+            writer=writer,
+            first_step=self._step,
+            also=internals.averaged_models(trainer),
         )
 
     def on_train_batch_start(
@@ -301,6 +307,13 @@ class HealthCallback(MonitoringCallback, Callback):
                 self._add_metrics(trainer, step, of_evaluation=False)
             with _verdicts(trainer):
                 self._monitor.end_step(step)
+            if self._step % (getattr(trainer, "log_every_n_steps", 0) or math.inf) == 0:
+                self._log_metrics(trainer, step)
+
+    def _log_metrics(self, trainer: "Trainer", step: int) -> None:
+        if guard := self._monitor.guard:
+            for logger in trainer.loggers:
+                logger.log_metrics(guard.metrics(), step)
 
     def _add_losses(self, trainer: "Trainer", returned: torch.Tensor | None) -> None:
         sources = internals.take_sources(trainer)

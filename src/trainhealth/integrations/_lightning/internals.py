@@ -70,3 +70,10 @@ def next_checkpoint_path(trainer: "Trainer", saver: Any) -> str:
     loss = "save_on_exception may overwrite the checkpoint that a stop names"
     metrics = private(saver, "_monitor_candidates", loss)
     return saver.format_checkpoint_name(metrics(trainer)) if metrics else ""
+
+
+def averaged_models(trainer: "Trainer") -> list[Any]:
+    """Those of `WeightAveraging`, which its EMA derives from, and `StochasticWeightAveraging`."""
+    callbacks = getattr(trainer, "callbacks", ())
+    models = (getattr(callback, "_average_model", None) for callback in callbacks)
+    return [model for model in models if model is not None]

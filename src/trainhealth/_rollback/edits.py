@@ -1,0 +1,131 @@
+"""Noticing what a program has done to the weights on purpose: a load, a reset, pruning.
+
+Earlier weights would do better after those, so no trial can tell them from damage. Most raise a
+tensor's version or replace the tensor, which a memory fault does not. But so do clamping and an
+EMA's swap, in healthy runs and all the time. So an edit does not count if it is a habit, or if it
+has left the values as they were.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._batches.tree import version
+from .._model.modules import walk
+from .._values.tensors import elements, wide
+
+#: A tensor that is edited again within so many steps is edited as a habit.
+_HABIT = 10
+#: A swap and its reverse leave a norm as it was, up to rounding.
+_TOLERANCE = 1e-5
+#: No update leaves this share of a tensor exactly 0, nor turns it so far without making it grow.
+_PRUNED_SHARE, _REDRAWN_COSINE, _REDRAWN_GROWTH = 0.05, 0.5, 1.5
+_SMALLEST_REDRAWN = 32
+
+_Slot = tuple[nn.Module, str]
+
+
+class EditWatcher:
+    """Compares a model's tensors before an update with how the last update has left them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._step = 0
+        #: Live views of every module's children, parameters and buffers, and what they have held.
+        self._views: list[Iterable[Any]] = []
+        self._members: list[Any] = []
+        self._tensors: dict[_Slot, torch.Tensor] = {}
+        self._versions: list[int] = []
+        #: The last step at which each was edited, and the norms of those that are edited rarely.
+        self._edited_at: dict[_Slot, int] = {}
+        self._norms: dict[_Slot, torch.Tensor] = {}
+
+    def note_update(self) -> None:
+        """Take the tensors as they are now for the ones to compare with. Never waits for a GPU."""
+        self._step += 1
+        if not self._is_same_model():
+            self._scan()
+        self._versions = list(map(version, self._tensors.values()))
+        tensors = self._tensors
+        self._norms = {slot: _norm(tensors[slot]) for slot in self._norms if slot in tensors}
+
+    def has_edit(self) -> bool:
+        """Whether there has been one that counts since `note_update`. May wait for the device."""
+        before, versions = self._tensors, self._versions
+        if not before:
+            return False
+        now = before if self._is_same_model() else _tensors_of(self._model)
+        if now is before and list(map(version, before.values())) == versions:
+            return False
+        edited = [
+            slot
+            for (slot, tensor), old in zip(before.items(), versions, strict=True)
+            if slot in now and (version(tensor) != old or now[slot] is not tensor)
+        ]
+        counts = [self._counts(slot, now[slot]) for slot in edited]
+        return any(counts) or now.keys() != before.keys()
+
+    def has_rare_write(self) -> bool:
+        """Whether a tensor that is not edited as a habit has been written to since the update."""
+        versions = zip(self._tensors.items(), self._versions, strict=True)
+        written = (slot for (slot, tensor), old in versions if version(tensor) != old)
+        return any(slot in self._norms or slot not in self._edited_at for slot in written)
+
+    def _counts(self, slot: _Slot, tensor: torch.Tensor) -> bool:
+        last, self._edited_at[slot] = self._edited_at.get(slot), self._step
+        if last is None and slot[1] in slot[0]._buffers:  # which the first passes change
+            last = 0
+        if last is not None and 0 < self._step - last <= _HABIT:
+            self._norms.pop(slot, None)
+            return False
+        if last == self._step and slot not in self._norms:  # asked again, with no update between
+            return False
+        before = self._norms.setdefault(slot, torch.tensor(math.nan))
+        return not math.isclose(before, _norm(tensor), rel_tol=_TOLERANCE)
+
+    def _is_same_model(self) -> bool:
+        members = list(map(id, chain.from_iterable(self._views)))
+        return bool(members) and members == list(map(id, self._members))
+
+    def _scan(self) -> None:
+        tables = "_modules", "_parameters", "_buffers"
+        self._views = [vars(each)[name].values() for each in walk(self._model) for name in tables]
+        self._members = list(chain.from_iterable(self._views))
+        self._tensors = _tensors_of(self._model)
+
+
+def _tensors_of(model: nn.Module) -> dict[_Slot, torch.Tensor]:
+    """This rank's part of each that a checkpoint would hold."""
+    return {
+        (module, key): getattr(tensor, "_local_tensor", tensor)
+        for module in walk(model)
+        for key, tensor in chain(module._parameters.items(), module._buffers.items())
+        if tensor is not None
+        and not nn.parameter.is_lazy(tensor)
+        and key not in getattr(module, "_non_persistent_buffers_set", ())
+    }
+
+
+def _norm(tensor: torch.Tensor) -> torch.Tensor:
+    values = elements(tensor)
+    norm: torch.Tensor = torch.linalg.vector_norm(values.to(wide(values.dtype)))
+    return norm
+
+
+def looks_edited(now: Mapping[Any, torch.Tensor], then: Mapping[Any, torch.Tensor]) -> bool:
+    """Whether some weight has been pruned or drawn anew, which through `.data` leaves no trace."""
+    for key in now.keys() & then.keys():
+        if now[key].ndim < 2 or now[key].shape != then[key].shape:
+            continue
+        new, old = now[key].float().flatten(), then[key].to(now[key].device).float().flatten()
+        if ((new == 0) & (old != 0)).float().mean() > _PRUNED_SHARE:
+            return True
+        has_turned = torch.cosine_similarity(new, old, dim=0).abs() < _REDRAWN_COSINE
+        is_as_large = new.norm() < _REDRAWN_GROWTH * old.norm()
+        if len(new) >= _SMALLEST_REDRAWN and has_turned and is_as_large:
+            return True
+    return False
