@@ -342,3 +342,38 @@ def test_no_mix_of_lines_gives_a_traceback(tmp_path):
             text[chance.randrange(len(text))] = chance.choice(pieces)
         done = cli("report", saved(tmp_path, "log", "".join(text)))
         assert "Traceback" not in done.err, "".join(text)
+
+
+def test_steps_in_thousands_lose_no_value(tmp_path):
+    steps = [f"{step / 1000:.0f}K" if step >= 1000 else step for step in range(200, 5400, 200)]
+    lines = (f"step:{step} loss:{loss:.4f}\n" for step, loss in zip(steps, DEAD, strict=True))
+    path = saved(tmp_path, "log", "".join(lines))
+    points = series_in(path)["loss"]
+    assert [step for step, _ in points][3:9] == [800, 1000, 1001, 1002, 2000, 2001]
+    assert (len(points), only_run(path)["verdict"]) == (26, "dead")
+
+
+@pytest.mark.parametrize(
+    "shape",
+    ["iter {s} loss: {v}dB", "iter {s} loss={v}mm lr=0.1", "iter {s} time:nanms loss:{v} bits"],
+)
+def test_nan_may_have_a_unit(tmp_path, shape):
+    assert gist(only_run(saved(tmp_path, "log", printed(shape)))) == ("dead", 20, [(21, 6)])
+
+
+@pytest.mark.parametrize(
+    ("full", "blank"),
+    [
+        ("iter {s} | lm loss: {v} | loss scale: 1.0 |", "iter {s} | loss scale: 1.0 |"),
+        ("step {s}, loss: {v}, lr: 0.01", "step {s}, loss: , lr: 0.01"),
+        ("Epoch {s} loss=tensor({v})", "Epoch {s} loss=None"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("has_loss", "expected"),
+    [(lambda s: s <= 20, ("dead", 20, [(21, 6)])), (lambda s: s % 9 == 1, ("healthy", 19, []))],
+    ids=["to the end", "as a rule"],
+)
+def test_a_loss_that_turns_blank_is_nan(tmp_path, full, blank, has_loss, expected):
+    lines = [(full if has_loss(s) else blank).format(s=s, v=FALLING[s]) for s in range(1, 27)]
+    assert gist(only_run(saved(tmp_path, "log", "\n".join(lines) + "\n"))) == expected

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from support.cli import INF, NAN, cli, gist, only_run, runs, saved
 from trainhealth._logs import files
+from trainhealth._logs.lines import MAX_LINE_CHARS
 
 LOSSES = [1234.5, 2.25, 1.125, NAN, NAN, INF, NAN, NAN]
 STEPS = list(range(0, 8000, 1000))
@@ -27,6 +28,7 @@ SAME_RUN = {
     "thousands spaces.csv": GERMAN.replace("000;", "\u00a0000;"),
     "quoted commas.csv": CSV.replace("1234.5", '"1,234.5"').replace("2000", '"2,000"'),
     "exponents.csv": CSV.replace("000,", ".000e+03,"),
+    "thousands as K.csv": CSV.replace("000,", "K,"),
     "title.csv": "Training loss, by step\nRows,8\n\n" + CSV,
     "sep line.csv": "sep=;\n" + GERMAN,
     "units.csv": CSV.replace("loss\n", "loss\n#,nats\n"),
@@ -210,3 +212,21 @@ VALUES = st.recursive(
 def test_no_text_gives_a_traceback(tmp_path, text):
     done = cli("report", saved(tmp_path, "log", text))
     assert done.out or (done.status == 2 and done.err)
+
+
+@pytest.mark.parametrize("name", ["wide.jsonl", "wide.log"])
+def test_a_row_may_be_as_wide_as_the_limit(tmp_path, name):
+    note = "x" * (MAX_LINE_CHARS - 100)
+    rows = [json.dumps({"note": note, **row}) for row in ROWS[:3]] + JSON_LINES.split("\n")[3:]
+    assert_is_the_same_run(saved(tmp_path, name, "\n".join(rows)))
+
+
+def test_rows_with_nothing_but_their_step_end_a_programs_log_in_nan(tmp_path):
+    rows = "".join(f"{step},{3 - step / 16 if step < 20 else ''}\n" for step in range(26))
+    assert gist(only_run(saved(tmp_path, "a.csv", f"step,loss\n{rows}"))) == ("dead", 19, [(20, 6)])
+
+
+def test_the_gradient_norm_may_turn_blank_with_the_loss(tmp_path):
+    cells = [f"{s},{x},0.5" if s < 3000 else f"{s},," for s, x in POINTS]
+    text = "step,loss,grad_norm,loss_scale\n" + "".join(f"{row},1024\n" for row in cells)
+    assert_is_the_same_run(saved(tmp_path, "a.csv", text))

@@ -1,16 +1,19 @@
-"""W&B's run files and exports, MLflow's file store and mmengine's rows.
+"""W&B's run files and exports, MLflow's stores and mmengine's rows.
 
 The run file was written by wandb 0.32.0, offline: `DEAD` as the loss, with a learning rate in a
 nested dict, a gradient norm, a histogram, and a text that makes a record span two blocks.
 """
 
+import contextlib
+import gzip
 import json
 import random
+import sqlite3
 from pathlib import Path
 
 import pytest
 
-from support.cli import DEAD, FALLING, INF, cli, gist, only_run, saved, series_in, verdicts
+from support.cli import DEAD, FALLING, INF, cli, gist, only_run, runs, saved, series_in, verdicts
 
 RUN_FILE = Path(__file__).parents[1] / "fixtures" / "run-a1b2c3d4.wandb"
 
@@ -108,3 +111,49 @@ def test_mmengines_folder_is_one_run_that_was_never_resumed(tmp_path):
     lines = (f"Iter(train) [{s:3}/100]  loss: {x:.4f}\n" for s, x in enumerate(FALLING, 1))
     saved(tmp_path, "20240101_120000.log", "".join(lines))
     assert only_run(tmp_path)["verdict"] == "healthy"
+
+
+@pytest.fixture
+def database(tmp_path):
+    """Written by mlflow 3.19.0: a dead run, two healthy ones of one name, and a deleted one."""
+    path = tmp_path / "mlflow.db"
+    path.write_bytes(gzip.decompress(RUN_FILE.with_name("mlflow.db.gz").read_bytes()))
+    return path
+
+
+def test_mlflows_database_gives_each_run_and_stays_as_it_was(database):
+    content = database.read_bytes()
+    found = {run["name"].partition(" [")[2][:-1]: gist(run) for run in runs(database.parent)}
+    assert found == {
+        "dead": ("dead", 18, [(19, 7), (20, 6)]),
+        "twin 77a8b89f": ("healthy", 19, []),
+        "twin 6d9605d4": ("healthy", 9, []),
+    }
+    assert (list(database.parent.iterdir()), database.read_bytes()) == ([database], content)
+
+
+def test_mlflows_database_is_followed_while_it_is_locked(database, between_looks):
+    with contextlib.closing(sqlite3.connect(database, isolation_level=None)) as store:
+
+        def log_nan_and_lock():
+            store.execute("UPDATE metrics SET is_nan = 1 WHERE step > 4")
+            store.execute("BEGIN EXCLUSIVE")
+
+        between_looks(log_nan_and_lock)
+        done = cli("report", "--follow", "--json", database)
+    last = json.loads(done.out.splitlines()[-1])["runs"]
+    assert [run["verdict"] for run in last] == ["dead"] * 3
+
+
+def test_another_database_is_refused_only_if_it_is_named(tmp_path):
+    saved(tmp_path, "good.json", json.dumps({"loss": FALLING}))
+    with contextlib.closing(sqlite3.connect(tmp_path / "optuna.db")) as other:
+        other.execute("CREATE TABLE metrics (loss)")
+    assert cli("report", tmp_path).status == 0
+    assert "not one of MLflow's" in cli("report", tmp_path / "optuna.db").err
+
+
+def test_a_damaged_database_is_no_pass(database):
+    database.write_bytes(database.read_bytes()[:50_000])
+    done = cli("report", database)
+    assert (done.status, "cannot be read" in done.err) == (2, True)

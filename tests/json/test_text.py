@@ -86,11 +86,9 @@ def test_a_file_in_the_windows_code_page_is_read():
     assert loads('["café €"]'.encode("cp1252")) == ["café €"]
 
 
-def test_damaged_bytes_are_refused_by_loads_and_marked_by_decode():
-    damaged = '"é'.encode() + b'\xff"'
-    assert decode(damaged) == '"é\ufffd"'
-    with pytest.raises(ValueError, match="position 3"):
-        loads(damaged)
+def test_a_byte_that_is_no_utf_8_does_not_spoil_the_text_around_it():
+    mixed = '"é'.encode() + b'\xe9\x81"'
+    assert (decode(mixed), loads(mixed)) == ('"éé\ufffd"', "éé\ufffd")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])

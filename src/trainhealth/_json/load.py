@@ -8,7 +8,7 @@ import codecs
 import json
 import os
 import re
-from typing import Any
+from typing import Any, cast
 
 from .._fs import StrPath, local_path, remote_filesystem
 from .._text import printable
@@ -16,13 +16,9 @@ from .numbers import parse_integer
 
 # A whole string, so not one that starts at an escaped quote; written without escapes; not a key.
 _QUOTED_NONFINITE = re.compile(r'"(?<!\\")(NaN|-?Infinity)"(?![ \t\r\n]*:)')
-# UTF-32 comes first because its little-endian mark begins with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+#: An error handler, with which a file that Windows saved in its code page reads as well.
+_OR_CP1252 = "trainhealth.cp1252"
+codecs.register_error(_OR_CP1252, lambda error: _as_cp1252(cast(UnicodeDecodeError, error)))
 
 
 def loads(data: str | bytes | bytearray | memoryview) -> Any:
@@ -33,7 +29,7 @@ def loads(data: str | bytes | bytearray | memoryview) -> Any:
     else that is not JSON: `json.JSONDecodeError` where there is a position to give.
     """
     if isinstance(data, bytes | bytearray | memoryview):
-        data = decode(bytes(data), strict=True)
+        data = decoder_for(bytes(data[:4])).decode(bytes(data), final=True)
     elif not isinstance(data, str):
         hint = "; load_json reads a file" if isinstance(data, os.PathLike) else ""
         raise TypeError(f"loads takes str or bytes, not {type(data).__name__}{hint}")
@@ -77,43 +73,15 @@ def _read(path: StrPath) -> bytes:
         return file.read()
 
 
-def decode(data: bytes, *, strict: bool = False) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, or else Windows-1252.
-
-    A character that is cut off at the end, as in a log that is still being written, is left out,
-    and other damage becomes U+FFFD. With `strict`, both raise `UnicodeDecodeError`.
-    """
-    decoder = codecs.getincrementaldecoder(encoding_of(data))("strict" if strict else "replace")
-    return decoder.decode(data, final=strict).removeprefix("\ufeff")
+def decode(data: bytes) -> str:
+    """Decode a whole text, without a character that is cut off at its end."""
+    return decoder_for(data).decode(data).removeprefix("\ufeff")
 
 
-def encoding_of(data: bytes) -> str:
-    """The encoding of a text that begins with `data`."""
-    return _wide_encoding(data) or _narrow_encoding(data)
+def decoder_for(start: bytes) -> codecs.IncrementalDecoder:
+    """For the UTF-8, UTF-16 or UTF-32 that begins with `start`. Other bytes are Windows-1252."""
+    return codecs.getincrementaldecoder(json.detect_encoding(start))(_OR_CP1252)
 
 
-def _wide_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # JSON and logs begin with ASCII, whose padding gives away the width and the byte order.
-    match [byte != 0 for byte in data[:4]]:
-        case [True, False, False, False]:
-            return "utf-32-le"
-        case [False, False, False, True]:
-            return "utf-32-be"
-        case [True, False, *_]:
-            return "utf-16-le"
-        case [False, True, *_]:
-            return "utf-16-be"
-    return None
-
-
-def _narrow_encoding(data: bytes) -> str:
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(data)
-    except UnicodeDecodeError:
-        # Windows-1252 hardly ever forms a valid sequence, so one is enough to mean damaged UTF-8.
-        if data.decode(errors="ignore").isascii():
-            return "cp1252"
-    return "utf-8"
+def _as_cp1252(error: UnicodeDecodeError) -> tuple[str, int]:
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end

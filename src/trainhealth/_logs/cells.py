@@ -18,6 +18,8 @@ _SHAPES = {
     ",": re.compile(r"[+-]?(?:\d*(?:,\d+)?(?:e[+-]?\d+)?|[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?)"),
 }
 _OTHER = {".": ",", ",": "."}
+#: As in a step of 12K.
+MULTIPLES = {"k": 1e3, "K": 1e3, "M": 1e6}
 
 
 class Notation:
@@ -58,6 +60,8 @@ class Notation:
                 return float(cell)
             except ValueError:
                 pass
+        if cell[-1:] in MULTIPLES and cell[-2:-1].isdigit():
+            return round((self.read(cell[:-1]) or 0) * MULTIPLES[cell[-1]], 6)
         text = _respelled(cell)
         if text in _NOT_LOGGED:
             return None

@@ -11,13 +11,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from itertools import chain, count, groupby, zip_longest
+from itertools import chain, count, groupby, islice, zip_longest
 from operator import itemgetter
 from typing import IO, NamedTuple
 
 from .._counts import STEP_LIMIT
 from .._globs import Globs
 from .._text import counted, listed, quoted, shortened
+from .cells import MULTIPLES
 from .console_lines import (
     NUMBER,
     Counter,
@@ -28,7 +29,15 @@ from .console_lines import (
 )
 from .console_text import as_pairs, header_in, prints_in, without_escapes
 from .lines import Line
-from .passes import StepCounter, Track, is_watched, numbered, passes_of
+from .passes import (
+    StepCounter,
+    Track,
+    is_loss,
+    is_watched,
+    numbered,
+    passes_of,
+    with_blanks_as_nan,
+)
 from .series import UNNAMED, Point, Run, Series
 
 _MAX_LAYOUTS = 2000
@@ -57,6 +66,9 @@ _PROSE_WITHIN = 50
 #: A heading, and the lines under it, are at most so many lines from the last line with a loss.
 _HEADING_WITHIN = 6
 _NO_NUMBER = re.compile(r"[=:] ?(?:True|False|None|true|false|null)\b")
+_RESUME = re.compile(
+    r"\bresum(?:ed|ing)\b|\b(?:load|restor)(?:ed|ing)\b.*(?:checkpoint|ckpt)", re.I
+)
 #: What a name says of a number that is no measurement of this step.
 _SUMMARY = re.compile(
     r"best|lowest|improved|(?:de|in)creased|(?<![a-z])(?:min|prev|previous|last|old)(?![a-z])", re.I
@@ -214,6 +226,14 @@ class _Rank:
     first_layout: Layout | None = None
     first_epoch: float = 0
     last_epoch: float = 0
+    #: The names in the last line with a training loss, and the epoch and step of the last like it.
+    full_line: frozenset[str] = frozenset()
+    full_count: tuple[int, int] = (-1, -1)
+    #: How many lines like it have lacked the loss: since that line, and before it.
+    blanks: int = 0
+    earlier_blanks: int = 0
+    #: Where the lines were when a checkpoint was loaded.
+    resumes: tuple[_LinePosition, ...] = ()
 
     def starts_over(self, layout: Layout) -> bool:
         """Whether a line with a loss is from another job, and not just from a rank that lags."""
@@ -233,7 +253,7 @@ class _Rank:
         for values in self.values.values():
             for track in values.tracks.values():
                 track.spill()
-        return replace(self, values={}, loops={}, step=self.count, merit=0)
+        return replace(self, values={}, loops={}, step=self.count, merit=0, resumes=())
 
     def loop(self, counter: Counter, total: int, *, has_loss: bool, is_inner: bool) -> _Loop:
         """Epochs may differ a little in length, but a loop over other data differs a lot."""
@@ -278,6 +298,7 @@ class ConsoleLog:
         self._held: tuple[list[str], Line] | None = None
         self._last_code_line = self._last_loss_line = -math.inf
         self._order = 0
+        self._is_resuming = False
         self._cut: int | None = None
 
     def take(self, line: Line) -> None:
@@ -305,6 +326,8 @@ class ConsoleLog:
             return
         if line.number <= self._last_loss_line + _HEADING_WITHIN and not layout.values:
             self._heading = layout.heading or self._heading
+        if not has_loss and _RESUME.search(text):
+            self._is_resuming = self._last_layout is not None
         if layout.values or layout.unnamed or layout.counter or layout.epoch is not None:
             self._take_numbers(parts[1::2], layout, has_loss, line)
         elif header := header_in(text):
@@ -348,6 +371,8 @@ class ConsoleLog:
             step = None
         if counter and step is not None:
             loop = rank.loop(counter, total, has_loss=has_loss, is_inner=layout.has_second_count)
+            if 0 <= rank.count - step < 1000 and numbers[layout.step or 0][-1] in MULTIPLES:
+                step = rank.count + 1  # several lines in a row are rounded to the same 12K
             last_position, position = loop.position or 0, rank.move(loop, step, total)
             if line.may_be_cut and position < last_position:
                 self._cut = line.number
@@ -357,6 +382,10 @@ class ConsoleLog:
             values = [*zip(layout.unnamed, _UNNAMED_TAGS, strict=False), *values]
         self._order += 1
         place = _LinePosition(position, -1 if rank.epoch is None else rank.epoch, self._order)
+        if self._is_resuming and has_loss:
+            self._is_resuming, rank.resumes = False, (*rank.resumes[-_MAX_JOBS:], place)
+        if not (layout.is_evaluation or line.may_be_cut) and (counter or epoch is not None):
+            self._count_blanks(rank, layout, (place.epoch, step or 0), line.text)
         has_epoch = loop is None and layout.epoch is not None
         for index, tag in values:
             value, key = _value(numbers[index]), _Key(tag, loop, has_epoch)
@@ -368,6 +397,17 @@ class ConsoleLog:
                 is_old = layout.is_bar and series.is_left_over(value, place.epoch)
                 if not (is_old and is_evaluation(tag) and not layout.is_evaluation):
                     series.add(value, place, once_a_step=step is not None, is_bar=layout.is_bar)
+
+    def _count_blanks(self, rank: _Rank, layout: Layout, at: tuple[int, int], text: str) -> None:
+        """Count the lines that go on as before, but leave out the loss or its number."""
+        tags = frozenset(tag for _, tag in layout.values)
+        if tags == rank.full_line or any(is_loss(tag, self._watched) for tag in tags):
+            rank.earlier_blanks += rank.blanks
+            rank.full_line, rank.full_count, rank.blanks = tags, at, 0
+            return
+        is_alike = 2 * len(tags) >= len(rank.full_line) or self._watched.match(text)
+        if at > rank.full_count and tags < rank.full_line and is_alike:
+            rank.full_count, rank.blanks = at, rank.blanks + 1
 
     def _looks_back(self, layout: Layout, epoch: int | None, step: int | None) -> bool:
         """A remark such as "Best model: step 200, loss 1.2" is no resume."""
@@ -438,6 +478,13 @@ class ConsoleLog:
         for tag, values in found.items():
             run.series[tag] = _on_axis(values, main, axis, scratch)
             run.series[tag].spill()
+        for tag, series in run.series.items():
+            has_turned_blank = rank.blanks > 1 and len(series) > max(1, 10 * rank.earlier_blanks)
+            if has_turned_blank and tag in rank.full_line and is_loss(tag, self._watched):
+                last, before = (step for step, _ in islice(series.backwards(STEP_LIMIT), 2))
+                gap = max(1, last - before)
+                with_blanks_as_nan(run, tag, range(last + gap, STEP_LIMIT, gap)[: rank.blanks])
+        run.resumes = [place[axis] for place in rank.resumes if axis is not _Axis.ORDER]
         return passes_of(run, self._watched, counts_whole_run=restarts or axis is _Axis.EPOCH)
 
     def _with_loss(self, found: dict[str, _Values]) -> dict[str, _Values]:
@@ -470,6 +517,8 @@ def _has_three_digits(value: float) -> bool:
 
 
 def _value(number: str) -> float:
+    if multiple := MULTIPLES.get(number[-1]):
+        return round(_value(number[:-1]) * multiple, 6)
     return float(number.replace(",", ""))
 
 

@@ -10,6 +10,8 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
 
+from .cells import MULTIPLES
+
 _MAX_NUMBERS = 400
 #: A number that is no part of a name, as it is in `top1`, `Acc@5`, `top-1` and `3d_loss`.
 NUMBER = re.compile(
@@ -21,8 +23,10 @@ NUMBER = re.compile(
         )
         (?:(?<![a-z\d-])[-+])?
         (?: (?: \d{1,3}(?:,\d{3}(?!\d))++(?:\.\d++)? | \d++(?:\.\d*+)?+ | \.\d++ ) (?:e[-+]?\d++)?+
-            (?![a-z]*_|d\b)
+            (?![a-z]*_|d\b) (?:(?-i:[kKM])\b)?
           | (?:nan|inf(?:inity)?)(?=\W|$|xxx)  # Paddle pads it with x
+          | (?:(?<=[:=])|(?<=[:=]\ )|(?<=-)|(?<=loss\ ))  # with a unit, as in nandB
+            (?:nan|inf)(?=(?:db|[mck]?m|px|[mk]?ev|k|bits?|nats?|bp[bcd]|deg|rad|x)\b)
         )
     )""",
     re.ASCII | re.IGNORECASE | re.VERBOSE,
@@ -36,7 +40,7 @@ _NOISE = re.compile(
       | (?<![\d.])\d+:\d\d?:\d\d?(?:[.,:]\d+)?
         (?:Z|[-+]\d\d:?\d\d|\ [AP]M|\ [A-Z]{3}\ 20\d\d|\ 20\d\d(?=[\]:]))?
       | (?<![\w.:])\d\d?:\d\d(?![\d.])
-      | \b\d+\ days?,
+      | \b\d+\ days?, | \bnanm?s\b
       | \b\d+%\ ?\|(?:(?![A-Za-z]{2})[^|/])*\|              # a progress bar
       | \[[=>.\#\ -]{5,}\]
       | (?:(?<![\d.])[\d.]++|\?)\ ?(?:\w{1,20}+/s|s/\w++)(?=[,\]])  # its speed
@@ -160,7 +164,8 @@ class _Number(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return self.text.replace(",", "").removesuffix(".").isdigit() and self.after[:1] != "%"
+        is_digits = self.text.replace(",", "").removesuffix(".").isdigit()
+        return (is_digits or self.text[-1] in MULTIPLES) and self.after[:1] != "%"
 
     @property
     def stands_alone(self) -> bool:

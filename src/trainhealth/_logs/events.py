@@ -80,6 +80,7 @@ class EventLog:
             return
         if not reader.offset:
             self._expect_resume()
+            self.run.resumes += set(self.run.ends().values())
         with file.open() as stream:
             done = stream.seek(reader.offset)
             for batch in reader.batches(stream):

@@ -14,11 +14,19 @@ from .csv_logs import CsvLog, Header, find_header, title_of
 from .files import JSON_SUFFIXES, File, InputError, read_up_to
 from .glance import is_log
 from .json_logs import JsonDocument, JsonLines, is_document, is_json_lines, looks_like_json
-from .lines import Line, LineFormat, LineReader, check_is_text, lines_in
+from .lines import MAX_LINE_CHARS, Line, LineFormat, LineReader, check_is_text, lines_in
 from .passes import is_watched
 from .series import UNNAMED, Progress, Run
 from .table import TAG_NAMES, VALUE_NAMES, find_name
-from .trackers import WANDB_SIGNATURE, MlflowLog, WandbLog, is_mlflow, mlflow_place
+from .trackers import (
+    SQLITE_SIGNATURE,
+    WANDB_SIGNATURE,
+    MlflowDatabase,
+    MlflowLog,
+    WandbLog,
+    is_mlflow,
+    mlflow_place,
+)
 
 #: In a directory, a larger JSON document is far more likely a data set than a log.
 _MAX_UNNAMED_DOCUMENT_BYTES = 32 * 2**20
@@ -32,6 +40,8 @@ _NO_SERIES = (
     "it holds no series of numbers: it is not an event file or JSON, and has "
     "no row of column names above rows of numbers, and no lines that print a name with numbers"
 )
+#: These are read afresh whenever they change.
+_READ_WHOLE = JsonDocument, MlflowDatabase
 _TIME = re.compile(r"\d:\d\d:\d\d")
 
 
@@ -147,13 +157,13 @@ class FileLog:
                     progress(len(data))
             except EOFError:
                 self._is_cut = True
-        if isinstance(reader, JsonDocument) or file.has_ended or not self._growing:
+        if isinstance(reader, _READ_WHOLE) or file.has_ended or not self._growing:
             reader.finish()
         self._reader = reader
 
     def _goes_on(self, reader: _Reader, file: File, stream: io.BufferedIOBase) -> bool:
         """Whether the file has only grown. If so, `stream` stands at what is new."""
-        if isinstance(reader, JsonDocument) or not _SETTLED_BYTES <= self._offset <= file.size:
+        if isinstance(reader, _READ_WHOLE) or not _SETTLED_BYTES <= self._offset <= file.size:
             return False
         if read_up_to(stream, len(self._start)) != self._start:
             return False
@@ -166,6 +176,8 @@ class FileLog:
         scratch = io.BytesIO() if file.size < _SETTLED_BYTES and self._growing else self._scratch
         if start.startswith(WANDB_SIGNATURE):
             return WandbLog(start, self._watched, scratch)
+        if start.startswith(SQLITE_SIGNATURE):
+            return MlflowDatabase(file, self._watched, io.BytesIO() if self._growing else scratch)
         try:
             check_is_text(start)
         except InputError:
@@ -173,6 +185,12 @@ class FileLog:
                 raise
             return None
         start += read_up_to(stream, _CHUNK_BYTES)
+        if file.named or re.search(r"\.(jsonl|ndjson)", file.name):
+            # It takes two whole rows to show the format, however wide they are.
+            while max(map(start.count, b"\r\n")) < 2 and len(start) <= 2 * MAX_LINE_CHARS:
+                if not (more := read_up_to(stream, len(start))):
+                    break
+                start += more
         place = mlflow_place(file.path)
         is_metric = place and is_mlflow(lines_in(start[:4096]))
         if not (

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 
 from .._globs import Globs
-from .._json.load import encoding_of
+from .._json.load import decode, decoder_for
 from .csv_logs import find_header
 from .files import JSON_SUFFIXES, File, read_up_to
 from .json_logs import looks_like_json
@@ -26,11 +26,11 @@ def is_log(
     """By a watched name with values at its start, its middle or its end."""
     if watched.match(file.name):
         return bool(start.strip())
-    name, encoding, words = file.name.lower(), encoding_of(start), _words(watched)
+    name, words = file.name.lower(), _words(watched)
     is_called_log = _LOG_NAME.search(name) and not name.endswith((*JSON_SUFFIXES, ".csv", ".tsv"))
     if is_called_log and not growing:
-        return _mentions(stream, words, encoding)
-    text = _samples(file, start, stream).decode(encoding, "replace")
+        return _mentions(stream, words, start)
+    text = decode(_samples(file, start, stream))
     lower = text.replace("\u0130", "I").lower()  # the one letter that would become two
     is_json = looks_like_json(text)
     if is_json and file.size > len(start) and _LIST_OF_STEPS.search(lower):
@@ -57,11 +57,12 @@ def _samples(file: File, start: bytes, stream: io.BufferedIOBase) -> bytes:
     return b"".join(samples)
 
 
-def _mentions(stream: io.BufferedIOBase, words: list[str], encoding: str) -> bool:
+def _mentions(stream: io.BufferedIOBase, words: list[str], start: bytes) -> bool:
     """Warnings can fill all samples of a console log, so it is searched to its end."""
     stream.seek(0)
+    decoder = decoder_for(start)
     while data := read_up_to(stream, _SAMPLE_BYTES):
-        if any(map(data.decode(encoding, "replace").lower().__contains__, words)):
+        if any(map(decoder.decode(data).lower().__contains__, words)):
             return True
     return False
 

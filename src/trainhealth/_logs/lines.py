@@ -1,11 +1,10 @@
 """The lines of a text file, in bounded memory."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from typing import IO, NamedTuple, Protocol
 
-from .._json.load import encoding_of
+from .._json.load import decode, decoder_for
 from .files import InputError
 from .series import Run
 
@@ -15,7 +14,6 @@ _SIGNATURES = {
     b"PK\3\4": "a zip archive, such as a workbook or a checkpoint",
     b"\x1f\x8b": "compressed with gzip",
     b"PAR1": "a Parquet file",
-    b"SQLite format 3": "an SQLite database",
 }
 #: Terminals know the others. A power cut leaves long runs of zeros.
 _BINARY = re.compile("[\1-\6\x0e-\x1a\x1c-\x1f]|(?<!\0)\0{1,7}(?=[^\0])")
@@ -41,7 +39,7 @@ def check_is_text(start: bytes) -> None:
     for signature, kind in _SIGNATURES.items():
         if start.startswith(signature):
             raise InputError(f"it is {kind}, and not an event file or a log in text")
-    text = start[:4096].decode(encoding_of(start[:4096]), "replace")
+    text = decode(start[:4096])
     if 50 * len(_BINARY.findall(text)) > len(text.replace("\0", "")):
         raise InputError("it is a binary file, and not an event file or a log in text")
 
@@ -51,11 +49,8 @@ class LineReader:
 
     def __init__(self, start: bytes) -> None:
         """`start` is enough of the file to show its encoding."""
-        encoding = encoding_of(start)
-        self._decoder = codecs.getincrementaldecoder(encoding)("replace")
-        self._end = (
-            "\n" if "\n" in start.decode(encoding, "replace") or b"\r" not in start else "\r"
-        )
+        self._decoder = decoder_for(start)
+        self._end = "\n" if "\n" in decode(start) or b"\r" not in start else "\r"
         self._number = 1
         self._rest = ""
 

@@ -9,17 +9,19 @@
 """
 
 import heapq
+import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, chain, islice, pairwise, repeat
 from operator import itemgetter
 from statistics import median_low
 from typing import IO
 
 from .._counts import STEP_LIMIT
 from .._globs import Globs
-from .._text import counted
+from .._rules.roles import GAUGES, guess
+from .._text import counted, quoted
 from .series import UNNAMED, Point, Run, Series, is_bad
 
 _SORTED = "The rows are not in the order of their steps, and were sorted."
@@ -30,6 +32,21 @@ _SHORTEST_RUN = 3
 
 def is_watched(tag: str, watched: Globs) -> bool:
     return tag == UNNAMED or watched.match(tag)
+
+
+def is_loss(tag: str, watched: Globs) -> bool:
+    """Whether it is watched, and is not just a gauge such as `loss_scale`."""
+    return is_watched(tag, watched) and guess(tag) not in GAUGES
+
+
+def with_blanks_as_nan(run: Run, tag: str, steps: Iterable[int]) -> None:
+    """Add a NaN to the tag for each of the last `steps`, at which the log has no value of it."""
+    series = run.series[tag]
+    run.series[tag] = Track.of(chain(series, zip(steps, repeat(math.nan))), run.scratch)
+    run.notes.append(
+        f"{quoted(tag)} is blank after step {series.last_step}, while the log goes on. That is how "
+        "pandas, orjson and Megatron write NaN, so it was read as NaN."
+    )
 
 
 class StepCounter:

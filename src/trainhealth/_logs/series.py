@@ -161,6 +161,8 @@ class Run:
     guarded: set[str] = field(default_factory=set)
     #: What no replay can find: rollbacks, layers and findings, in order.
     events: list[Detection] = field(default_factory=list)
+    #: The steps at which the log shows a resume though its steps just go on.
+    resumes: list[int] = field(default_factory=list)
 
     def series_for(self, tag: str) -> Series:
         if tag not in self.series:

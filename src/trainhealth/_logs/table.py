@@ -17,7 +17,7 @@ from .._globs import Globs
 from .._text import counted, quoted, shortened
 from .cells import Notation
 from .files import InputError
-from .passes import StepCounter, Track, is_watched, runs_of
+from .passes import StepCounter, Track, is_loss, is_watched, runs_of, with_blanks_as_nan
 from .series import UNNAMED, Run
 
 # Each in order of preference, and spelled as `plain_name` leaves it.
@@ -41,6 +41,8 @@ _HEAD_CELLS = 20_000
 #: After this many cells all series go to disk, so that memory does not grow with the columns.
 _SPILL_CELLS = 500_000
 _MISFITS_IN_A_ROW = 3
+#: A table of fewer rows may have been typed, with its steps filled in ahead of their values.
+_TYPED_ROWS = 10
 #: What is left of a number when its line is torn, or when other text runs into it.
 _TORN_NUMBER = re.compile(r"[+-]?(\.?\d.*|\.|na?|in?|nan.*|inf.*|)", re.IGNORECASE | re.DOTALL)
 #: Goes before a tag that a row gives in a cell, to keep it apart from the names of columns.
@@ -129,7 +131,7 @@ class _Blanks:
 class _Part:
     """The rows of one run, or of one seed, fold or rank."""
 
-    #: By split and by column or label. The flag says whether the tag is watched.
+    #: By split and by column or label. The flag says whether the tag is a loss.
     tracks: dict[tuple[str, str], tuple[Track, bool]] = field(default_factory=dict)
     counters: dict[str, StepCounter] = field(default_factory=dict)
     rows: int = 0
@@ -336,7 +338,7 @@ class Table:
     def _begin(self, part: _Part, split: str, name: str) -> tuple[Track, bool]:
         if refusal := self._texts.get(tag := self._tag(split, name)):
             raise InputError(refusal)
-        entry = part.tracks[split, name] = Track(self._scratch), is_watched(tag, self._watched)
+        entry = part.tracks[split, name] = Track(self._scratch), is_loss(tag, self._watched)
         return entry
 
     def _meet_text(self, tag: str, cell: object, number: int, has_numbers: bool) -> None:
@@ -372,13 +374,14 @@ class Table:
             blanks.steps.add(step, math.nan)
 
     def _lacks_only_watched(self, row: Row, blanks: _Blanks) -> bool:
-        """A row with nothing but its step is no record, unless it spells out `null`."""
+        """Whether the row goes on as those before it did, but without the loss."""
         if 10 * blanks.earlier > blanks.rows_before:
             return False
-        others = [name for name in row if not is_watched(self._tag("", name), self._watched)]
+        # What turns NaN with the loss, such as the gradient norm, is blank too.
+        others = (name for name in row if not is_loss(self._tag("", name), self._watched))
         filled = [name for name in others if not _is_blank(row[name])]
-        is_record = bool(filled) or None in row.values()
-        return is_record and filled == [it for it in others if not _is_blank(blanks.last_full[it])]
+        is_record = bool(filled) or None in row.values() or blanks.rows_before >= _TYPED_ROWS
+        return is_record and not any(_is_blank(blanks.last_full[name]) for name in filled)
 
     def _fill(self, run: Run, part: _Part, columns: _Columns) -> None:
         blanks, has_watched = part.blanks, False
@@ -389,11 +392,7 @@ class Table:
             has_watched |= watched
             was_last = not _is_blank(blanks.last_full.get(name))
             if watched and was_last and blanks.steps and blanks.rows_before > 1 and not split:
-                run.series[tag] = Track.of(chain(track, blanks.steps), run.scratch)
-                run.notes.append(
-                    f"{quoted(tag)} is blank from step {next(iter(blanks.steps))[0]} on, while the "
-                    "rows go on. That is how pandas and orjson write NaN, so it was read as NaN."
-                )
+                with_blanks_as_nan(run, tag, (step for step, _ in blanks.steps))
         if not has_watched:
             return
         if any(counter.restarts for counter in part.counters.values()):

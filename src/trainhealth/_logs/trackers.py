@@ -1,23 +1,28 @@
 """The files of experiment trackers, read without their packages."""
 
 import contextlib
+import math
 import re
+import sqlite3
 import struct
+import sys
+import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import IO, Any
 
 from .._globs import Globs
 from .._json import loads
 from .._text import counted
-from .files import InputError
+from .files import File, InputError
 from .json_logs import flattened
 from .lines import Line
 from .series import Run
 from .table import Row, Table
 
 WANDB_SIGNATURE = b":W&B\xe1\xbe"
+SQLITE_SIGNATURE = b"SQLite format 3\0"
 
 # After seven bytes of its own, a .wandb file is a LevelDB log: blocks of pieces of records.
 _BLOCK_BYTES = 2**15
@@ -31,6 +36,14 @@ _ITEM, _STEP = 1, 2  # of HistoryRecord
 _KEY, _NESTED_KEY, _INTEGER, _NUMBER, _JSON, _VALUE_JSON = 1, 2, 5, 6, 8, 16  # of HistoryItem
 
 _MLFLOW_LINE = re.compile(r"\d{12,13} (\S+)(?: (-?\d+)(?: .*)?)?\s*")
+#: Runs may share a name, and then the start of their id tells them apart.
+_MLFLOW_QUERY = """
+    SELECT label, key, step, value, is_nan FROM metrics JOIN (
+        SELECT run_uuid, start_time, CASE count(*) OVER (PARTITION BY name) WHEN 1 THEN name
+            ELSE coalesce(name, '') || ' ' || substr(run_uuid, 1, 8) END AS label
+        FROM runs WHERE lifecycle_stage = 'active'
+    ) USING (run_uuid) ORDER BY start_time, run_uuid, timestamp, step
+"""
 
 
 class WandbLog:
@@ -202,6 +215,41 @@ class MlflowLog:
         else:
             row: Row = {"value": found[1], "step": found[2]}
             self._table.add(row, line.number, may_be_cut=line.may_be_cut)
+
+    def runs(self, name: str, scratch: IO[bytes], *, growing: bool) -> list[Run]:
+        return self._table.runs(name, scratch, growing=growing)
+
+
+class MlflowDatabase:
+    """MLflow's SQLite store. A copy is read, since a lock on the file would hold up a live run."""
+
+    def __init__(self, file: File, watched: Globs, scratch: IO[bytes]) -> None:
+        self._is_named = file.named
+        self._table = Table(watched, scratch, unit="row")
+        self._folder = tempfile.TemporaryDirectory()
+        self._copy = Path(self._folder.name, "mlflow.db")
+
+    def feed(self, data: bytes) -> None:
+        with self._copy.open("ab") as copy:
+            copy.write(data)
+
+    def finish(self) -> None:
+        with self._folder, contextlib.closing(sqlite3.connect(self._copy)) as database:
+            try:
+                columns = {row[1] for row in database.execute("PRAGMA table_info(metrics)")}
+                if "run_uuid" in columns:
+                    self._add_rows(database.execute(_MLFLOW_QUERY))
+                elif self._is_named:
+                    raise InputError("it is an SQLite database, but not one of MLflow's")
+            except sqlite3.Error as error:
+                raise InputError(f"it is an SQLite database that cannot be read: {error}") from None
+
+    def _add_rows(self, rows: sqlite3.Cursor) -> None:
+        for number, (run, tag, step, value, is_nan) in enumerate(rows, 1):
+            if value in (sys.float_info.max, -sys.float_info.max):  # how it stores an infinity
+                value *= math.inf
+            row = {"run": run, "tag": tag, "step": step, "value": math.nan if is_nan else value}
+            self._table.add(row, number)
 
     def runs(self, name: str, scratch: IO[bytes], *, growing: bool) -> list[Run]:
         return self._table.runs(name, scratch, growing=growing)
