@@ -2,82 +2,22 @@
 
 import json
 import math
-import random
-from typing import NamedTuple
 
 import pytest
 
 from support.cli import NAN, cli, only_run
 from support.processes import ROOT
+from support.verdicts import cosine, exploding, falling, noisy, then
 from trainhealth import (
     DivergenceError,
     NonFiniteLossError,
     SummaryWriter,
-    TrainingHealthError,
     Watchdog,
     load_json,
 )
 from trainhealth._rules.detection import Detection
 from trainhealth._rules.roles import guess
 from trainhealth._watchdog.watchdog import core_of
-
-
-def noisy(values, noise=0.01, seed=0):
-    rng = random.Random(seed)
-    return [value + rng.gauss(0, noise) for value in values]
-
-
-def falling(count=600, start=5.0, end=2.0, noise=0.01):
-    return noisy([end + (start - end) * math.exp(-i / 40) for i in range(count)], noise)
-
-
-def then(values, later, noise=0.01):
-    return [*values, *noisy(later, noise, seed=1)]
-
-
-def exploding(values, count=80, sign=1):
-    return [*values, *(sign * (abs(values[-1]) + 0.1) * 1.3**i for i in range(count))]
-
-
-def cosine(period, count):
-    return [1e-3 * (1 + math.cos(math.pi * (i % period) / period)) / 2 for i in range(count)]
-
-
-class Outcome(NamedTuple):
-    alerts: list
-    error: Exception | None
-    report: dict
-
-    @property
-    def kinds(self):
-        return [alert.kind for alert in self.alerts if alert.kind != "spike"]
-
-    @property
-    def verdict(self):
-        return self.report["verdict"], self.report["cause"]
-
-
-@pytest.fixture
-def train(tmp_path):
-    """Takes each tag's values. None is a step at which it is not logged."""
-
-    def run(series, **options):
-        alerts, error = [], None
-        watchdog = Watchdog(alerts=[alerts.append], **options)
-        with SummaryWriter(tmp_path, watchdog=watchdog) as writer:
-            try:
-                for step in range(max(map(len, series.values()))):
-                    for tag, values in series.items():
-                        if step < len(values) and values[step] is not None:
-                            writer.add_scalar(tag, values[step], step)
-            except TrainingHealthError as stop:
-                error = stop
-            live = core_of(watchdog).summary()
-        report = only_run(tmp_path)
-        assert (report["verdict"], report["cause"]) == (live.health, live.cause)
-        return Outcome(alerts, error, report)
-
-    return run
 
 
 @pytest.mark.parametrize(

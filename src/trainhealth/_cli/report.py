@@ -232,5 +232,7 @@ def _failure(diagnosis: Diagnosis) -> Detection:
     assert onset is not None
     message = f"{diagnosis.reason}\n{resume_advice(diagnosis)}".rstrip()
     kind: AlertKind = "stopped" if diagnosis.health == "dead" else "divergence"
+    if diagnosis.summary.cause == "reward":
+        kind = "collapse"
     steps = (it.step for it in diagnosis.alerts if (it.kind, it.tag) == (kind, tag))
     return Detection(kind, tag, onset, max(steps, default=onset), message)

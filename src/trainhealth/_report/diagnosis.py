@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from .._counts import Counts, Kind, kind_of
 from .._globs import Globs
+from .._logs.passes import is_loss
 from .._logs.series import UNNAMED, LoggedStop, Progress, Run, Series, all_good, is_bad
 from .._rules import wording
 from .._rules.analyzer import HEALTHS, Health, RunAnalyzer, Summary
 from .._rules.detection import BadStretch, Detection
-from .._rules.roles import DECIDING, GAUGES, Settings
+from .._rules.roles import DECIDING, GAUGES, Settings, evident_losses
 from .._text import counted, listed, quoted, span
 from .hidden_nan import gradient_norms, hidden_steps, unmasked
 from .replay import replay
@@ -31,7 +32,10 @@ class Overrides:
     sensitivity: float | None = None
 
     def settings_for(self, run: Run) -> Settings:
-        logged = run.settings or Settings()
+        logged, tags = run.settings or Settings(), run.tags()
+        watched = Globs(logged.tags, "tags")
+        if not (run.settings or self.tags or any(is_loss(tag, watched) for tag in tags)):
+            logged = replace(logged, roles=evident_losses(tags))
         return replace(
             logged,
             tags=self.tags or logged.tags,
@@ -47,6 +51,8 @@ class Overrides:
         globs = Globs(self.tags or "*", "--tags")
         analyzer.roles.metrics.update(run.metrics)
         analyzer.roles.guarded.update(run.guarded)
+        went_back = (series.resumed_at for series in run.series.values())
+        analyzer.resumes = [*run.resumes, *filter(None, went_back)]
         for tag in run.tags():
             is_given = tag in run.updates and tag not in run.metrics and globs.match(tag)
             if is_given or tag == UNNAMED:
@@ -146,6 +152,12 @@ def diagnose(run: Run, overrides: Overrides, progress: Progress) -> Diagnosis:
         curves[0] = replace(curves[0], summary=summary, reason=reason)
 
     notes = [*_hidden_notes(curves), *_resume_notes(run), *_role_notes(curves)]
+    if analyzer.settings.roles and not run.settings:
+        taken = listed([tag for tag, _ in analyzer.settings.roles])
+        notes.append(f"Nothing is called a loss, so these were taken for it: {taken}. See --tags.")
+    spikes = sum(detector.alerts.spikes for detector in analyzer.detectors.values())
+    if spikes > sum(alert.kind == "spike" for alert in alerts):
+        notes.append(f"It had {counted(spikes, 'spike')} in all.")
     notes += [*_alert_notes(run), *run.notes]
     bad_tags.sort(key=lambda bad: bad.first_step)
     if summary.health == "healthy" and bad_tags:
@@ -192,7 +204,9 @@ def _judge(
     ]
     patience = analyzer.settings.patience
     counted_only = [
-        it for it in tags if it in run.counts and analyzer.roles.named(it) not in _NO_LOSS
+        tag
+        for tag in filter(analyzer.roles.is_watched, tags)
+        if tag in run.counts and analyzer.roles.named(tag) not in _NO_LOSS
     ]
     curves += [_judge_counts(tag, run.counts[tag], patience) for tag in counted_only]
     curves.sort(key=lambda curve: HEALTHS.index(curve.summary.health))

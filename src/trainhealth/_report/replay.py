@@ -35,7 +35,7 @@ def replay(
     observe, tag_count = analyzer.observe, len(tags)
     for step, place, value in streams[0] if len(streams) == 1 else heapq.merge(*streams):
         if place < tag_count:
-            if detection := observe(tags[place], step, value):
+            if (detection := observe(tags[place], step, value)) and not detection.is_muted:
                 alerts.append(analyzer.trace(detection))
         elif value == _SNAPSHOT:
             snapshots[place] = analyzer.levels() if events[place].count else {}

@@ -11,10 +11,18 @@ from math import inf, isfinite
 from typing import Any, Literal, TypeAlias, get_args
 
 from .._text import quoted
+from .budget import rationed
 from .detection import BadStretch, Cause, Detection
-from .detector import DETECTORS, Detector, GradientDetector, LossDetector, RateDetector
+from .detector import (
+    DETECTORS,
+    Detector,
+    GradientDetector,
+    LossDetector,
+    RateDetector,
+    RewardDetector,
+)
 from .gauges import Schedule
-from .roles import DECIDING, GAUGES, Role, Roles, Settings, is_named_a_loss
+from .roles import DECIDING, GAUGES, Role, Roles, Settings, guess, is_named_a_loss
 from .streak import traced
 from .trend import Leeway
 
@@ -30,6 +38,7 @@ _HEALTH_OF: dict[Cause, Health] = {
     "loss_scale": "dead",
     "zero": "dead",
     "divergence": "diverged",
+    "reward": "diverged",
     "collapse": "undecided",
     "stalled": "undecided",
 }
@@ -43,6 +52,10 @@ _RESTART_SHARE = 0.9
 _KL_SHARE = 0.5
 #: Under a rate far above any before, a smaller rise needs no other explanation.
 _SURGE_SENSITIVITY = 2.0
+#: A rise is tied to a resume if it begins within this many values after it.
+_AT_RESUME_VALUES = 3
+#: A GradScaler overflows now and then, but hardly at so many logged steps in a row.
+_OVERFLOWS = 3
 _MAX_LAYERS = 1000
 #: The roles that a skipped step may turn non-finite.
 _OF_A_STEP: tuple[Role, ...] = (*DECIDING, "term", "gradient_norm")
@@ -82,6 +95,8 @@ class RunAnalyzer:
         self.settings = settings
         self.roles = roles or Roles(settings)
         self.detectors: dict[str, Detector] = {}
+        #: The steps from which the run was resumed.
+        self.resumes: list[int] = []
         self._has_moving_target = False
         #: The tags whose next value may still be from a stretch that was rolled back.
         self._stale: set[str] = set()
@@ -118,6 +133,10 @@ class RunAnalyzer:
 
     def _new_detector(self, tag: str) -> Detector:
         role, settings = self.roles.named(tag), self.settings
+        if self.roles.is_reward(tag) and settings.divergence != "ignore":
+            return RewardDetector(tag, settings.patience, settings.sensitivity)
+        if role == "reward" or self.roles.is_context(tag):
+            return Detector(tag, settings.patience)
         if role in DETECTORS:
             return DETECTORS[role](tag, settings.patience)
         if settings.divergence == "ignore":
@@ -136,13 +155,50 @@ class RunAnalyzer:
         role, detector = self.roles.of(tag), self.detectors.get(tag)
         if not isinstance(detector, LossDetector):
             return role
+        if role in DECIDING and self._is_count_or_placeholder(detector):
+            return "other"
         if detector.trends is None:
             return "moving_target" if role == "loss" else role
         if role == "term" and is_named_a_loss(tag) and tag not in self.roles.metrics:
             total = self.detectors.get(self.roles.total or "")
-            if total and total.last_step < detector.stall.first_step and not self.roles.stated(tag):
-                return "loss"  # the total was that of an earlier phase
+            if isinstance(total, LossDetector) and not self.roles.stated(tag):
+                is_over = total.last_step < detector.stall.first_step  # it was an earlier phase's
+                return "loss" if is_over or self._is_count_or_placeholder(total) else role
         return role
+
+    def _is_count_or_placeholder(self, detector: LossDetector) -> bool:
+        """Whether a tag of whole numbers, or of NaN alone, stands beside a real training loss."""
+        roles, norm = self.roles, self._gauge("gradient_norm")
+        if detector.has_fractions or roles.stated(detector.tag) or detector.tag in roles.updated:
+            return False
+        real = (
+            other
+            for tag, other in self.detectors.items()
+            if isinstance(other, LossDetector) and other.has_fractions and is_named_a_loss(tag)
+            if roles.named(tag) != "evaluation" and other.runaway.count > 2
+        )
+        if detector.last_finite:
+            return (
+                bool(detector.runaway.first_sizes) and guess(detector.tag) == "term" and any(real)
+            )
+        # A total that is truly NaN may have a finite term, but then nothing is learned.
+        has_gradients = norm and norm.last_finite and not norm.streak
+        return any(
+            has_gradients or other.stall.has_learned or roles.named(other.tag) == "loss"
+            for other in real
+            if detector.streak and other.last_step > detector.streak.first_step
+        )
+
+    @property
+    def reward(self) -> RewardDetector | None:
+        """The detector of the reward that is judged."""
+        detector = self.detectors.get(self.roles.reward or "")
+        return detector if isinstance(detector, RewardDetector) else None
+
+    def _policy_statistics(self) -> dict[str, float]:
+        """The latest KL and entropy, where they are logged."""
+        logged = ((name, self.detectors.get(tag)) for name, tag in self.roles.policy.items())
+        return {name: kept.last_finite[1] for name, kept in logged if kept and kept.last_finite}
 
     def _with_role(self, *roles: Role) -> Iterator[Detector]:
         return (it for tag, it in self.detectors.items() if it.seen and self.role_of(tag) in roles)
@@ -160,9 +216,10 @@ class RunAnalyzer:
     def _leeway(self) -> Leeway:
         excused = _KL_SHARE if self.roles.has_kl_term else 0.0
         schedule = self._schedule()
+        is_past_best = bool(self.reward and self.reward.reward.is_past_best)
         if schedule.has_surged:
-            return Leeway(sensitivity=_SURGE_SENSITIVITY)
-        return Leeway(_RESTART_SHARE if schedule.is_raised else excused)
+            return Leeway(0.0, _SURGE_SENSITIVITY, is_past_best)
+        return Leeway(_RESTART_SHARE if schedule.is_raised else excused, 1.0, is_past_best)
 
     # Values.
 
@@ -177,9 +234,29 @@ class RunAnalyzer:
         if detector.pass_over(value, step):
             return None
         detection = detector.observe(value, step, ranks)
-        if detection is None and isfinite(value):
+        if isinstance(detector, RewardDetector) and detector.reward.best_step == step:
+            detector.reward.policy_at_best = self._policy_statistics()
+        if detection or not isfinite(value):
+            return self._weigh(detector, detection)
+        if (cause := detector.alerts.waiting) and cause in detector.troubles:
+            detector.alerts.waiting = None
+            news = self._weigh(detector, replace(detector.troubles[cause], step=step))
+            return None if news and news.is_muted else news
+        if isinstance(detector, LossDetector) and guess(tag) == "evaluation" == self.role_of(tag):
+            return self._compare_with_training(detector, step)
+        return None
+
+    def _compare_with_training(self, evaluation: LossDetector, step: int) -> Detection | None:
+        """Let an evaluation say what a move of the training loss has done to the model."""
+        loss, own = self.detectors.get(self.roles.total or ""), evaluation.baseline
+        if not (own and isinstance(loss, LossDetector) and loss.trends and loss.baseline):
             return None
-        return self._weigh(detector, detection)
+        if change := evaluation.data_change.observe(evaluation.tag, own, loss.baseline, step):
+            return self._weigh(evaluation, evaluation.record(change))
+        if own.is_improving and not loss.runaway.beyond:
+            recovery = loss.trends.accept_level(step)
+            return recovery and self._weigh(loss, loss.record(recovery))
+        return None
 
     def pass_over(self, tag: str, step: int, value: float) -> bool:
         """Do what `observe` would with a value that can be no news, as most are. Else nothing."""
@@ -231,7 +308,8 @@ class RunAnalyzer:
         if role == "evaluation" and detector.streak and tag not in self.roles.updated:
             detection = self._evaluation_alone(detector)
         elif detection and detection.kind == "recovered":
-            return detection if detector.told.pop(detection.cause, None) else None
+            was_told = detector.told.pop(detection.cause, None)
+            return self._rationed(detection) if was_told else None
         elif detection:
             detection = self._as_news(detector, detection, role)
         if detection is None:
@@ -239,10 +317,19 @@ class RunAnalyzer:
         detection = replace(detection, role=role)
         if not self.stops_on(detection) and self._is_echo(detection):
             return None
-        self._told[detection.kind] = detection
-        if detection.kind != "spike":
-            detector.told[detection.cause] = detector.seen
+        detection = self._rationed(detection)
+        if detection.kind == "spike":
+            self._told["spike"] = detection
+        elif not detection.is_muted:
+            self._told[detection.kind], detector.told[detection.cause] = detection, detector.seen
         return self._with_context(detection)
+
+    def _rationed(self, detection: Detection) -> Detection:
+        if self.stops_on(detection):
+            return detection
+        run = [detector.alerts for detector in self.detectors.values()]
+        is_dead = detection.cause in ("gradients", "loss_scale", "zero")
+        return rationed(detection, self.detectors[detection.tag].alerts, run, is_dead=is_dead)
 
     def _evaluation_alone(self, detector: Detector) -> Detection | None:
         """Evaluations are rare, so the first bad one is told."""
@@ -272,6 +359,9 @@ class RunAnalyzer:
             del detector.troubles["collapse"]
             return None
         if detection.is_runaway:
+            is_brief = isinstance(detector, LossDetector) and not detector.runaway.has_lasted
+            if role == "term" and is_brief:
+                return None  # if it moves the total, the total tells
             is_old = detector.seen - detector.told.get("divergence", -inf) < _SAME_NEWS
             return None if is_old or self.settings.divergence == "ignore" else detection
         return detection if self._is_the_runs(detection, role) else None
@@ -306,6 +396,12 @@ class RunAnalyzer:
             return None
         losses = self._with_role("loss", "evaluation")
         others = [it for it in losses if isinstance(it, LossDetector)]
+        if detector.frozen.is_frozen:
+            training = (loss for loss in others if self.role_of(loss.tag) == "loss")
+            if "stalled" in detector.troubles or not all(loss.frozen.repeats for loss in training):
+                return None
+            detector.troubles["stalled"] = stall
+            return stall
         is_confirmed = stall.step - stall.first_step >= _STALL_STEPS or any(
             it.stall.is_flat(it.last_step) for it in others if self.role_of(it.tag) == "evaluation"
         )
@@ -321,6 +417,10 @@ class RunAnalyzer:
             return False
         if cause in ("gradients", "loss_scale"):
             return True
+        if cause == "reward":
+            return tag == self.roles.reward
+        if cause == "collapse" and isinstance(detector := self.detectors[tag], LossDetector):
+            return role in DECIDING or detector.data_change.is_worse
         if cause == "nonfinite" and role not in DECIDING:
             if tag in self.roles.updated:
                 return True
@@ -361,6 +461,9 @@ class RunAnalyzer:
         changes: dict[str, Any] = {}
         if trouble.kind == "divergence" and trouble.role in DECIDING:
             changes["first_layer"] = self._first_layer(trouble)
+        if trouble.cause == "reward" and self.reward:
+            at_best, now = self.reward.reward.policy_at_best, self._policy_statistics()
+            changes = {name: (at_best[name], now[name]) for name in at_best.keys() & now.keys()}
         for role in ("learning_rate", "gradient_norm"):
             gauge = self._gauge(role)
             if not isinstance(gauge, RateDetector | GradientDetector):
@@ -407,6 +510,9 @@ class RunAnalyzer:
         known = (detector.troubles[cause] for cause in _CAUSES if cause in detector.troubles)
         candidates = [(_HEALTH_OF[it.cause], it) for it in known]
         if streak := detector.unfinished_streak():
+            is_lasting = role == "gradient_norm" and streak.count >= min(_OVERFLOWS, detector.seen)
+            if is_lasting and not self._is_loss_nonfinite():
+                streak = replace(streak, cause="gradients")
             candidates.append(("undecided", streak))
         candidates.sort(key=lambda it: HEALTHS.index(it[0]))
         own = [it for it in candidates if self._is_the_runs(it[1], role)]
@@ -433,7 +539,12 @@ class RunAnalyzer:
             assert isinstance(detector, LossDetector)
             return replace(trouble, resume_before_step=detector.zeros.last_good_step)
         onset = detector.troubles.get(trouble.cause, trouble).first_step
-        return replace(trouble, resume_before_step=onset)
+        base = detector.baseline if isinstance(detector, LossDetector) else None
+        soon = (
+            _AT_RESUME_VALUES * (detector.last_step - base.first_step) / base.count if base else 0
+        )
+        is_at_resume = any(0 <= onset - step <= soon for step in self.resumes)
+        return replace(trouble, resume_before_step=onset, is_at_resume=is_at_resume)
 
     def _first_layer(self, trouble: Detection) -> tuple[str, str, int] | None:
         moved = (it for it in self._layers.values() if it.first_step <= trouble.step)

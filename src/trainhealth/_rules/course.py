@@ -19,6 +19,10 @@ _FIRST_VALUES = 9
 #: The usual size may grow as this power of the number of values. An explosion outruns any power.
 _GROWTH_POWER = 4
 _IN_A_ROW = 3
+#: A runaway is offered again after so many. A term with a heavy tail often has a few in a row.
+_LASTING_VALUES = 20
+#: A loss is back when it is within this many times its usual size.
+_BACK = 4
 
 
 @dataclass(slots=True)
@@ -35,7 +39,13 @@ class Runaway:
     peak: float = 0.0
     began: int | None = None
 
-    def observe(self, tag: str, value: float, step: int, factor: float) -> Detection | None:
+    @property
+    def has_lasted(self) -> bool:
+        return self.beyond >= _LASTING_VALUES
+
+    def observe(
+        self, tag: str, value: float, step: int, factor: float, *, may_grow: bool = True
+    ) -> Detection | None:
         size = abs(value)
         self.count += 1
         if size <= self.usual and not self.beyond:
@@ -49,17 +59,18 @@ class Runaway:
         if self.above_since is None:
             self.above_since = step
         usual = max(self.usual, _SMALLEST_SIZE)
-        if size > usual * (factor if self.began is None else math.sqrt(factor)):
+        if size > usual * (factor if self.began is None else _BACK):
             return self._go_beyond(tag, value, step, self.above_since)
         if self.beyond:
             return self._come_back(tag, value, step, self.above_since)
-        self.usual = min(size, usual * (1 + _GROWTH_POWER / self.count))
+        if may_grow:
+            self.usual = min(size, usual * (1 + _GROWTH_POWER / self.count))
         return None
 
     def _go_beyond(self, tag: str, value: float, step: int, since: int) -> Detection | None:
         self.beyond = max(self.beyond, 0) + 1
         self.peak = max(self.peak, value, key=abs)
-        if self.beyond < _IN_A_ROW or self.began is not None:
+        if self.beyond != (_IN_A_ROW if self.began is None else _LASTING_VALUES):
             return None
         self.began = since
         text = f"has run away since step {since}: its size was about {self.usual:.4g} before, and"
@@ -76,13 +87,30 @@ class Runaway:
         back = f"at step {step} it is back at {value:.4g}"
         if began is None:
             text = f"spiked at step {since}: it reached {peak:.4g}, and {back}"
-            return self._detection("spike", tag, since, step, text)
+            is_back = abs(value) <= _BACK * max(self.usual, _SMALLEST_SIZE)
+            return self._detection("spike", tag, since, step, text) if is_back else None
         text = f"has recovered from running away at step {began}: {back}"
         return self._detection("recovered", tag, began, step, text)
 
     def _detection(self, kind: AlertKind, tag: str, began: int, step: int, text: str) -> Detection:
         message = f"{quoted(tag)} {text}."
         return Detection(kind, tag, began, step, message, cause="divergence", is_runaway=True)
+
+
+#: A likelihood may be negative, but it levels off within this many times its first size, or 1.
+_DEEPEST = 100
+
+
+def has_no_floor(tag: str, base: Baseline, step: int) -> Detection | None:
+    """A loss that falls without bound. It does so too slowly for `Runaway`, as a power of time."""
+    if base.level >= -_DEEPEST * max(abs(base.top), 1.0):
+        return None
+    message = (
+        f"{quoted(tag)} has run away downwards: it began at about {base.top:.4g}, and at step "
+        f"{step} it is {base.recent[-1]:.4g}. Look for a wrong sign, or labels out of range."
+    )
+    since = base.dip_step or base.first_step
+    return Detection("divergence", tag, since, step, message, cause="divergence")
 
 
 #: A loss that has come below this share of its start may be rounded to 0, or be a satisfied hinge.
@@ -141,6 +169,38 @@ class Zeros:
         return Detection("recovered", tag, self.first_step, step, message, cause="zero")
 
 
+#: Each repeat of the longest earlier streak, as in a log of few digits, asks for this many more.
+_REPEATS = 10
+
+
+@dataclass(slots=True)
+class Frozen:
+    """The same value to the last digit, again and again: the weights no longer change."""
+
+    repeats: int = 0
+    longest: int = 0
+    first_step: int = 0
+    is_frozen: bool = False
+
+    def observe(self, tag: str, value: float, step: int, last: float | None) -> Detection | None:
+        if value != last:
+            was_frozen, began = self.is_frozen, self.first_step
+            self.longest = max(self.longest, self.repeats)
+            self.repeats, self.first_step, self.is_frozen = 0, step, False
+            if not was_frozen:
+                return None
+            message = f"{quoted(tag)} is changing again: at step {step} it is {value:.4g}."
+            return Detection("recovered", tag, began, step, message, cause="stalled")
+        self.repeats += 1
+        # A number of three digits or fewer may be a placeholder, or a slow loss that was rounded.
+        is_due = self.repeats == _REPEATS * (1 + self.longest)
+        if not is_due or math.isclose(value, float(f"{value:.2e}"), rel_tol=1e-6):
+            return None
+        self.is_frozen = True
+        message = f"{quoted(tag)} has been frozen at {value:.6g} since step {self.first_step}."
+        return Detection("stalled", tag, self.first_step, step, message, cause="stalled")
+
+
 #: A level holds while it stays above this share of itself.
 _HOLDS = 0.8
 #: A plateau is a level that held for this share of the run, and for this many values.
@@ -192,6 +252,39 @@ class Fall:
             "repeats a batch, or labels that leak into the input."
         )
         return Detection("collapse", tag, self.left_at, step, message, cause="collapse")
+
+
+#: Overfitting at the start of an epoch, where the training loss falls too, stays well below this.
+_FAR_WORSE = 1.5
+
+
+@dataclass(slots=True)
+class DataChange:
+    """An evaluation loss that is far worse since the training loss suddenly fell."""
+
+    #: The step of that fall, and the evaluation before it, or 0 if it was rising already.
+    step: int = 0
+    before: float = 0.0
+    is_worse: bool = False
+
+    def observe(self, tag: str, own: Baseline, training: Baseline, step: int) -> Detection | None:
+        latest, value, was_worse = own.recent[-2:], own.recent[-1], self.is_worse
+        if training.dip_step != self.step and not was_worse:
+            # A fall shows only after a few values, and evaluations may have come among those.
+            before = min(own.recent[-5:]) if _HOLDS * own.level <= own.best else 0.0
+            self.step, self.before = training.dip_step, before
+        if self.before > 0 and (was_worse or training.count < training.dip_until):
+            self.is_worse = (max if was_worse else min)(latest) > _FAR_WORSE * self.before
+        if self.is_worse == was_worse:
+            return None
+        if was_worse:
+            message = f"{quoted(tag)} is back at {value:.4g} at step {step}."
+            return Detection("recovered", tag, self.step, step, message, cause="collapse")
+        message = (
+            f"{quoted(tag)} has risen from {self.before:.4g} to {value:.4g} since the training "
+            f"loss suddenly fell at step {self.step}. Look for a change in the data there."
+        )
+        return Detection("collapse", tag, self.step, step, message, cause="collapse")
 
 
 #: The values that show where the loss started, and all that it takes to judge.

@@ -9,7 +9,7 @@ from .._counts import Kind
 
 #: What ails a run. The worst first.
 Cause: TypeAlias = Literal[
-    "nonfinite", "gradients", "loss_scale", "zero", "divergence", "collapse", "stalled"
+    "nonfinite", "gradients", "loss_scale", "zero", "divergence", "reward", "collapse", "stalled"
 ]
 
 
@@ -53,6 +53,8 @@ class Detection:
     movement: str = ""
     #: Whether the non-finite values are those of steps that a guard has kept from the model.
     is_excused: bool = False
+    #: Whether it is acted on without an alert, since the run has had too many.
+    is_muted: bool = False
 
     # The rest is what the analyzer knows from the other tags.
 
@@ -61,6 +63,10 @@ class Detection:
     #: Before the trouble, and at `step`.
     learning_rate: tuple[float, float] | None = None
     gradient_norm: tuple[float, float] | None = None
+    kl: tuple[float, float] | None = None
+    entropy: tuple[float, float] | None = None
+    #: Whether it began just as the run was resumed from a checkpoint.
+    is_at_resume: bool = False
     #: Its name, its movement, and the step since which it has moved.
     first_layer: tuple[str, str, int] | None = None
     first_bad: BadStretch | None = None

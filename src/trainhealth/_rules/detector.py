@@ -6,18 +6,20 @@ from math import isfinite
 from typing import Any, ClassVar
 
 from .._text import counted, quoted, span
-from .course import Fall, Runaway, Stall, Zeros
+from .budget import AlertCounts
+from .course import DataChange, Fall, Frozen, Runaway, Stall, Zeros, has_no_floor
 from .detection import Cause, Detection
 from .gauges import LossScale, Schedule, ThinnedValues
+from .reward import Reward
 from .roles import Role
 from .streak import StreakRule, Stretch
 from .trend import HUGE, LOOK_EVERY, Baseline, Leeway, Trend, TrendRule
 
 #: If so many values have not shown a loss to be stalled, more will not.
 _YOUNG = 1000
-#: What makes a runaway, and what does for a loss that is known to have diverged.
+#: What makes a runaway, and what does once the loss has diverged or the reward is past its best.
 _RUNAWAY = 200
-_RUNAWAY_IF_DIVERGED = 50
+_RUNAWAY_IF_SUSPECT = 50
 #: A loss that begins at exactly 0 and goes on below this is GRPO's, or like it.
 _SMALL_AFTER_ZERO = 0.01
 #: A GradScaler may need a step for each halving, from 2**24.
@@ -52,6 +54,7 @@ class Detector:
         self.troubles: dict[Cause, Detection] = {}
         #: The analyzer's: those that it has passed on, each with what `seen` was then.
         self.told: dict[Cause, int] = {}
+        self.alerts = AlertCounts()
 
     def pass_over(self, value: float, step: int) -> bool:
         """Take the next value in place of `observe`, if it is one that can be no news."""
@@ -65,10 +68,13 @@ class Detector:
             self.last_finite = step, value
         else:
             detection = self._observe_nonfinite(value, step, ranks)
-        if detection is None:
-            return None
+        return detection and self.record(detection)
+
+    def record(self, detection: Detection) -> Detection:
+        """Open or close the trouble that a rule has found."""
         if detection.kind == "recovered":
-            self.troubles.pop(detection.cause, None)
+            if trouble := self.troubles.pop(detection.cause, None):
+                self.alerts.longest = max(self.alerts.longest, detection.step - trouble.first_step)
         elif detection.kind in ("stopped", "collapse"):
             self.troubles[detection.cause] = detection
         elif detection.kind == "divergence":
@@ -146,7 +152,7 @@ class Detector:
             "trend": None,
             "troubles": [asdict(it) for it in self.troubles.values() if it.kind != "stopped"],
             "told": dict(self.told),
-            **{name: _plain(getattr(self, name)) for name in self._RULES},
+            **{name: _plain(getattr(self, name)) for name in ("alerts", *self._RULES)},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -157,7 +163,7 @@ class Detector:
         self._streaks.episode = state["episode"] and Stretch(**state["episode"])
         self.troubles = {it.cause: it for it in map(Detection.from_dict, state.get("troubles", ()))}
         self.told = dict(state.get("told", {}))
-        for name in self._RULES:
+        for name in ("alerts", *self._RULES):
             if name in state:
                 setattr(self, name, type(getattr(self, name))(**state[name]))
 
@@ -165,7 +171,7 @@ class Detector:
 class LossDetector(Detector):
     """For a loss of any kind."""
 
-    _RULES = ("runaway", "zeros", "fall", "stall")
+    _RULES = ("runaway", "zeros", "fall", "stall", "frozen", "data_change")
 
     def __init__(
         self,
@@ -178,12 +184,24 @@ class LossDetector(Detector):
         #: None for a loss whose target moves, and which so has no level to keep.
         self.trends: TrendRule | None = TrendRule(tag, sensitivity, leeway)
         self.runaway, self.zeros, self.fall, self.stall = Runaway(), Zeros(), Fall(), Stall()
+        self.frozen, self.data_change = Frozen(), DataChange()
+        self._leeway = leeway
+
+    @property
+    def has_fractions(self) -> bool:
+        """Whether any of its first values was no whole number, which shows that it is no count."""
+        return any(size % 1 for size in self.runaway.first_sizes)
+
+    @property
+    def baseline(self) -> Baseline | None:
+        return self.trends.baseline if self.trends else None
 
     def pass_over(self, value: float, step: int) -> bool:
         trends = self.trends
         if not (trends and value) or self.troubles or self.zeros.count:
             return False
-        if not trends.pass_over(value):
+        is_repeated = self.frozen.repeats or (self.last_finite and value == self.last_finite[1])
+        if is_repeated or not trends.pass_over(value):
             return False
         self.seen += 1
         self.last_finite = step, value
@@ -202,8 +220,8 @@ class LossDetector(Detector):
         if not -HUGE < value < HUGE:
             value = HUGE if value > 0 else -HUGE
         if (trends := self.trends) is None:
-            return self.runaway.observe(self.tag, value, step, _RUNAWAY)
-        factor = _RUNAWAY if trends.trend.diverged_at is None else _RUNAWAY_IF_DIVERGED
+            return self._observe_moving_target(value, step)
+        factor = _RUNAWAY if trends.trend.diverged_at is None else _RUNAWAY_IF_SUSPECT
         is_on = value or self.runaway.count  # a term may be switched on late, at any size
         runaway = self.runaway.observe(self.tag, value, step, factor) if is_on else None
         if (not value or self.zeros.count) and (zeros := self._observe_zeros(trends, value, step)):
@@ -216,10 +234,24 @@ class LossDetector(Detector):
             self.stall.add(value, step)
         if detection or runaway:
             return self._choose(trends, detection, runaway)
-        if not (base := trends.baseline) or base.count % LOOK_EVERY:
+        last = self.last_finite and self.last_finite[1]
+        frozen = self.frozen.observe(self.tag, value, step, last)
+        if frozen or not (base := trends.baseline):
+            return frozen
+        if value < 0 and not self.divergence and (plunge := has_no_floor(self.tag, base, step)):
+            return plunge
+        if base.count % LOOK_EVERY:
             return None
         fall = self.fall.observe(self.tag, base, step)
         return fall or (self.stall.observe(self.tag, base, step) if is_young else None)
+
+    def _observe_moving_target(self, value: float, step: int) -> Detection | None:
+        """It grows with the reward, so past the best reward it is held to the size it had then."""
+        if not value:
+            return None  # a group whose rewards are all equal says nothing of the loss's size
+        is_held = abs(value) > self.runaway.usual and self._leeway().is_reward_past_best
+        factor = _RUNAWAY_IF_SUSPECT if is_held else _RUNAWAY
+        return self.runaway.observe(self.tag, value, step, factor, may_grow=not is_held)
 
     def _observe_zeros(self, trends: TrendRule, value: float, step: int) -> Detection | None:
         if not value:
@@ -269,6 +301,28 @@ class LossDetector(Detector):
                 message = f"{quoted(self.tag)} has been diverging since step {began}."
                 known = Detection("divergence", self.tag, began, began, message, cause="divergence")
                 self.troubles["divergence"], self.told["divergence"] = known, self.seen
+
+
+class RewardDetector(Detector):
+    """For the reward of RL. Its trouble is a collapse, and never a non-finite value."""
+
+    _RULES = ("reward",)
+
+    def __init__(self, tag: str, patience: int, sensitivity: float) -> None:
+        super().__init__(tag, patience)
+        self.reward, self._sensitivity = Reward(), sensitivity
+
+    def _observe_finite(self, value: float, step: int) -> Detection | None:
+        return self.reward.observe(self.tag, max(-HUGE, min(value, HUGE)), step, self._sensitivity)
+
+    @property
+    def trouble_since(self) -> int | None:
+        return self.suspect_since if "reward" in self.troubles else None
+
+    @property
+    def suspect_since(self) -> int | None:
+        """The step after the best. A reward falls slowly, so any later step may prove too late."""
+        return None if self.reward.best_step is None else self.reward.best_step + 1
 
 
 class StatisticDetector(Detector):
@@ -349,6 +403,5 @@ DETECTORS: dict[Role, type[Detector]] = {
     "gradient_norm": GradientDetector,
     "learning_rate": RateDetector,
     "loss_scale": ScaleDetector,
-    "reward": Detector,
     "other": StatisticDetector,
 }

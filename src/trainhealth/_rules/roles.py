@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, TypeAlias, get_args
@@ -28,13 +29,14 @@ DEFAULT_TAGS = "*loss*"
 
 _PLAIN = (
     r"train(ing)?|tr|batch|step|epoch|iter|current|global|running|avg|average|mean|ema|raw"
-    r"|smooth(ed)?|value|\d+"
+    r"|smooth(ed)?|reduced|value|\d+"
 )
 _EVALUATION = r"\b(val|valid|validation|eval|evaluation|test|dev|held ?out)(loss)?\b(?!.*\btrain)"
-_STATISTICS = r"std|var|variance|weight|coeff?|lambda|count|tokens|time|acc|accuracy|values"
-#: `loss_value` is just the loss, and `d0.loss` that of a decoder's layer.
+_EVALUATION_REWARD = rf"^(?!.*loss).*{_EVALUATION}.*\b(rewards?|returns?|rew)\b"
+_STATISTICS = r"std|var|variance|weight|coeff?|lambda|count|num|tokens|time|acc|accuracy|values"
+#: `loss_value` is just the loss, `d0.loss` that of a decoder's layer, and `loss_q0` a quartile's.
 _MOVING = (
-    r"policy|pi|pg|ppo|grpo|actor|act|critic|(?<!loss )value|vf|qf|q|dqn|td"
+    r"policy|pi|pg|ppo|grpo|actor|act|critic|(?<!loss )value|vf|qf|(?<!loss )q|q(?! \d)|dqn|td"
     r"|g|gen|generator|d(?! \d| model)|disc|discriminator|adv(ersarial)?|w?gan"
 )
 #: Patterns for a tag's words, in lower case and with " / " between folders. The first match wins.
@@ -44,7 +46,7 @@ _GUESSES: list[tuple[Role, str]] = [
     ("learning_rate", r"\b(lr|learning rate)\b(?!.*loss| \d+ (\d|e\b))"),  # not "lr=0.1"
     # Preference tuning and imitation have a fixed target, and a reward all the same.
     ("other", r"^(?!.*loss)(?=.*\brewards?\b).*\b(chosen|reject(ed)?|margins?|accuracies)\b"),
-    ("other", rf"^(?!.*loss).*{_EVALUATION}.*\b(rewards?|returns?|rew)\b"),
+    ("other", _EVALUATION_REWARD),
     ("reward", r"^(?!.*loss).*\b(rewards?|returns?|rew)\b"),
     ("other", rf"loss.*\b({_STATISTICS})$"),
     ("other", r"\b(approx kl|clip ?frac(tion)?|explained var(iance)?|(?<!cross )entropy)$"),
@@ -59,6 +61,17 @@ _AXIS = re.compile(r" (vs|over) (samples|tokens|steps|iterations|time)$")
 _LONGEST = 200
 _KL = re.compile(r"(?<![a-z])kl(d|div|loss)?(?![a-z])", re.IGNORECASE)
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+[dD](?![a-z])|\d+|/")
+#: The reader of console output tells two series of one name apart with " #2".
+_NUMBERED = re.compile(r"(?<![#\d])\d+$")
+_POLICY_STATISTIC = re.compile(r"(?<!cross )\b(kl|entropy)( (div|divergence|loss|mean|avg))*$")
+_GAN_TERM = re.compile(r"(\w+ / )?(err )?(g|d|gen|disc?)( (gan|adv|real|fake|total|l \d|a|b))*")
+_ERROR = re.compile(r"\b(r?mse|mae|nll|cost|err|error|residual|ppl|perplexity|cross entropy)\b")
+#: These are no measure of success, and fall in healthy runs.
+_REWARD_STATISTIC = re.compile(
+    r"\b(std|var|min|max|frac|count|num|len|length|time|timing|penalty|kl|non score|intrinsic"
+    r"|coeff?|weight|scale|chosen|rejected|margins?|accuracies)\b"
+)
+_PLAIN_IN_REWARD = re.compile(rf"{_PLAIN}|rewards?|returns?|rew|total|ep|episod(es?|ic)|/")
 
 
 @lru_cache(maxsize=4096)
@@ -66,13 +79,35 @@ def guess(tag: str) -> Role:
     """By the name alone. One that says nothing is taken for a term of the loss."""
     if tag.startswith("layers/"):  # `watch` writes these, and a module may have any name
         return "other"
-    words = _AXIS.sub("", " ".join(_WORD.findall(tag[-_LONGEST:])).lower())
+    words = _words(tag)
     return next((role for role, pattern in _GUESSES if re.search(pattern, words)), "term")
+
+
+@lru_cache(maxsize=4096)
+def _words(tag: str) -> str:
+    return _AXIS.sub("", " ".join(_WORD.findall(tag[-_LONGEST:])).lower())
+
+
+def _policy_statistic(tag: str) -> str | None:
+    """Which of "kl" and "entropy" it is, if either. They say how a collapse came about."""
+    found = _POLICY_STATISTIC.search(_words(tag))
+    return found[1] if found and not tag.startswith("layers/") else None
+
+
+def evident_losses(tags: Iterable[str]) -> tuple[tuple[str, Role], ...]:
+    """Roles for a log in which nothing is called a loss: a GAN's terms, or else its errors."""
+    words = {tag: _words(tag) for tag in tags if guess(tag) not in GAUGES}
+    if len(terms := [tag for tag in words if _GAN_TERM.fullmatch(words[tag])]) > 1:
+        return tuple((tag, "moving_target") for tag in terms)
+    errors: dict[str, Role] = {tag: guess(tag) for tag in words if _ERROR.search(words[tag])}
+    if total := min(errors, key=lambda tag: (errors[tag] == "evaluation", len(tag)), default=None):
+        errors[total] = "loss"
+    return tuple(errors.items())
 
 
 def is_named_a_loss(tag: str) -> bool:
     """False for a tag that only sits in a folder of losses, as any statistic may."""
-    return "loss" in tag.rpartition("/")[2].lower()
+    return "loss" in tag.removesuffix("/mean").rpartition("/")[2].lower()
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +146,9 @@ class Roles:
         self.decisive: set[str] = set()
         #: By role, the tag that tells of the whole model.
         self.gauges: dict[Role, str] = {}
+        #: The reward that is judged, and the tags of the policy's "kl" and "entropy".
+        self.reward: str | None = None
+        self.policy: dict[str, str] = {}
         #: The training losses that are judged: a total, one that is called a loss, and any at all.
         self.total: str | None = None
         self._has_named = self._has_any = False
@@ -153,17 +191,43 @@ class Roles:
         is_moving = role == "moving_target" and is_watched and not self.stated(tag)
         self.has_moving_target |= is_moving or role == "reward"
         self.has_kl_term |= role == "term" and bool(_KL.search(tag))
-        return is_watched
+        if self.is_reward(tag):
+            self.reward = min(self.reward or tag, tag, key=self._rank_of_reward)
+        if name := _policy_statistic(tag):
+            self.policy[name] = min(self.policy.get(name, tag), tag, key=len)
+        return is_watched or tag == self.reward or tag in self.policy.values()
+
+    def is_reward(self, tag: str) -> bool:
+        """Whether it measures the policy's success, in training or in evaluation."""
+        if stated := self.stated(tag):
+            return stated == "reward"
+        words = _words(tag)
+        is_named = guess(tag) == "reward" or re.search(_EVALUATION_REWARD, words)
+        return bool(is_named) and not _REWARD_STATISTIC.search(words)
+
+    def _rank_of_reward(self, tag: str) -> tuple[int, ...]:
+        """The user's comes first, then the training's, and a total before its terms."""
+        details = sum(not _PLAIN_IN_REWARD.fullmatch(word) for word in _words(tag).split())
+        return not self.stated(tag), self.named(tag) != "reward", details, len(tag)
+
+    def is_context(self, tag: str) -> bool:
+        """Whether it is followed only to be quoted in an alert."""
+        return bool(_policy_statistic(tag)) and not self.is_watched(tag)
 
     def add(self, tag: str) -> None:
         """Take note of a tag that is judged."""
-        role = self.named(tag)
+        role = "other" if self.is_context(tag) else self.named(tag)
         self._has_evaluation |= role == "evaluation"
         if role in (*DECIDING, "term"):
             self._has_any = True
             self._has_named |= role == "loss" or is_named_a_loss(tag)
-            if role == "loss" and self.total not in self.updated:
+            if role == "loss" and self.total not in self.updated and not self._is_numbered(tag):
                 self.total = tag
+
+    def _is_numbered(self, tag: str) -> bool:
+        """Whether it is a term such as `loss_1`, beside a total without a number."""
+        has_total = self.total is not None and not _NUMBERED.search(self.total)
+        return has_total and bool(_NUMBERED.search(tag)) and tag not in self.updated
 
     def add_updated(self, tag: str) -> None:
         self.updated.add(tag)
@@ -175,6 +239,10 @@ class Roles:
         role = self.named(tag)
         if self.stated(tag):
             return role
+        if self.is_context(tag):
+            return "other"
+        if role == "loss" and self._is_numbered(tag):
+            role = "term"
         if role not in (*DECIDING, "term", "evaluation"):
             # `loss_time` may be a duration, or the loss in the time domain. A run has some loss.
             is_only = role == "other" and not (self._has_any or self._has_evaluation)

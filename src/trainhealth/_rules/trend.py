@@ -50,10 +50,7 @@ _SETTLING_STEPS = 10
 _SETTLED_STEPS = 200
 #: The share of its progress that a loss can always give back. Near zero, nothing else tells that
 #: a rise from 1e-9 to 1e-6 does not matter.
-_NEGLIGIBLE = 0.005
-#: Four times that is no matter either, as long as the loss stays within a few times its best.
-_SLIGHT = 0.02
-_SLIGHT_TIMES = 3
+_NEGLIGIBLE = 0.02
 #: About three standard deviations: more than a full window's median wanders in a million
 #: values. It is doubled at `_NOISE_DOUBT` values, when the noise is still poorly known.
 _NOISE_RISE = 5.5
@@ -75,10 +72,9 @@ _SPIKE_WARM_UP = 10
 #: Half of a jump is forgotten by when the series, plus this many values, is twice as long.
 _JUMP_MEMORY = 500
 #: A loss within this share of its progress from zero is thrown about by any change of the rate.
-#: It has this many steps to come back, unless its level has lost half of its progress.
+#: It has this many steps to come back, unless it has lost all of its progress.
 _SOLVED = 0.05
 _SOLVED_STEPS = 100
-_SOLVED_LOST = 0.5
 #: The least and the most that a filling mean's rise is of its first.
 _FILLING = 0.6, 1.3
 #: In a long series nothing moves fast, so of the ordinary values only one in a stride is studied.
@@ -87,6 +83,12 @@ _STRIDE = 16
 #: How often the slow rules look at the level, and the margin is fitted. Each falls on a stride.
 LOOK_EVERY = 4
 _FIT_EVERY = 16
+#: A first loss of 1e12 must not hide all later trouble. So progress and noise count only up to
+#: these multiples of the best level, or of 1 if that is more.
+_MAX_PROGRESS = 1000
+_MAX_NOISE = 4
+#: A sudden fall may be to easier data, so it sets no best level until the run is this much older.
+_DIP_AGE = 1.5
 #: A log that lacks more values than this at its start did not see the run begin.
 _LATE = 5
 
@@ -103,6 +105,8 @@ class Leeway(NamedTuple):
     excused: float = 0.0
     #: A factor on the user's.
     sensitivity: float = 1.0
+    #: Whether the reward has stopped improving, so that a moving target has no reason to grow.
+    is_reward_past_best: bool = False
 
 
 @dataclass(slots=True)
@@ -126,16 +130,25 @@ class Baseline:
     wander: float = 0.0
     margin: float = 0.0
     is_resumed: bool = False
+    #: The level before the latest sudden fall, its step, and the count up to which it may be a dip.
+    dip_from: float = 0.0
+    dip_step: int = 0
+    dip_until: int = 0
 
     @property
     def progress(self) -> float:
         """The fall since the start. A resumed run is taken to have halved its loss, at least."""
-        fall = self.start - self.best
+        fall = min(self.start - self.best, _MAX_PROGRESS * max(abs(self.best), 1.0))
         return max(fall, abs(self.best)) if self.is_resumed else fall
 
     @property
     def established(self) -> bool:
         return self.count >= (_MIN_WINDOW if self.sparse else 2 * _MIN_WINDOW)
+
+    @property
+    def is_improving(self) -> bool:
+        """Whether the latest value is the lowest of late, and below the best level."""
+        return self.count > 2 and self.ordered[0] == self.recent[-1] < self.best
 
     def follow(self, value: float) -> None:
         """Move the level. Wherever Ctrl-C interrupts this, `ordered` holds all of `recent`."""
@@ -177,6 +190,8 @@ class Baseline:
             self.noise += (zigzag - self.noise) / memory
             if middle - self.best < margin:
                 self.wander += ((middle - level if middle > level else 0.0) - self.wander) / memory
+        if count < self.dip_until and level < self.dip_from:
+            level = self.dip_from
         if level < self.best or count <= 3:
             self.best = level
         if count <= 3:
@@ -184,10 +199,22 @@ class Baseline:
         if count <= _MIN_WINDOW:
             self.start = level
 
+    def notice_dip(self, step: int) -> None:
+        """Take note if the latest values have suddenly left a level that was steady."""
+        level, count, ordered = self.level, self.count, self.ordered
+        is_steady = ordered[3 * len(ordered) // 4] - level < self.margin / 4
+        if is_steady and max(self.recent[-_CALM:]) < level - self.margin / 2:
+            if count >= self.dip_until:
+                spacing = (step - self.first_step) / (count - 1)
+                self.dip_from, self.dip_step = level, round(step - (_CALM - 1) * spacing)
+            if level > self.dip_from - self.margin / 2:
+                self.dip_from, self.dip_until = level, int(count * _DIP_AGE)
+
     def fit_margin(self, step: int, sensitivity: float) -> None:
         steps = max(step - self.first_step + 1, self.count)
         self.sparse = steps > _SPARSE_STEPS * max(self.count - 1, 1)
         self.is_resumed = begins_late(self.first_step, step, self.count)
+        self.noise = min(self.noise, _MAX_NOISE * max(abs(self.best), 1.0))
         self.margin = self._allowance(steps) / sensitivity
 
     def _allowance(self, steps: int) -> float:
@@ -207,8 +234,7 @@ class Baseline:
             if self.sparse:
                 excused = max(size * _SPARSE_SCATTER, progress * _SPARSE_SCATTER_OF_PROGRESS)
                 scatter = min(scatter, excused)
-        slight = min(progress * _SLIGHT, size * _SLIGHT_TIMES)
-        return max(drift, scatter, slight, progress * max(settling, _NEGLIGIBLE))
+        return max(drift, scatter, progress * max(settling, _NEGLIGIBLE))
 
 
 @dataclass(slots=True)
@@ -254,7 +280,7 @@ class TrendRule:
             return False
         if trend.away or trend.spike_at is not None or trend.diverged_at is not None:
             return False
-        is_usual = -base.margin < value - base.level <= trend.usual_jump
+        is_usual = -0.5 * base.margin < value - base.level <= trend.usual_jump
         if not (is_usual and value - base.best <= 0.5 * base.margin):
             return False
         base.follow(value)
@@ -277,7 +303,9 @@ class TrendRule:
             trend.away -= 1
             trend.climb = trend.very_high = 0
 
-        jump = value - base.level
+        jump = value - (base.level if base.level > base.best else base.best)
+        if jump < -0.5 * margin:
+            base.notice_dip(step)
         detection = None
         if jump > margin and self._is_spike(base, jump):
             self._extend_spike(value, step)
@@ -293,6 +321,17 @@ class TrendRule:
         if trend.spike_at is None:
             self._learn(base, step)
         return detection
+
+    def accept_level(self, step: int) -> Detection | None:
+        """Take a risen level as normal, since evaluation has improved. That ends a divergence."""
+        base, began = self.baseline, self.trend.diverged_at
+        if base is None or base.level - base.best <= 0.5 * base.margin:
+            return None
+        base.best, base.top = base.level, max(base.top, base.level)
+        base.start = max(base.start, base.level)
+        self.trend = Trend(usual_jump=self.trend.usual_jump)
+        text = f"is still high at step {step}, but evaluation has improved, so the rise did no harm"
+        return None if began is None else self._detection("recovered", began, step, text)
 
     def _learn(self, base: Baseline, step: int) -> None:
         base.learn()
@@ -323,7 +362,7 @@ class TrendRule:
             trend.left_at = step
         trend.away = min(trend.away + 1, len(base.recent))
         trend.very_high = trend.very_high + 1 if excess > _VERY_HIGH * base.margin else 0
-        if self._climbs_away(base, value) and not self._may_heal(base, value, step, share=1.0):
+        if self._climbs_away(base, value) and not self._may_heal(base, value, step):
             return self._diverge(base, value, step, "and climbing")
         if trend.very_high >= _VERY_HIGH_VALUES:
             now = median(base.recent[-_VERY_HIGH_VALUES:])
@@ -331,7 +370,7 @@ class TrendRule:
             now = median(base.recent[-1 - len(base.recent) // 2 :])
         else:
             return None
-        if self._may_heal(base, now, step, _SOLVED_LOST):
+        if self._may_heal(base, now, step):
             return None
         return self._diverge(base, now, step, "and staying there")
 
@@ -345,14 +384,14 @@ class TrendRule:
         trend.foot = max(excess, trend.usual_jump)
         return False
 
-    def _may_heal(self, base: Baseline, now: float, step: int, share: float) -> bool:
-        """Whether to wait. A solved loss may briefly give back that `share` of its progress."""
+    def _may_heal(self, base: Baseline, now: float, step: int) -> bool:
+        """Whether to wait. A solved loss may briefly give back its progress."""
         progress, began = base.progress, self.trend.left_at
         is_brief = step - began < min(_SOLVED_STEPS, began - base.first_step)
         leeway = self._leeway()
-        if not (is_brief and abs(base.best) < _SOLVED * progress) or leeway.sensitivity > 1:
-            share = 0.0
-        return (now - base.best) * self._sensitivity < max(share, leeway.excused) * progress
+        is_thrown = is_brief and abs(base.best) < _SOLVED * progress and leeway.sensitivity == 1
+        share = 1.0 if is_thrown else leeway.excused
+        return (now - base.best) * self._sensitivity < share * progress
 
     def _diverge(self, base: Baseline, now: float, step: int, how: str) -> Detection:
         began = self.trend.left_at

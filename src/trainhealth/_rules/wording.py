@@ -24,7 +24,13 @@ def facts(detection: Detection) -> list[str]:
 
 def context(detection: Detection) -> list[str]:
     """Those of the facts that are not about its own values."""
-    lines = [_gauges(detection)]
+    gauges = {"learning rate": detection.learning_rate, "gradient norm": detection.gradient_norm}
+    lines = [_changes(gauges), _changes({"KL": detection.kl, "entropy": detection.entropy})]
+    if detection.is_at_resume:
+        lines.append(
+            "It began right after a resume. Check that the weights, the optimizer's state, the "
+            "learning rate and the position in the data were restored."
+        )
     if detection.first_layer:
         name, movement, since = detection.first_layer
         lines.append(f"First layer to move: {quoted(name)} ({movement} since step {since}).")
@@ -54,9 +60,8 @@ def _history(streak: Detection) -> str:
     return " ".join(sentences)
 
 
-def _gauges(detection: Detection) -> str:
-    changes = {"learning rate": detection.learning_rate, "gradient norm": detection.gradient_norm}
-    clauses = [f"{name} {_change(*it)}" for name, it in changes.items() if it]
+def _changes(changes: dict[str, tuple[float, float] | None]) -> str:
+    clauses = [f"{name} {_change(*change)}" for name, change in changes.items() if change]
     return f"The {', and the '.join(clauses)}." if clauses else ""
 
 
@@ -85,6 +90,7 @@ def alert_text(
     if handled:
         lines.append("It will be rolled back unless it heals.")
     elif detection.kind == "stalled" or not (is_passing or detection.resume_before_step is None):
-        rate = ", with a lower learning rate" if detection.cause == "divergence" else ""
+        is_too_fast = detection.cause == "divergence" and not detection.is_at_resume
+        rate = ", with a lower learning rate" if is_too_fast else ""
         lines.append(f"{resume_advice(detection, checkpoint)}{rate}.")
     return "\n".join(lines)

@@ -50,7 +50,7 @@ class Stop:
 
 @dataclass(slots=True)
 class Trouble:
-    """A divergence or a would-be stop that is about to be announced, as trouble hooks see it."""
+    """A divergence, a reward's collapse or a would-be stop, as trouble hooks see it."""
 
     detection: Detection
     #: Whether an error follows, unless a hook sets `handled`.
@@ -276,6 +276,11 @@ class WatchdogCore:
         with self._queue.lock:
             return self._queue.states[tag].analyzer.detector_of(tag)
 
+    def reward_detector(self) -> Detector | None:
+        """That of the run's reward, if it logs one. Its onsets tell which checkpoint to keep."""
+        with self._queue.lock:
+            return self._analyzer.reward
+
     def summary(self) -> Summary:
         """How the run is doing, by the values that have been judged."""
         stretches = self._bad_stretches()
@@ -313,11 +318,13 @@ class WatchdogCore:
                 trouble = Trouble(
                     detection, analyzer.stops_on(detection), analyzer.is_at_stake(detection)
                 )
-            if detection.kind in ("stopped", "divergence"):
+            if detection.kind in ("stopped", "divergence") or (
+                detection.kind == "collapse" and detection.cause == "reward"
+            ):
                 self._trouble_hooks(trouble)
             if detection.is_excused:
                 log.warning("%s", detection.message)
-            elif detection.kind != "stopped":
+            elif detection.kind != "stopped" and not detection.is_muted:
                 text = wording.alert_text(detection, trouble.checkpoint, handled=trouble.handled)
                 self.announce(detection, text)
             if trouble.stops and not trouble.handled:

@@ -13,7 +13,7 @@ from .._text import quoted
 from .._values.transfer import PendingValue
 
 MAX_TAGS = 10_000
-#: Version 2 has added keys.
+#: Version 2 has added keys. A rule or field that a state lacks begins afresh.
 _VERSION = 2
 
 
@@ -121,6 +121,7 @@ class TagStates(dict[str, TagState]):
             raise ValueError(
                 f"Cannot load the watchdog's state: it is not from Watchdog.state_dict ({error!r})"
             ) from None
+        analyzer.resumes = [tag_state.step for tag_state in states]
         self.analyzer = analyzer
         self.clear()
         self.update((tag_state.tag, tag_state) for tag_state in states)
