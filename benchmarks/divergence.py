@@ -108,6 +108,7 @@ def report_labelled_runs(folder):
 
 TROUBLE = {"divergence", "collapse", "stopped"}
 MOVING = {"rl", "grpo", "gan", "vae", "restarts"}
+FEW_ALERTS = "At most a dozen alerts"
 #: By label: the row of the table, and the kinds of alert that are right.
 EXPECTED = {
     "nonfinite": ("Failed, and caught", TROUBLE),
@@ -155,14 +156,17 @@ def report_whole_runs(folder):
             row = "Healthy with a moving target" if run["kind"] in MOVING else "Healthy"
             results[f"{row}, and quiet"].append(all(step > end for step in alarms))
             results["Blown up later, and caught"].append(any(step > end for step in alarms))
+            results[FEW_ALERTS].append(sum(step <= end for _, step in found) <= 12)
             continue
         (row, kinds), onset = EXPECTED[run["label"]], int(run["onset_step"] or 0)
         # An onset is read off a plot, so an alert may rightly come somewhat before it.
-        hits = [
-            step for kind, step in alerts_of_run(points) if kind in kinds and step >= 0.6 * onset
-        ]
-        results[row].append(bool(hits))
-        if hits and run["label"] == "diverged":
+        found, is_rl = alerts_of_run(points), run["kind"] in ("rl", "grpo")
+        hits = [step for kind, step in found if kind in kinds and step >= 0.6 * onset]
+        results["Failed in RL, and caught" if is_rl and kinds is TROUBLE else row].append(
+            bool(hits)
+        )
+        results[FEW_ALERTS].append(len(found) <= 12)
+        if hits and run["label"] == "diverged" and not is_rl:
             steps = (step for tag, step, _ in points if tag == run["labelled_tag"])
             delays.append(sum(onset <= step < hits[0] for step in steps))
     print_header("Runs", "Right")
