@@ -355,7 +355,11 @@ def test_steps_in_thousands_lose_no_value(tmp_path):
 
 @pytest.mark.parametrize(
     "shape",
-    ["iter {s} loss: {v}dB", "iter {s} loss={v}mm lr=0.1", "iter {s} time:nanms loss:{v} bits"],
+    [
+        "iter {s} loss: {v}dB",
+        "iter {s} loss={v}Hartree lr=0.1",
+        "iter {s} time:nanms loss:{v} bits",
+    ],
 )
 def test_nan_may_have_a_unit(tmp_path, shape):
     assert gist(only_run(saved(tmp_path, "log", printed(shape)))) == ("dead", 20, [(21, 6)])

@@ -221,6 +221,10 @@ class TestRolesFromBehaviour:
         outcome = train({"loss": [NAN] * 600, **beside})
         assert (outcome.alerts, outcome.verdict) == ([], HEALTHY)
 
+    def test_a_fold_that_is_nan_from_the_start_is_dead_beside_a_sound_one(self, train):
+        outcome = train({"fold0/loss": falling(50), "fold1/loss": [NAN] * 50})
+        assert outcome.error.tag == "fold1/loss"
+
     def test_the_live_loss_then_decides(self, train):
         series = {"loss": [NAN] * 650, "lm_loss": then(falling(), [9.0] * 50)}
         assert train(series | {"grad_norm": [1.0] * 650}).verdict == ("diverged", "divergence")

@@ -153,6 +153,17 @@ def test_a_critics_loss_that_runs_away_slowly(train, rewards, kinds):
     assert train({"critic_loss": losses, "reward": rewards}).kinds == kinds
 
 
+def test_the_reward_decides_where_to_resume_when_the_loss_runs_away_too(train):
+    series = {"loss": POLICY_LOSS[:350] + [1e4] * 50, "reward": COLLAPSED}
+    outcome = train(series)
+    assert (outcome.kinds, outcome.verdict) == (["collapse", "divergence"], ("diverged", "reward"))
+    assert outcome.report["resume_before_step"] <= 300
+
+
+def test_without_a_reward_it_is_caught_later(train):
+    assert train({"critic_loss": [1.008**step for step in range(1500)]}).kinds == ["divergence"]
+
+
 def test_a_policy_loss_that_is_mostly_zero_does_not_spike_at_each_other_value(train):
     losses = [loss * (step % 5 == 4) for step, loss in enumerate(noisy([0.0] * 400, 30))]
     assert train({"reward": LEARNED, "loss": losses}).alerts == []

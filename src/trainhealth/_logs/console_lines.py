@@ -25,8 +25,8 @@ NUMBER = re.compile(
         (?: (?: \d{1,3}(?:,\d{3}(?!\d))++(?:\.\d++)? | \d++(?:\.\d*+)?+ | \.\d++ ) (?:e[-+]?\d++)?+
             (?![a-z]*_|d\b) (?:(?-i:[kKM])\b)?
           | (?:nan|inf(?:inity)?)(?=\W|$|xxx)  # Paddle pads it with x
-          | (?:(?<=[:=])|(?<=[:=]\ )|(?<=-)|(?<=loss\ ))  # with a unit, as in nandB
-            (?:nan|inf)(?=(?:db|[mck]?m|px|[mk]?ev|k|bits?|nats?|bp[bcd]|deg|rad|x)\b)
+          | (?:(?<=[:=])|(?<=[:=]\ )|(?<=-)|(?<=loss\ ))  # nandB, but not nanoGPT or InfoNCE
+            (?:nan(?=[a-np-z])|inf(?=db\b|[mck]?m\b))
         )
     )""",
     re.ASCII | re.IGNORECASE | re.VERBOSE,

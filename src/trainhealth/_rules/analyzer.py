@@ -168,25 +168,30 @@ class RunAnalyzer:
 
     def _is_count_or_placeholder(self, detector: LossDetector) -> bool:
         """Whether a tag of whole numbers, or of NaN alone, stands beside a real training loss."""
-        roles, norm = self.roles, self._gauge("gradient_norm")
-        if detector.has_fractions or roles.stated(detector.tag) or detector.tag in roles.updated:
+        tag, roles, streak = detector.tag, self.roles, detector.streak
+        if detector.has_fractions or roles.stated(tag) or tag in roles.updated:
             return False
         real = (
             other
-            for tag, other in self.detectors.items()
-            if isinstance(other, LossDetector) and other.has_fractions and is_named_a_loss(tag)
-            if roles.named(tag) != "evaluation" and other.runaway.count > 2
+            for other in self.detectors.values()
+            if isinstance(other, LossDetector) and other.has_fractions and other.runaway.count > 2
+            if is_named_a_loss(other.tag) and roles.named(other.tag) != "evaluation"
         )
-        if detector.last_finite:
-            return (
-                bool(detector.runaway.first_sizes) and guess(detector.tag) == "term" and any(real)
-            )
-        # A total that is truly NaN may have a finite term, but then nothing is learned.
+        if detector.last_finite or not streak:
+            return bool(detector.runaway.first_sizes) and guess(tag) == "term" and any(real)
+        # Another fold's loss proves nothing, and nor does a finite term while nothing is learned.
+        norm, folder = self._gauge("gradient_norm"), tag.rpartition("/")[0]
         has_gradients = norm and norm.last_finite and not norm.streak
-        return any(
-            has_gradients or other.stall.has_learned or roles.named(other.tag) == "loss"
-            for other in real
-            if detector.streak and other.last_step > detector.streak.first_step
+        spacing = (streak.last_step - streak.first_step) / max(streak.count - 1, 1)
+        return (
+            guess(tag) == "loss"
+            and not tag[-1].isdigit()
+            and any(
+                has_gradients or other.stall.has_learned or roles.named(other.tag) == "loss"
+                for other in real
+                if other.tag.startswith(folder)
+                and abs(other.last_step - streak.last_step) <= spacing
+            )
         )
 
     @property

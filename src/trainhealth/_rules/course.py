@@ -17,7 +17,7 @@ from .trend import Baseline, begins_late
 _SMALLEST_SIZE = 0.05
 _FIRST_VALUES = 9
 #: The usual size may grow as this power of the number of values. An explosion outruns any power.
-_GROWTH_POWER = 4
+_GROWTH_POWER = 2
 _IN_A_ROW = 3
 #: A runaway is offered again after so many. A term with a heavy tail often has a few in a row.
 _LASTING_VALUES = 20
@@ -273,8 +273,10 @@ class DataChange:
             # A fall shows only after a few values, and evaluations may have come among those.
             before = min(own.recent[-5:]) if _HOLDS * own.level <= own.best else 0.0
             self.step, self.before = training.dip_step, before
-        if self.before > 0 and (was_worse or training.count < training.dip_until):
-            self.is_worse = (max if was_worse else min)(latest) > _FAR_WORSE * self.before
+        bar = _FAR_WORSE * self.before
+        self.is_worse = (max if was_worse else min)(latest) > bar > 0
+        if max(latest) <= bar and training.count >= training.dip_until:
+            self.before = 0.0  # what comes so long after the fall is not its doing
         if self.is_worse == was_worse:
             return None
         if was_worse:

@@ -9,7 +9,7 @@ from .._counts import Kind
 
 #: What ails a run. The worst first.
 Cause: TypeAlias = Literal[
-    "nonfinite", "gradients", "loss_scale", "zero", "divergence", "reward", "collapse", "stalled"
+    "nonfinite", "gradients", "loss_scale", "zero", "reward", "divergence", "collapse", "stalled"
 ]
 
 
