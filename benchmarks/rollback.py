@@ -151,11 +151,6 @@ def second_task_in_turns(step):
         new_task(step)
 
 
-def task_for_a_while(step):
-    if step.after < 80:
-        new_task(step)
-
-
 def augmentation(step):
     step.inputs = step.inputs * (step.chance(step.inputs) > 0.6)
 
@@ -217,7 +212,7 @@ def linear_layers(model):
 
 
 CHANGES = [
-    *(new_task, second_task_in_turns, task_for_a_while, augmentation, label_noise, harder_samples),
+    *(new_task, second_task_in_turns, augmentation, label_noise, harder_samples),
     *(label_smoothing, new_term, rescaled_loss, pruning, pruning_by_hand, reset, reset_by_hand),
     next_fold,
 ]

@@ -1,9 +1,12 @@
 """`protect(..., rollback=...)` around real loops."""
 
+import copy
 import json
+import os
 import pickle
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -106,8 +109,8 @@ def test_running_statistics_may_be_as_large_as_the_data_makes_them(since, rollba
     assert loop.run(160).guard.rollbacks == rollbacks
 
 
-@pytest.mark.parametrize(("skip_spikes", "latest"), [(True, 70), (False, 80)])
-def test_weights_that_have_blown_up_get_no_time_to_heal(skip_spikes, latest):
+@pytest.mark.parametrize(("skip_spikes", "latest"), [(True, 83), (False, 93)])
+def test_weights_that_have_blown_up_are_tried_at_once(skip_spikes, latest):
     loop = Loop(skip_spikes=skip_spikes)
     loop.run(latest + 1, {70: lambda _: fill(loop.last_layer.bias, 1e3)})
     assert went_back_to(loop) == [49]
@@ -178,17 +181,65 @@ def test_a_frozen_base_model_is_kept_once_and_still_repaired(tmp_path):
     assert_identical(loop.state(), loop.state_at_49)
 
 
-def test_with_a_fused_optimizer_no_snapshot_waits_for_the_device(device):
-    def run(rollback):
-        model = make_model()
-        optimizer = torch.optim.Adam(model.parameters(), 0.03, fused=True)
-        loop, waits = Loop(rollback, model=model, optimizer=optimizer), device.waits
-        loop.update = lambda loss: (loss.backward(), device.run(), optimizer.step())
-        return loop.run(60), device.waits - waits
+class Lookahead(torch.optim.Optimizer):
+    """As the common ones, it runs no hooks. It keeps its slow weights as apex keeps its masters."""
 
-    (_, usual), (loop, waits) = run(False), run(True)
-    assert waits == usual
-    assert_identical(loop.run_to_rollback({60: nan_weight}).state(), loop.state_at_49)
+    def __init__(self, base):
+        self._base, self.param_groups, self.state = base, base.param_groups, {}
+        self.slow = [{"params": [it.detach().clone() for it in base.param_groups[0]["params"]]}]
+        self.zero_grad = base.zero_grad
+
+    def step(self):
+        self._base.step()
+        for slow, fast in zip(self.slow[0]["params"], self.param_groups[0]["params"], strict=True):
+            fast.data.copy_(slow.lerp_(fast.data, 0.5))
+
+
+def test_a_wrapper_goes_back_with_its_own_weights_and_has_its_rate_lowered():
+    model = make_model()
+    base = torch.optim.Adam(model.parameters(), 0.03)
+    loop, rates, states = Loop(model=model, optimizer=Lookahead(base)), [], {}
+    base.register_step_pre_hook(lambda *_: rates.append(base.param_groups[0]["lr"]))
+    loop.state = lambda: copy.deepcopy([loop.optimizer.slow[0]["params"], base.state_dict()])
+    loop.after_step = lambda loss: states.update({loop.step: loop.state()})
+    loop.run(90, {60: nan_weight, 80: nan_weight})
+    assert_identical(states[64], states[49])
+    assert rates[-1] == 0.015
+
+
+class Packed(torch.Tensor):
+    """Like torchao's quantized state: a wrapper, which has hardly any operation."""
+
+    def __new__(cls, codes):
+        packed = torch.Tensor._make_wrapper_subclass(cls, codes.shape)
+        packed.codes = codes
+        return packed
+
+    def __tensor_flatten__(self):
+        return ["codes"], None
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        raise NotImplementedError
+
+
+def test_quantized_state_goes_back():
+    def count(loss):
+        state = loop.optimizer.state[loop.last_layer.weight]
+        state["packed"] = state.get("packed", packed)
+        packed.codes += loop.guard.rollbacks == 0
+
+    loop, packed = Loop(), Packed(torch.zeros(2, dtype=torch.uint8))
+    loop.after_step, loop.state = count, dict
+    loop.run_to_rollback({60: nan_weight})
+    assert loop.optimizer.state[loop.last_layer.weight]["packed"].codes.tolist() == [49, 49]
+
+
+def test_what_has_no_place_any_more_is_named():
+    loop = Loop()
+    loop.optimizer.scratch = torch.zeros(2)
+    loop.run_to_rollback({55: lambda _: loop.optimizer.scratch.resize_(3).zero_(), 60: nan_weight})
+    assert "Could not be restored: attributes[0]" in loop.alerts[-1].message
 
 
 def test_the_explicit_form_of_guard_rolls_back_too():
@@ -257,13 +308,11 @@ def test_a_spike_that_heals_is_left_alone(length):
     assert loop.run(220).guard.rollbacks == 0
 
 
-def test_data_that_has_changed_for_good_is_accepted_in_the_end():
-    loop = Loop(Rollback(attempts=2))
-    shown = loop.loss
-    loop.loss = lambda step: shown(step) + (2 if step >= 120 else 1)
-    loop.run(300)
-    assert loop.guard.rollbacks == 2
-    assert loop.rollbacks[-1].startswith("No further rollback: the data seems to have changed")
+def test_skipped_bad_data_causes_no_rollback_and_no_lower_rate():
+    loop = Loop()
+    loop.targets = lambda step, targets: targets * (NAN if step > 30 and step % 90 > 9 else 1)
+    rates = applied_rates(loop)
+    assert (loop.run(300).guard.rollbacks, set(rates.values())) == (0, {0.03})
 
 
 # When the trouble returns.
@@ -308,15 +357,6 @@ def test_a_schedule_that_has_run_away_is_held_at_its_usual_rate():
     assert (loop.guard.rollbacks, rates[259]) == (1, pytest.approx(0.03))
     assert "The scheduled rate has risen to 30, from a usual 0.03." in loop.alerts[-1].message
     assert loop.held_out < 0.3
-
-
-def test_a_long_burst_of_bad_data_is_waited_out_at_the_same_rate():
-    loop = Loop()
-    loop.targets = lambda step, targets: targets * (NAN if 60 <= step < 160 else 1)
-    rates = applied_rates(loop)
-    assert loop.run(220).held_out < 0.3
-    assert set(went_back_to(loop)) == {49}
-    assert set(rates.values()) == {0.03}
 
 
 @pytest.mark.parametrize(
@@ -402,6 +442,54 @@ def test_deleted_snapshots_are_passed_over_and_without_any_the_run_stops_as_usua
         loop.run(70, {52: nan_weight})
 
 
+@pytest.mark.parametrize("fault", [nan_weight, large_bias])
+@pytest.mark.parametrize("damage", ["cut short", "a flipped byte"])
+def test_a_damaged_snapshot_gives_way_to_an_older_one(tmp_path, logged, damage, fault):
+    loop = Loop(Rollback(25, directory=tmp_path)).run(85)
+    newest = max(tmp_path.glob("*/*.pt"))
+    if damage == "cut short":
+        os.truncate(newest, 100)
+    else:
+        weights = torch.load(newest)[0].numpy().tobytes()
+        newest.write_bytes(newest.read_bytes().replace(weights, weights[::-1]))
+    assert went_back_to(loop.run_to_rollback({85: fault})) == [49]
+    assert sum("snapshot of step 74 is damaged" in line for line in logged()) == 1
+
+
+CGROUPS = {
+    "Slurm, version 2": ("0::/slurm/job_7/task_0", "slurm/job_7", "memory.max", "anon"),
+    "Slurm, version 1": ("4:memory:/job/task", "memory/job", "memory.limit_in_bytes", "total_rss"),
+    "a container": ("0::/seen/from/outside", "", "memory.max", "anon"),
+}
+
+
+@pytest.mark.parametrize(("line", "folder", "limit", "used"), CGROUPS.values(), ids=CGROUPS)
+def test_the_budget_follows_the_cgroup_and_the_tasks(
+    tmp_path, monkeypatch, line, folder, limit, used
+):
+    files = {
+        "proc/self/cgroup": f"9:cpu,cpuacct:/other\n{line}\n",
+        f"sys/fs/cgroup/{folder}/{limit}": "2100000000\n",
+        f"sys/fs/cgroup/{folder}/memory.stat": f"file 7\n{used} 100000000\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(
+        storage,
+        "Path",
+        lambda first="", *more: Path(re.sub("^/(?=proc|sys)", f"{tmp_path}/", str(first)), *more),
+    )
+    monkeypatch.setenv("SLURM_NTASKS_PER_NODE", "4")
+    model = nn.Linear(10**4, 10**4, device="meta")
+    with pytest.raises(ValueError, match=r"can spare 250\.0 MB"):
+        protect(model, torch.optim.Adam(model.parameters()), rollback=True)
+
+
+def test_pinned_memory_counts_as_torch_rounds_it(device):
+    assert storage.HostMemory().size_of(torch.empty(2**10 + 1)) == 2**13
+
+
 def test_snapshots_that_cannot_fit_are_refused_at_set_up(tmp_path):
     model = nn.Linear(10**6, 10**7, bias=False, device="meta")
     optimizer = torch.optim.Adam(model.parameters())
@@ -412,11 +500,13 @@ def test_snapshots_that_cannot_fit_are_refused_at_set_up(tmp_path):
     assert (list(tmp_path.iterdir()), "step" in vars(optimizer)) == ([], False)
 
 
-def test_fewer_snapshots_are_kept_where_memory_is_short(monkeypatch):
-    monkeypatch.setattr(storage, "_available_memory", lambda: 2 * 4.5 * 3 * 49 * 4)
-    loop = Loop(Rollback(5)).run(70, {62: nan_weight})
-    assert went_back_to(loop) == [59]
-    assert len(loop.guard._rollback.policy.snapshots) == 3
+@pytest.mark.parametrize("fault", [nan_weight, large_bias])
+def test_fewer_snapshots_are_kept_where_room_is_short(tmp_path, monkeypatch, fault):
+    monkeypatch.setattr(storage.Directory, "room", lambda _: 4.5 * 3 * 49 * 4)
+    loop, counts = Loop(Rollback(10, directory=tmp_path)), []
+    loop.after_step = lambda loss: counts.append(len(list(tmp_path.glob("*/*.pt"))))
+    assert went_back_to(loop.run_to_rollback({66: fault})) == [59]
+    assert max(counts) <= 4
 
 
 @pytest.mark.parametrize(
@@ -455,7 +545,9 @@ def ranks(tmp_path_factory):
     return [json.loads((directory / f"rank{rank}.json").read_text()) for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("scenario", ["ddp", "log of rank 0", "zero", "fsdp", "fsdp moment"])
+@pytest.mark.parametrize(
+    "scenario", ["ddp", "log of rank 0", "zero", "fsdp", "fsdp moment", "ddp trial", "fsdp trial"]
+)
 def test_all_ranks_go_back_together_whichever_has_the_trouble(ranks, scenario):
     first, second = (it[scenario] for it in ranks)
     ((_, to_step),) = first["back"]
@@ -467,3 +559,12 @@ def test_all_ranks_give_up_together(ranks):
     first, second = (it["give up"] for it in ranks)
     assert first == second
     assert first["stop"][1]
+
+
+@pytest.mark.parametrize("scenario", ["ddp new task", "fsdp new task", "load on rank 1"])
+def test_all_ranks_undo_a_trial_together(ranks, scenario):
+    first, second = (it[scenario] for it in ranks)
+    assert first == second
+    assert (first["back"], first["stop"], first["tried"]) == ([], None, "task" in scenario)
+    assert False in first["healthy"]
+    assert first["healthy"][-1]

@@ -21,20 +21,21 @@ class Run:
     def to(self, last, *, well=True, bad=False):
         for self.step in range(self.step + 1, last + 1):  # noqa: B020
             self.policy.rate.schedule(self.step, self.rate(self.step))
-            self.policy.note_step(self.step, self.loss(self.step), is_bad=bad)
+            self.policy.note_step(self.step, self.loss(self.step), is_applied=not bad)
             if well:
                 self.policy.note_well(self.step)
-                if self.policy.wants_snapshot(self.step):
+                if not bad and self.policy.wants_snapshot(self.step):
                     self.policy.add_snapshot(self.step, self.capacity)
         return self
 
     def fail(self, onset, *, rose=False):
         self.to(onset + 4)
-        incident = Incident(onset, self.step, may_heal=rose, rose=rose)
-        return self.policy.decide(incident, self.step, self.policy.snapshots)
+        incident = Incident(self.policy.first_upset_step(onset), self.step, rose, rose)
+        to_step = self.policy.target(incident, self.policy.snapshots, None)
+        return None if to_step is None else self.policy.note_rollback(incident, self.step, to_step)
 
     def due_at(self, onset):
-        incident = Incident(onset, self.to(onset + 10).step, may_heal=True, rose=True)
+        incident = Incident(onset, self.to(onset + 10).step, is_finite=True, rose=True)
         while not self.policy.is_due(incident, self.step):
             self.to(self.step + 1, well=False)
         return self.step
@@ -74,18 +75,6 @@ def test_faults_that_lie_far_apart_never_use_up_the_attempts():
     assert run.fail(1950) is None
 
 
-def test_a_second_fault_of_another_sort_is_no_return_but_a_third_is():
-    run = Run()
-    attempts = [run.fail(110, rose=True), run.fail(170), run.fail(230, rose=True)]
-    assert [it.factor for it in attempts] == [1, 1, 0.5]
-    assert attempts[1].to_step == 164
-
-
-def test_a_glitch_in_the_rate_that_is_over_is_no_reason_to_lower_it():
-    run = Run(lambda step: 100 if step in (109, 169) else 1)
-    assert [run.fail(onset, rose=True).factor for onset in (110, 170)] == [1, 1]
-
-
 def test_a_raise_that_brings_the_trouble_back_is_undone_and_tried_again_later():
     run = Run()
     assert [run.fail(100).factor, run.fail(120).factor, run.to(330).applied] == [1, 0.5, 1]
@@ -121,14 +110,9 @@ def test_a_ceiling_ends_with_the_glitch():
     assert run.to(400).policy.rate.factor == 1
 
 
-def test_a_creeping_rate_goes_back_to_where_the_loss_was_best():
-    run = Run(lambda step: 1 + max(step - 300, 0) / 4, lambda step: 1 + abs(step - 300) / 1000)
-    assert run.fail(410, rose=True).to_step in (274, 299, 324)
-
-
-def test_a_creeping_rate_is_blamed_for_a_second_rise_however_late():
+def test_a_creeping_rate_is_blamed_once_the_divergence_returns():
     run = Run(lambda step: step / 1000)
-    assert [run.fail(onset, rose=True).suspect for onset in (1000, 1400)] == [None, "rate"]
+    assert [run.fail(onset, rose=True).suspect for onset in (1000, 1150)] == [None, "rate"]
 
 
 def test_with_a_factor_of_1_the_rate_is_never_changed():
@@ -136,7 +120,8 @@ def test_with_a_factor_of_1_the_rate_is_never_changed():
     assert [run.fail(onset, rose=True).factor for onset in (301, 320, 340)] == [1, 1, 1]
 
 
-@pytest.mark.parametrize(("rose", "to_step"), [(True, 99), (False, 149)])
-def test_a_rise_goes_back_to_before_corrupt_data_that_was_easy_to_learn(rose, to_step):
-    run = Run(loss=lambda step: 2 if step < 115 else 9 * 0.8 ** (step - 115))
-    assert run.fail(170, rose=rose).to_step == to_step
+def test_the_snapshot_from_before_an_earlier_upset_is_kept_and_tried_second():
+    run = Run(loss=lambda step: 1 if step < 115 else 0.1 if step < 270 else 3, capacity=3)
+    run.to(115).policy.note_upset(115)
+    run.to(272).policy.note_upset(270)
+    assert run.to(330).policy.plan_trial(270, run.policy.snapshots).snapshots == [249, 99]

@@ -2,6 +2,7 @@
 
 import os
 
+import lightning.pytorch as pl
 import pytest
 import torch
 from lightning import __version__ as lightning_version
@@ -10,6 +11,7 @@ from transformers import TrainerCallback
 
 from support import lightning_toys, trainer_toys
 from support.cli import only_run
+from support.events import read_scalars
 from support.rollback_toys import NAN, fill
 from trainhealth import DivergenceError, NonFiniteLossError, Rollback, Watchdog
 from trainhealth.integrations import huggingface, lightning
@@ -73,14 +75,29 @@ def test_the_trainers_latest_checkpoint_is_written_anew_and_a_stop_names_no_aban
         resumed.train(caught.value.checkpoint)
 
 
-def test_a_trainer_that_would_end_in_a_divergence_goes_back(tmp_path):
-    alerts, wrecks = [], Wrecks()
-    shown = trainer_toys.from_step(22, 8.0)
-    options = {"rollback": Rollback(8), "watchdog": Watchdog(alerts=alerts.append)}
-    trainer = trainer_with(tmp_path, wrecks, max_steps=40, shown=shown, **options)
+@pytest.mark.parametrize("rollback", [Rollback(8), None])
+def test_a_protected_trainer_never_ends_with_nan_weights(tmp_path, rollback):
+    wrecks = Wrecks(18)
+    trainer = trainer_with(tmp_path, wrecks, max_steps=20, rollback=rollback, protect=True)
+    if rollback:
+        trainer.train()
+        assert torch.equal(trainer.model.lm_head.weight, wrecks.weights[16])
+    else:
+        with pytest.raises(NonFiniteLossError, match="ended after step 20, and 'transformer"):
+            trainer.train()
+
+
+def test_one_that_is_only_watched_alerts(tmp_path):
+    alerts = []
+    trainer_with(tmp_path, Wrecks(11), watchdog=Watchdog(alerts=alerts.append)).train()
+    assert "Training has ended after step 12" in alerts[-1].message
+
+
+def test_the_trainers_log_has_the_guards_metrics(tmp_path):
+    trainer = trainer_with(tmp_path, Wrecks(9), rollback=Rollback(4), max_steps=16, logging_steps=8)
     trainer.train()
-    assert [it.kind for it in alerts if it.kind in ("divergence", "rollback")][-1] == "rollback"
-    assert torch.equal(trainer.model.lm_head.weight, wrecks.weights[16])
+    logs = [(it["guard/skipped"], it["guard/rollbacks"]) for it in trainer.state.log_history]
+    assert logs == [(0, 0), (5, 1), (5, 1)]
 
 
 def test_the_trainer_follows_the_advice_to_resume_at_a_lower_rate(tmp_path, logged):
@@ -185,3 +202,24 @@ def test_lightning_follows_the_advice_to_resume_at_a_lower_rate(tmp_path):
     fit(tmp_path, second, saver(), path=caught.value.checkpoint, max_steps=25, protect=True)
     for step in (20, 24):
         assert second.rates[step] == pytest.approx(first.rates[step] / 10)
+
+
+def test_lightnings_average_goes_back_by_itself_and_its_logger_gets_the_metrics(tmp_path):
+    averaging = getattr(pl.callbacks, "EMAWeightAveraging", None)
+    if averaging is None:
+        pytest.skip("this Lightning has no weight averaging")
+    module = Module(13)
+    trainer = fit(tmp_path, module, averaging(decay=0.9), rollback=Rollback(8), max_steps=24)
+    assert module.layer.weight.isfinite().all()
+    assert read_scalars(trainer.logger.log_dir)["guard/rollbacks"] == [(23, 1)]
+
+
+def test_lightning_holds_a_trial(tmp_path):
+    class Damaged(Module):
+        def on_train_batch_start(self, *_):
+            if self.global_step == 40:
+                fill(self.layer.bias, 100.0)
+
+    module = Damaged()
+    fit(tmp_path, module, rollback=Rollback(8), max_steps=64)
+    assert module.layer.bias.abs() < 1

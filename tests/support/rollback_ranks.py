@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from support.rollback_toys import NAN, Loop, fill, make_model, nan_weight
+from support.rollback_toys import NAN, Loop, fill, large_bias, make_model, nan_weight
 from trainhealth import NonFiniteLossError, Rollback, SummaryWriter, Watchdog
 
 
@@ -29,9 +29,9 @@ def local_state(loop):
     return [getattr(it, "to_local", it.detach)().tolist() for it in tensors]
 
 
-def outcome(loop, faults, log=lambda loss: None):
+def outcome(loop, faults, log=lambda loss: None, steps=45):
     """Each rank has data of its own."""
-    rank, states, back, stop = dist.get_rank(), [], [], None
+    rank, states, back, healthy, stop = dist.get_rank(), [], [], [], None
     own_loss, loop.state = loop.loss, dict
     loop.loss = lambda step: own_loss(2 * step + rank)
 
@@ -40,14 +40,21 @@ def outcome(loop, faults, log=lambda loss: None):
         if loop.guard.rollbacks > len(back):
             back.append([loop.step, states.index(states[-1])])
         log(loss)
+        healthy.append(loop.guard.healthy)
 
     loop.after_step = after_step
     try:
-        loop.run(45, faults)
+        loop.run(steps, faults)
     except NonFiniteLossError as error:
         stop = [loop.step, "returned after 1 rollback" in str(error)]
     loop.guard.remove()
-    return {"back": back, "stop": stop, "finite": "NaN" not in json.dumps(states[-1])}
+    return {
+        "back": back,
+        "stop": stop,
+        "finite": "NaN" not in json.dumps(states[-1]),
+        "healthy": healthy,
+        "tried": loop.guard.metrics()["guard/trial_steps"] > 0,
+    }
 
 
 def main(rank, directory):
@@ -89,6 +96,15 @@ def main(rank, directory):
     in_shard = on_rank_1(lambda loop: fill(loop.model[0].weight, NAN))
     results["fsdp"] = outcome(Loop(on_disk, model=sharded()), in_shard)
     results["fsdp moment"] = outcome(Loop(Rollback(10), model=sharded()), on_rank_1(spoil_shard))
+
+    def new_task(loop):
+        loop.targets = lambda step, targets: targets + 3 * (-1) ** torch.arange(32)[:, None]
+
+    for name, make in {"ddp": ddp, "fsdp": lambda: Loop(Rollback(10), model=sharded())}.items():
+        results[f"{name} trial"] = outcome(make(), {26: large_bias}, steps=90)
+        results[f"{name} new task"] = outcome(make(), {26: new_task}, steps=90)
+    reloaded = on_rank_1(lambda loop: loop.last_layer.bias.detach().add_(4))
+    results["load on rank 1"] = outcome(ddp(), reloaded, steps=120)
     (directory / f"rank{rank}.json").write_text(json.dumps(results))
     dist.destroy_process_group()
 

@@ -22,8 +22,9 @@ def batch_of(step):
 
 
 def fill(parameter, value):
+    """As a memory fault would: torch does not hear of it."""
     with torch.no_grad():
-        getattr(parameter, "to_local", parameter.detach)().fill_(value)
+        getattr(parameter, "to_local", parameter.detach)().data.fill_(value)
 
 
 def nan_weight(loop):
@@ -39,7 +40,7 @@ class Loop:
     """By default it takes snapshots after the steps 24, 49, 74 and so on."""
 
     def __init__(self, rollback=True, *, model=None, optimizer=None, **options):
-        self.model = make_model() if model is None else model
+        self.model = self.call = make_model() if model is None else model
         self.last_layer = [it for it in self.model.modules() if isinstance(it, nn.Linear)][-1]
         self.optimizer = optimizer or torch.optim.Adam(self.model.parameters(), 0.03)
         self.alerts, self.step = [], 0
@@ -76,7 +77,7 @@ class Loop:
 
     def loss(self, step):
         inputs, targets = self.batch_of(step)
-        return nn.functional.mse_loss(self.model(inputs), self.targets(step, targets))
+        return nn.functional.mse_loss(self.call(inputs), self.targets(step, targets))
 
     def update(self, loss):
         loss.backward()
@@ -89,7 +90,7 @@ class Loop:
     def held_out(self):
         inputs, targets = self.batch_of(10**6)
         with torch.no_grad():
-            return float(nn.functional.mse_loss(self.model(inputs), targets))
+            return float(nn.functional.mse_loss(self.call(inputs), targets))
 
     @property
     def rollbacks(self):

@@ -3,6 +3,7 @@
 import heapq
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, repeat
 
 from .._logs.series import Progress, Run, Series
@@ -42,7 +43,10 @@ def replay(
         else:
             event = events[place]
             analyzer.observe_event(event)
-            if event.kind == "rollback":
+            if event.kind == "rollback" and event.first_step == event.step:  # it went nowhere
+                analyzer.accept_level(event.onset)
+                event = replace(event, kind="recovered")
+            elif event.kind == "rollback":
                 analyzer.roll_back(snapshots.pop(place, {}))
                 # It stopped nothing, and the rollback's own text tells of it.
                 alerts = deque((it for it in alerts if it.kind != "stopped"), maxlen=MAX_ALERTS)

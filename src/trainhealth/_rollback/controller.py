@@ -136,7 +136,7 @@ class RollbackController:
         self._capacity = self._count_that_fits()
         self._trial: Trial | None = None
         self._loan: Loan | None = None
-        self._is_lent_early = False
+        self._is_lent_early = self._looks_edited = False
         self._spare: Copies | None = None
         #: During a trial: the hooks that end a loan before anybody saves the model.
         self._state_hooks: Handle | None = None
@@ -188,8 +188,12 @@ class RollbackController:
         trial = self._trial
         if not trial or trial.snapshot is None or self._loan:
             return
+        snapshots, snapshot = self._snapshots, self._saved[trial.snapshot].snapshot
         try:
-            self._loan = self._snapshots.lend(self._saved[trial.snapshot].snapshot, self._spare)
+            if not trial.cost:  # only now: a loop may apply its mask just before the pass
+                weights = snapshots.weights(), snapshots.read(snapshot)
+                self._looks_edited = looks_edited(*weights, is_recent=self.has_case)
+            self._loan = snapshots.lend(snapshot, self._spare)
         except (OSError, MemoryError, RuntimeError) as error:
             self._warn_of_failure(error)
         self._is_lent_early = early
@@ -204,7 +208,8 @@ class RollbackController:
         """At a check, which ends a loan."""
         has_missed_loan = self.is_trying and not self._loan
         self.give_back()
-        return Votes(self.has_case, self._is_due, self._edits.has_edit(), has_missed_loan)
+        has_edit, self._looks_edited = self._edits.has_edit() or self._looks_edited, False
+        return Votes(self.has_case, self._is_due, has_edit, has_missed_loan)
 
     def before_update(self, optimizer: Optimizer) -> None:
         """Collective."""
@@ -237,6 +242,7 @@ class RollbackController:
         if not is_applied:
             self._note_rate()
         self._step = number
+        self.trial_steps += outcome == "trial"
         if outcome in ("applied", "spike", "failed"):
             policy.note_step(number, loss, is_applied=is_applied)
         if votes.has_edit and outcome in ("applied", "spike", "trial"):
@@ -246,7 +252,6 @@ class RollbackController:
         if votes.is_due if self._ranks.groups else self._is_due:
             return self._act()
         if self._trial:
-            self.trial_steps += outcome == "trial"
             tells = outcome in ("trial", "applied", "spike") and not votes.has_missed_loan
             self._trial.note_step(loss if tells else None)
             return self._conclude(self._trial) if self._trial.is_over else None
@@ -407,7 +412,7 @@ class RollbackController:
             if self._ranks.poll(self._edits.has_edit()):
                 self._honour_edit()
             return self._roll_back(case, None)
-        trial = self._plan_trial(case)
+        trial = self._plan_trial(case.incident.onset)
         if trial.is_over:
             return self._conclude(trial)
         modules = (each for each in walk(self._model) if hasattr(each, "_state_dict_pre_hooks"))
@@ -415,18 +420,11 @@ class RollbackController:
         self._trial, self._state_hooks = trial, hidden_from_copies(hooks)
         return None
 
-    def _plan_trial(self, case: _Case) -> Trial:
-        onset = case.incident.onset
+    def _plan_trial(self, onset: int) -> Trial:
         while True:
             trial = self._ranks.share(self.policy.plan_trial(onset, self._usable()))[0]
             if not any(map(self._drop_if_damaged, trial.snapshots)):
-                break
-        if trial.snapshots and case.detection:  # by a retrial, training has moved them far
-            then = self._snapshots.read(self._saved[trial.snapshots[0]].snapshot)
-            if self._ranks.poll(looks_edited(self._snapshots.weights(), then)):
-                self._begin_anew()
-                return Trial([], onset)
-        return trial
+                return trial
 
     def _conclude(self, trial: Trial) -> Attempt | None:
         """Collective."""
@@ -441,8 +439,8 @@ class RollbackController:
             self._case = case._replace(incident=case.incident._replace(found=self._step))
         elif case.detection:
             is_edited = self._edited_at is not None and trial.onset <= self._edited_at + _AFTER_EDIT
-            text = wording.accepted(trial, is_edited=is_edited)
-            self._core.accept_level(case.detection.tag, self._step, text)
+            text = "" if case.detection.is_muted else wording.accepted(trial, is_edited=is_edited)
+            self._core.accept_level(case.detection.tag, trial.onset, self._step, text)
         return None
 
     def _end_trial(self) -> None:

@@ -116,8 +116,13 @@ def _norm(tensor: torch.Tensor) -> torch.Tensor:
     return norm
 
 
-def looks_edited(now: Mapping[Any, torch.Tensor], then: Mapping[Any, torch.Tensor]) -> bool:
-    """Whether some weight has been pruned or drawn anew, which through `.data` leaves no trace."""
+def looks_edited(
+    now: Mapping[Any, torch.Tensor], then: Mapping[Any, torch.Tensor], *, is_recent: bool
+) -> bool:
+    """Whether some weight has been pruned or drawn anew, which through `.data` leaves no trace.
+
+    Unless `then` is recent, training too may have turned a weight all the way.
+    """
     for key in now.keys() & then.keys():
         if now[key].ndim < 2 or now[key].shape != then[key].shape:
             continue
@@ -126,6 +131,6 @@ def looks_edited(now: Mapping[Any, torch.Tensor], then: Mapping[Any, torch.Tenso
             return True
         has_turned = torch.cosine_similarity(new, old, dim=0).abs() < _REDRAWN_COSINE
         is_as_large = new.norm() < _REDRAWN_GROWTH * old.norm()
-        if len(new) >= _SMALLEST_REDRAWN and has_turned and is_as_large:
+        if is_recent and len(new) >= _SMALLEST_REDRAWN and has_turned and is_as_large:
             return True
     return False

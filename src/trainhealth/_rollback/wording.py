@@ -68,8 +68,8 @@ def story(attempts: Sequence[Attempt]) -> list[str]:
 
 def no_room(storage: Storage, each: float, needed: float, room: float) -> str:
     return (
-        f"Rollback's snapshots do not fit in {storage.place}: each takes {_size(each)}, so it needs "
-        f"{_size(needed)}, and this process can spare {_size(max(room, 0))}. {storage.remedy}"
+        f"Rollback's snapshots do not fit in {storage.place}: each takes {_size(each)}, so it "
+        f"needs {_size(needed)}, and this process can spare {_size(max(room, 0))}. {storage.remedy}"
     )
 
 

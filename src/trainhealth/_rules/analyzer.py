@@ -98,6 +98,7 @@ class RunAnalyzer:
         #: The steps from which the run was resumed.
         self.resumes: list[int] = []
         self._has_moving_target = False
+        self._changed_at = 0
         #: The tags whose next value may still be from a stretch that was rolled back.
         self._stale: set[str] = set()
         #: The latest detection of each kind that was passed on.
@@ -256,7 +257,9 @@ class RunAnalyzer:
         loss, own = self.detectors.get(self.roles.total or ""), evaluation.baseline
         if not (own and isinstance(loss, LossDetector) and loss.trends and loss.baseline):
             return None
-        if change := evaluation.data_change.observe(evaluation.tag, own, loss.baseline, step):
+        watch, training = evaluation.data_change, loss.baseline
+        changed_at = max(training.dip_step, self._changed_at)
+        if change := watch.observe(evaluation.tag, own, training, changed_at, step):
             return self._weigh(evaluation, evaluation.record(change))
         if own.is_improving and not loss.runaway.beyond:
             recovery = loss.trends.accept_level(step)
@@ -571,6 +574,18 @@ class RunAnalyzer:
             self.detectors[tag] = self._new_detector(tag)
             if tag in levels:
                 self.restore(tag, copy.deepcopy(levels[tag]))
+
+    def accept_level(self, onset: int) -> None:
+        """Take the training's present values as normal: its data changed at the step `onset`.
+
+        Evaluation and the reward keep their past, to show what that has done to the model.
+        """
+        self._told.clear()
+        self._changed_at = onset
+        for tag, detector in self.detectors.items():
+            if self.role_of(tag) in _OF_A_STEP:
+                self.detectors[tag] = self._new_detector(tag)
+                self.detectors[tag].alerts = detector.alerts
 
     def restore(self, tag: str, state: Mapping[str, Any]) -> None:
         self.detector_of(tag).load_state_dict(state)

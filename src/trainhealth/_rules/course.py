@@ -260,19 +260,21 @@ _FAR_WORSE = 1.5
 
 @dataclass(slots=True)
 class DataChange:
-    """An evaluation loss that is far worse since the training loss suddenly fell."""
+    """An evaluation loss that is far worse since the training loss suddenly changed its level."""
 
-    #: The step of that fall, and the evaluation before it, or 0 if it was rising already.
+    #: The step of that change, and the evaluation before it, or 0 if it was rising already.
     step: int = 0
     before: float = 0.0
     is_worse: bool = False
 
-    def observe(self, tag: str, own: Baseline, training: Baseline, step: int) -> Detection | None:
+    def observe(
+        self, tag: str, own: Baseline, training: Baseline, changed_at: int, step: int
+    ) -> Detection | None:
         latest, value, was_worse = own.recent[-2:], own.recent[-1], self.is_worse
-        if training.dip_step != self.step and not was_worse:
+        if changed_at > self.step and not was_worse:
             # A fall shows only after a few values, and evaluations may have come among those.
             before = min(own.recent[-5:]) if _HOLDS * own.level <= own.best else 0.0
-            self.step, self.before = training.dip_step, before
+            self.step, self.before = changed_at, before
         bar = _FAR_WORSE * self.before
         self.is_worse = (max if was_worse else min)(latest) > bar > 0
         if max(latest) <= bar and training.count >= training.dip_until:
@@ -284,7 +286,7 @@ class DataChange:
             return Detection("recovered", tag, self.step, step, message, cause="collapse")
         message = (
             f"{quoted(tag)} has risen from {self.before:.4g} to {value:.4g} since the training "
-            f"loss suddenly fell at step {self.step}. Look for a change in the data there."
+            f"loss suddenly changed at step {self.step}. Look for a change in the data there."
         )
         return Detection("collapse", tag, self.step, step, message, cause="collapse")
 

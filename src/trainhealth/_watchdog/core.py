@@ -124,14 +124,14 @@ class WatchdogCore:
             self._analyzer.roll_back(levels)
         self.announce(Detection("rollback", tag, to_step, step, text, count=len(levels)))
 
-    def accept_level(self, tag: str, step: int, text: str) -> None:
-        """Take the values after `step` for the normal ones, and announce `text`, if there is any.
+    def accept_level(self, tag: str, onset: int, step: int, text: str) -> None:
+        """Take the level since `onset` as normal from `step` on, and announce `text`, if any.
 
         To the journal that is a rollback which goes nowhere.
         """
         with self._queue.lock:
-            self._analyzer.roll_back({})
-        accepted = Detection("rollback", tag, step, step, text)
+            self._analyzer.accept_level(onset)
+        accepted = Detection("rollback", tag, step, step, text, rising_since=onset)
         self.record(accepted)
         if text:
             self._announce("recovered", accepted, text)

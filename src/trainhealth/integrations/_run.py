@@ -363,6 +363,8 @@ class RunMonitor:
         onsets |= {
             onset for tag, onset in self._alerted.items() if self._core.detector_of(tag).divergence
         }
+        if reward := self._core.reward_detector():
+            onsets.add(reward.trouble_since if final else reward.suspect_since)
         found = (self.checkpoints.last_before(onset, coming) for onset in onsets)
         return {each.path: each for each in found if each and each is not coming}
 
