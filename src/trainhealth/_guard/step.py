@@ -553,8 +553,9 @@ class StepMonitor:
             is_troubled = self._knows_of_trouble() or bool(buffers and buffers.has_new_nan())
         if is_troubled or self._is_in_doubt or (self.rollback and self.rollback.is_trying):
             return False
-        # No loss has shown yet what the last update has done.
-        return ranks.is_sharded or not (self.stepper.has_nan_weights() or self._blow_up())
+        # No loss has shown yet what the last update has done, which is the same on DDP's ranks.
+        has_blown_up = not ranks.groups and self._blow_up()
+        return ranks.is_sharded or not (has_blown_up or self.stepper.has_nan_weights())
 
     def metrics(self) -> dict[str, float]:
         rollback, rate = self.rollback, self.stepper.learning_rate

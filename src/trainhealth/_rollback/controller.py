@@ -154,6 +154,8 @@ class RollbackController:
         self._edits = EditWatcher(self._model)
         self._edited_at: int | None = None
         self._case: _Case | None = None
+        #: A case of a finite loss that has just been opened.
+        self._unexamined: _Case | None = None
         self._is_due = False
 
     def remove(self) -> None:
@@ -185,18 +187,26 @@ class RollbackController:
 
     def lend(self, *, early: bool = False) -> None:
         """Before a step's first pass, or `early`, after the last step, where no pass is seen."""
-        trial = self._trial
-        if not trial or trial.snapshot is None or self._loan:
-            return
-        snapshots, snapshot = self._snapshots, self._saved[trial.snapshot].snapshot
         try:
-            if not trial.cost:  # only now: a loop may apply its mask just before the pass
-                weights = snapshots.weights(), snapshots.read(snapshot)
-                self._looks_edited = looks_edited(*weights, is_recent=self.has_case)
-            self._loan = snapshots.lend(snapshot, self._spare)
+            self._look_for_edit()
+            if self._trial and self._trial.snapshot is not None and not self._loan:
+                snapshot = self._saved[self._trial.snapshot].snapshot
+                self._loan, self._is_lent_early = self._snapshots.lend(snapshot, self._spare), early
         except (OSError, MemoryError, RuntimeError) as error:
             self._warn_of_failure(error)
-        self._is_lent_early = early
+
+    def _look_for_edit(self) -> None:
+        """Compare the weights with those from before new trouble, once.
+
+        That is done before a pass, where a loop has just applied its mask. It is done soon, because
+        training on corrupt data may turn a weight as far as a reset does.
+        """
+        case, self._unexamined = self._unexamined, None
+        earlier = [step for step in self._saved if case and step < case.incident.onset]
+        if case and earlier:
+            then = self._snapshots.read(self._saved[earlier[-1]].snapshot)
+            is_recent = case.detection is not None
+            self._looks_edited = looks_edited(self._snapshots.weights(), then, is_recent=is_recent)
 
     def give_back(self, *_: object) -> None:
         loan, self._loan = self._loan, None
@@ -353,6 +363,8 @@ class RollbackController:
         is_finite = detection.kind == "divergence"
         rose = is_finite or detection.rising_since is not None
         case = _Case(detection, Incident(onset, self._step + 1, is_finite, rose))
+        if is_finite and not self.has_case:
+            self._unexamined = case
         self._case = self._case.merged(case) if self._case else case
 
     def _onset_of(self, detection: Detection) -> int:
@@ -381,7 +393,7 @@ class RollbackController:
     def _has_due_case(self) -> bool:
         policy, step = self.policy, self._step
         if not self._case and not self._trial and (incident := policy.retrial(step)):
-            self._case = _Case(None, incident)
+            self._case = self._unexamined = _Case(None, incident)
         if self._case is None:
             return False
         detection, incident = self._case

@@ -197,7 +197,7 @@ class RollbackPolicy:
     def is_healing(self, incident: Incident, step: int) -> bool:
         """Whether the loss is back at its level, or has lately come half of the way."""
         marks = [mark for mark in self._marks if mark.losses_before(incident.onset)]
-        now, earlier = self._level(step), self._level(step - _GRACE)
+        now, earlier = self._level(step, since=incident.onset), self._level(step - _GRACE)
         if not marks or now is None:
             return False
         home = median(marks[-1].losses_before(incident.onset))
@@ -219,12 +219,13 @@ class RollbackPolicy:
 
     def plan_trial(self, onset: int, usable: Collection[int]) -> Trial:
         """Of the snapshots from before an upset, the newest first. It may be over at once."""
+        self._marks = [mark for mark in self._marks if mark.step in usable]
         self.note_upset(onset)
         now = [loss for step, loss in self._losses if step >= onset][-_TRIAL_WINDOW:]
         contests = [
             Contest.of(mark.step, mark.losses_before(mark.upset or 0), now)
             for mark in reversed(self._upset_marks())
-            if mark.step in usable and mark.step < onset
+            if mark.step < onset
         ]
         return Trial([contest for contest in contests if contest], onset)
 
@@ -245,8 +246,8 @@ class RollbackPolicy:
     def _has_dropped(self, step: int) -> bool:
         return 0 < (self._level(step) or 0) < _DROP * self._trial_level
 
-    def _level(self, last_step: int) -> float | None:
-        losses = [loss for step, loss in self._losses if step <= last_step][-_LEVEL_WINDOW:]
+    def _level(self, until: int, since: float = -math.inf) -> float | None:
+        losses = [loss for step, loss in self._losses if since <= step <= until][-_LEVEL_WINDOW:]
         return median(losses) if losses else None
 
     # Going back.

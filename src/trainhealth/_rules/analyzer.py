@@ -258,8 +258,8 @@ class RunAnalyzer:
         if not (own and isinstance(loss, LossDetector) and loss.trends and loss.baseline):
             return None
         watch, training = evaluation.data_change, loss.baseline
-        changed_at = max(training.dip_step, self._changed_at)
-        if change := watch.observe(evaluation.tag, own, training, changed_at, step):
+        watch.note_change(max(training.dip_step, self._changed_at), own, evaluation.suspect_since)
+        if change := watch.observe(evaluation.tag, own, training, step):
             return self._weigh(evaluation, evaluation.record(change))
         if own.is_improving and not loss.runaway.beyond:
             recovery = loss.trends.accept_level(step)

@@ -267,14 +267,14 @@ class DataChange:
     before: float = 0.0
     is_worse: bool = False
 
-    def observe(
-        self, tag: str, own: Baseline, training: Baseline, changed_at: int, step: int
-    ) -> Detection | None:
+    def note_change(self, step: int, own: Baseline, rising_since: int | None) -> None:
+        """The training loss changed at `step`. That shows late, perhaps after some evaluations."""
+        if step > self.step and not self.is_worse:
+            was_steady = _HOLDS * own.level <= own.best or (rising_since or 0) >= step
+            self.step, self.before = step, min(own.recent[-5:]) if was_steady else 0.0
+
+    def observe(self, tag: str, own: Baseline, training: Baseline, step: int) -> Detection | None:
         latest, value, was_worse = own.recent[-2:], own.recent[-1], self.is_worse
-        if changed_at > self.step and not was_worse:
-            # A fall shows only after a few values, and evaluations may have come among those.
-            before = min(own.recent[-5:]) if _HOLDS * own.level <= own.best else 0.0
-            self.step, self.before = changed_at, before
         bar = _FAR_WORSE * self.before
         self.is_worse = (max if was_worse else min)(latest) > bar > 0
         if max(latest) <= bar and training.count >= training.dip_until:

@@ -137,6 +137,11 @@ class Detector:
         """As `trouble_since`, or earlier: the step to which a divergence would now be dated."""
         return self.trouble_since
 
+    @property
+    def is_calm(self) -> bool:
+        """Whether there is neither trouble nor a sign of it, beyond one noisy value."""
+        return self.trouble_since is None
+
     def _high_since(self) -> int | None:
         return self.divergence.first_step if self.divergence else None
 
@@ -277,6 +282,10 @@ class LossDetector(Detector):
         if self.trends and self.trends.trend.away:
             steps.append(self.trends.trend.left_at)
         return min((step for step in steps if step is not None), default=None)
+
+    @property
+    def is_calm(self) -> bool:
+        return super().is_calm and not (self.trends and self.trends.is_leaving)
 
     def _high_since(self) -> int | None:
         since = super()._high_since()

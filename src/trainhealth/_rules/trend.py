@@ -273,6 +273,11 @@ class TrendRule:
         self.baseline: Baseline | None = None
         self.trend = Trend()
 
+    @property
+    def is_leaving(self) -> bool:
+        """Whether the loss is very high, or has been high for more values than noise explains."""
+        return self.trend.very_high > 0 or self.trend.away > _CALM
+
     def pass_over(self, value: float) -> bool:
         """Move the level alone, if this is a value that needs no more. Most are."""
         base, trend = self.baseline, self.trend

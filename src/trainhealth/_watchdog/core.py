@@ -147,8 +147,7 @@ class WatchdogCore:
                 tags = [tag for tag in deciding if states[tag].is_shared or not self.sync]
             detectors = (analyzer.detectors[tag] for tag in tags if tag in analyzer.detectors)
             return all(
-                detector.suspect_since is None
-                or (detector.streak and analyzer.is_excused(detector.tag))
+                detector.is_calm or (detector.streak and analyzer.is_excused(detector.tag))
                 for detector in detectors
             )
 
