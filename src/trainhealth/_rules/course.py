@@ -269,9 +269,13 @@ class DataChange:
 
     def note_change(self, step: int, own: Baseline, rising_since: int | None) -> None:
         """The training loss changed at `step`. That shows late, perhaps after some evaluations."""
-        if step > self.step and not self.is_worse:
-            was_steady = _HOLDS * own.level <= own.best or (rising_since or 0) >= step
-            self.step, self.before = step, min(own.recent[-5:]) if was_steady else 0.0
+        if step <= self.step or self.is_worse:
+            return
+        self.step, self.before = step, 0.0
+        if rising_since is not None and rising_since >= step:
+            self.before = own.best
+        elif _HOLDS * own.level <= own.best:
+            self.before = min(own.recent[-5:])
 
     def observe(self, tag: str, own: Baseline, training: Baseline, step: int) -> Detection | None:
         latest, value, was_worse = own.recent[-2:], own.recent[-1], self.is_worse
