@@ -160,7 +160,10 @@ def test_a_rank_that_crashes_sends_the_alert_itself(tmp_path):
     with ChatServer() as server:
         assert run_code(program, tmp_path / "store", server.url, check=False).returncode == 1
     (body,) = server.bodies
-    assert "ended after step 2: rank 1 crashed because of MemoryError: no room." in body["message"]
+    assert (body["kind"], body["step"]) == ("crash", 2)
+    assert re.match(
+        r"Rank 1 crashed after step 2, at \S+:10.\nMemoryError: no room", body["message"]
+    )
 
 
 def test_the_time_out_is_the_groups_own_by_default(played):

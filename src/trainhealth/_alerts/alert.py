@@ -18,10 +18,15 @@ AlertKind: TypeAlias = Literal[
     "rollback",
     "stopped",
     "finding",
+    "hang",
+    "crash",
+    "slowdown",
     # Only `report --follow` sends these.
     "unreadable",
     "silent",
 ]
+#: The process may be about to end, so these go before any other.
+FATAL_KINDS: tuple[AlertKind, ...] = ("stopped", "hang", "crash")
 
 
 @dataclass(frozen=True, slots=True)

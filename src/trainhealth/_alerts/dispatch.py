@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from .._log import log
 from .._text import printable, shortened
-from .alert import Alert, AlertKind, Sink, signed_alert
+from .alert import FATAL_KINDS, Alert, AlertKind, Sink, signed_alert
 from .webhook import flush_webhooks
 
 
@@ -37,6 +37,9 @@ class AttachedWriter(Protocol):
 
     def persist(self) -> None:
         """Put all that was logged on disk, within a bounded time. Never raises."""
+
+    def write_out(self) -> None:
+        """As `persist`, but without the values on a device, and so with no CUDA call."""
 
     def bad_stretches(self) -> list[Any]:
         """Each tag's latest `BadStretch`."""
@@ -77,16 +80,16 @@ class AlertDispatcher:
     ) -> None:
         writers = self.writers()
         alert = signed_alert(kind, tag, step, text, self._run_name(writers))
-        log.log(logging.ERROR if kind == "stopped" else logging.WARNING, "%s", alert.message)
+        log.log(logging.ERROR if kind in FATAL_KINDS else logging.WARNING, "%s", alert.message)
         for writer in writers:
             self._call(writer.add_alert, alert)
         for sink in self.sinks if to_sinks else ():
             self._call(sink, alert)
 
-    def flush(self) -> None:
+    def flush(self, *, waits_for_device: bool = True) -> None:
         """Wait, for a bounded time, until what was announced would outlive the process."""
         for writer in self.writers():
-            writer.persist()
+            (writer.persist if waits_for_device else writer.write_out)()
         flush_webhooks()
 
     def _run_name(self, writers: list[AttachedWriter]) -> str:

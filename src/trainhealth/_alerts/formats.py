@@ -9,7 +9,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from .. import __version__
 from .._text import encodable, printable, shortened
-from .alert import Alert, origin
+from .alert import FATAL_KINDS, Alert, origin
 
 Format: TypeAlias = Literal["slack", "discord", "teams", "ntfy", "json"]
 
@@ -60,7 +60,7 @@ def build_post(url: str, format: Format, alert: Alert, skipped: int) -> Post:
     if isinstance(payload, dict):
         return Post(url, json.dumps(payload, ensure_ascii=False).encode(), headers)
     headers["Content-Type"] = "text/plain; charset=utf-8"
-    if alert.kind == "stopped":
+    if alert.kind in FATAL_KINDS:
         headers["Priority"] = "high"
     return Post(url, payload.encode(), headers)
 

@@ -3,7 +3,7 @@
 Nothing that leaves this module holds any part of the URL, so it passes on neither a library's
 message nor a server's: both may quote it.
 
-A "stopped" alert or a flush means that the process may be about to end. The sender then hurries:
+A fatal alert or a flush means that the process may be about to end. The sender then hurries:
 earlier alerts go only while they hold nothing up, and the last one goes whatever the throttle says.
 
 One condition guards all state. The thread is a daemon, so that a hung server cannot keep the
@@ -27,7 +27,7 @@ from urllib.parse import unquote, urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from .._log import log
-from .alert import Alert
+from .alert import FATAL_KINDS, Alert
 from .formats import Post
 
 _MAX_ANSWER_BYTES = 4096
@@ -124,7 +124,7 @@ def _retry_after(answer: HTTPError) -> float:
 class RateLimitedQueue:
     """A bounded queue behind a token bucket: a burst goes at once, and the rest trickles.
 
-    When it is full, its oldest alert gives way, though never a "stopped" one for another kind.
+    When it is full, its oldest alert gives way, though never a fatal one for another kind.
     """
 
     def __init__(self) -> None:
@@ -138,13 +138,13 @@ class RateLimitedQueue:
     def add(self, alert: Alert) -> None:
         self._waiting.append(alert)
         if len(self._waiting) > _CAPACITY:
-            self._waiting.remove(min(self._waiting, key=_is_stop))
+            self._waiting.remove(min(self._waiting, key=_is_fatal))
             self._skipped += 1
 
     def skip_to_last(self) -> None:
-        """Give up all but the newest "stopped" alert, or else the newest of any kind."""
+        """Give up all but the newest fatal alert, or else the newest of any kind."""
         self._skipped += len(self._waiting) - 1
-        self._waiting = [max(reversed(self._waiting), key=_is_stop)]
+        self._waiting = [max(reversed(self._waiting), key=_is_fatal)]
 
     def delay(self, now: float) -> float:
         """Seconds until the next alert's turn."""
@@ -158,8 +158,8 @@ class RateLimitedQueue:
         return self._waiting.pop(0), skipped
 
 
-def _is_stop(alert: Alert) -> bool:
-    return alert.kind == "stopped"
+def _is_fatal(alert: Alert) -> bool:
+    return alert.kind in FATAL_KINDS
 
 
 class WebhookSender:
@@ -182,7 +182,7 @@ class WebhookSender:
             self.overdue = False
             if not self._running:
                 self._start()
-            if alert.kind == "stopped":
+            if _is_fatal(alert):
                 self._hurry()
 
     def flush(self, seconds: float) -> bool:
@@ -241,7 +241,7 @@ class WebhookSender:
                 break
             time.sleep(max(asked, _FIRST_BACKOFF * 2**attempt))
             with self._changed:
-                if self._queue and self._out_of_grace() and alert.kind != "stopped":
+                if self._queue and self._out_of_grace() and not _is_fatal(alert):
                     break
         return failure
 

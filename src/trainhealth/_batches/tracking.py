@@ -198,6 +198,11 @@ class Batches:
         finally:
             self.origin = self._claim(self.origin.position + 1, batch)
 
+    def awaited_indices(self) -> str:
+        """Those of the batch that `next` is waiting for. Asked by the watch for hangs."""
+        drawn = list(self._recorder.unclaimed.values()) if self._recorder else []
+        return listed_indices([as_index(key) for key in drawn[0]]) if drawn else ""
+
     def _claim(self, position: int, batch: Any) -> Origin:
         recorder = self._recorder
         if self._prepared and self._prepared.origin:

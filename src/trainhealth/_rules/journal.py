@@ -8,6 +8,7 @@ An entry is a JSON object with a "version" and one of these keys:
   the tags among them that a callback gave beside the loss, and "guarded" those of a guard's steps.
 - "detection": the fields of a `Detection` that was announced. If it stopped the run, the entry also
   has "stop", with the "checkpoint" that the error named.
+- "ending": how training ended, unless more values follow, with its "text" and "checkpoint".
 
 Keys may be added, and a reader ignores those that it does not know. Any other change needs a new
 version. In an event file, an entry is a string tensor for a plugin that TensorBoard does not have.
@@ -18,7 +19,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from .detection import Detection
 from .roles import Roles, Settings
@@ -29,6 +30,7 @@ TAG = "trainhealth/journal"
 
 #: A tag, a step and a value.
 JournalValue: TypeAlias = tuple[str, int, float]
+EndingKind: TypeAlias = Literal["finished", "crashed", "hung", "killed"]
 
 
 def settings_entry(settings: Settings) -> str:
@@ -52,6 +54,10 @@ def detection_entry(detection: Detection) -> str:
 
 def stop_entry(detection: Detection, checkpoint: str | None) -> str:
     return _entry(detection=asdict(detection), stop={"checkpoint": checkpoint})
+
+
+def ending_entry(ending: EndingKind, text: str = "", checkpoint: str | None = None) -> str:
+    return _entry(ending=ending, text=text, checkpoint=checkpoint)
 
 
 def _entry(**content: object) -> str:

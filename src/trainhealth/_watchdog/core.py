@@ -22,6 +22,7 @@ from .._rules.roles import DECIDING, Settings
 from .._text import quoted
 from .._values.transfer import PendingValue
 from .distributed import RankSync, RankSyncError
+from .liveness import Liveness
 from .queue import Entry, UpdateQueue
 
 if TYPE_CHECKING:
@@ -69,10 +70,15 @@ class WatchdogCore:
     """A watchdog as the writer, the guard and the integrations use it. See `core_of`."""
 
     def __init__(
-        self, settings: Settings, timeout: float | None, dispatcher: AlertDispatcher
+        self,
+        settings: Settings,
+        timeout: float | None,
+        dispatcher: AlertDispatcher,
+        liveness: Liveness,
     ) -> None:
         self.settings = settings
         self.dispatcher = dispatcher
+        self.liveness = liveness
         self._timeout = timeout
         self._queue = UpdateQueue(settings)
         self._unjournaled: list[journal.JournalValue] = []
@@ -188,6 +194,14 @@ class WatchdogCore:
         with self._queue.lock:
             self._analyzer.observe_skip()
 
+    def note_progress(self, step: int) -> None:
+        """Say that training is alive, at a step that gives no value. This is nearly free."""
+        self.liveness.note_progress(step)
+
+    def note_end(self) -> None:
+        """Say that training is over, so that silence is no hang. A later step undoes that."""
+        self.liveness.note_end()
+
     def is_excused(self, tag: str) -> bool:
         with self._queue.lock:
             return self._analyzer.is_excused(tag)
@@ -223,6 +237,7 @@ class WatchdogCore:
             raise ValueError(_NO_WRITER_WITH_GROUP)
         self._queue.sync = RankSync(group, self._timeout)
         self._queue.sync.failure_hooks.register(self._announce_failure)
+        self.liveness.enlist(self._queue.sync)
 
     def watches(self, tag: str) -> bool:
         """Whether the tag's values are wanted. Ask of every tag: a name may tell of the run."""
@@ -233,6 +248,7 @@ class WatchdogCore:
 
     def feed(self, tag: str, value: float | PendingValue, step: int) -> None:
         """Judge a value that a writer has logged."""
+        self.liveness.note_progress(step, tag)
         if self.dispatcher.has_newcomer:
             self._begin_log(tag, step)
         if self.postponed and tag == self.postponed.tag:
@@ -303,6 +319,9 @@ class WatchdogCore:
         with self._queue.lock:
             for tag, _, _ in entries:
                 self._queue.states[tag].journal = self._unjournaled
+            tag, _, step = entries[-1]
+            step = self._queue.states[tag].step + 1 if step is None else step
+        self.liveness.note_progress(step, tag)
         self._judge(entries)
 
     def _write_journal(self) -> None:
@@ -339,8 +358,8 @@ class WatchdogCore:
         return [stretch for writer in writers for stretch in writer.bad_stretches()]
 
     def _announce_failure(self, failure: RankSyncError) -> None:
-        tag, step = failure.tag, failure.step
-        self.dispatcher.announce("stopped", tag, step, str(failure), to_sinks=failure.calls_sinks)
+        kind, tag, step = failure.kind, failure.tag, failure.step
+        self.dispatcher.announce(kind, tag, step, str(failure), to_sinks=failure.calls_sinks)
         self.dispatcher.flush()
 
     def _judge(self, entries: Sequence[Entry]) -> None:

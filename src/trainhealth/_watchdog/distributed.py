@@ -4,14 +4,9 @@ Each call of `RankSync.update` is one small all-gather. A rank that dies is most
 first, in the gradients' all-reduce, so an error of the job's own is looked into as well.
 """
 
-import atexit
 import math
-import multiprocessing
-import os
 import struct
-import sys
 import time
-import weakref
 import zlib
 from collections.abc import Sequence
 from datetime import timedelta
@@ -19,9 +14,9 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from .._alerts.alert import AlertKind
 from .._errors import TrainingHealthError
 from .._hooks import Hooks
-from .._lifecycle import at_worker_exit
 from .._rules.detection import Detection
 from .._rules.streak import name_ranks
 from .._text import encodable, quoted
@@ -32,9 +27,6 @@ from .state import TagState
 
 _UPDATE, _UPDATE_PENDING, _CHECK, _BARRIER = range(4)
 _PACKED = struct.Struct("<qqqqdd")
-
-#: By process: the one that reports a crash. Earlier ones belong to runs that are over.
-_newest: "weakref.WeakValueDictionary[int, RankSync]" = weakref.WeakValueDictionary()
 
 
 class _Update(NamedTuple):
@@ -53,9 +45,11 @@ class _Update(NamedTuple):
 class RankSyncError(Exception):
     """The ranks cannot agree any more. `calls_sinks` is true on one of those that are left."""
 
-    def __init__(self, message: str, tag: str, step: int, *, calls_sinks: bool) -> None:
+    def __init__(
+        self, message: str, tag: str, step: int, calls_sinks: bool, kind: AlertKind = "stopped"
+    ) -> None:
         super().__init__(message)
-        self.tag, self.step, self.calls_sinks = tag, step, calls_sinks
+        self.tag, self.step, self.calls_sinks, self.kind = tag, step, calls_sinks, kind
 
 
 class RankSync:
@@ -78,9 +72,6 @@ class RankSync:
         self.calls_sinks = self._rank == 0
         #: Are told of a failure that is found outside a vote, and so is not raised.
         self.failure_hooks: Hooks[RankSyncError] = Hooks()
-        _newest[os.getpid()] = self
-        if multiprocessing.parent_process():
-            at_worker_exit(_at_exit)
 
     def update(
         self, tag_state: TagState, value: float | PendingValue, step: int
@@ -111,25 +102,22 @@ class RankSync:
         except RuntimeError as error:  # the verdict is on its way, and matters more
             self._failure = f"A rank was lost while the run stopped, because {explain(error)}."
 
-    def look_into(self, error: BaseException, *, is_fatal: bool = False) -> None:
-        """Announce a lost rank, or an error that ends this one. Not a collective."""
-        if self._failure or isinstance(error, TrainingHealthError | KeyboardInterrupt):
-            return
-        tag, step = self._place
-        when = f"after step {step}" if self._connection else "before the first step"
-        me = name_ranks([self.ranks[self._rank]])
-        cause = explain(error) if isinstance(error, Exception) else "it was told to exit"
-        if lost := [self.ranks[it] for it in self._connection.lost()] if self._connection else []:
+    def look_into(self, error: BaseException) -> bool:
+        """Announce a lost rank, if there is one. Returns whether any failure has been announced.
+
+        This is no collective.
+        """
+        is_explained = self._failure or isinstance(error, TrainingHealthError | KeyboardInterrupt)
+        if not is_explained and self._connection and (lost := self._connection.lost()):
+            tag, step = self._place
+            cause = explain(error) if isinstance(error, Exception) else "it was told to exit"
             self._failure = (
-                f"The job has lost {name_ranks(lost)} {when}: look for the cause there.\n"
-                f"That came to light on {me}, because {cause}."
+                f"The job has lost {name_ranks([self.ranks[peer] for peer in lost])} after step "
+                f"{step}: look for the cause there.\n"
+                f"That came to light on rank {self.ranks[self._rank]}, because {cause}."
             )
-        elif is_fatal and len(self.ranks) > 1:
-            self._failure = f"The job has ended {when}: {me} crashed because {cause}."
-        else:
-            return
-        calls_sinks = self._first_to_notice()
-        self.failure_hooks(RankSyncError(self._failure, tag, step, calls_sinks=calls_sinks))
+            self.failure_hooks(RankSyncError(self._failure, tag, step, self.claim_alert(), "crash"))
+        return self._failure is not None
 
     def _judge_held(self, tag_state: TagState, updates: Sequence[_Update]) -> Detection | None:
         if tag_state.held is None:
@@ -163,7 +151,7 @@ class RankSync:
                 "one has died, or is out of step and did not call Watchdog.update within the "
                 f"time-out of {self._timeout.total_seconds():g} s. Look at the other ranks' logs."
             )
-            calls_sinks = self._first_to_notice()
+            calls_sinks = self.claim_alert()
             raise RankSyncError(
                 self._failure, tag_state.tag, step, calls_sinks=calls_sinks
             ) from error
@@ -183,7 +171,8 @@ class RankSync:
         votes = self._connection.all_gather(_PACKED.pack(*update))
         return [_Update._make(_PACKED.unpack(vote)) for vote in votes]
 
-    def _first_to_notice(self) -> bool:
+    def claim_alert(self) -> bool:
+        """Whether this rank is the first to notice the failure, and so calls the sinks."""
         try:
             return bool(self._store.add("trainhealth/failed", 1) == 1)
         except RuntimeError:  # the store has died with rank 0
@@ -202,16 +191,6 @@ class RankSync:
             f"The ranks are out of step: {'; '.join(places)}. Every rank must make the same calls "
             "to its watchdog, load_state_dict included, with the same tags and steps."
         )
-
-
-@atexit.register
-def _at_exit() -> None:
-    """A rank that crashes says so itself: the launcher will not leave the others the time."""
-    error = sys.exception() or getattr(sys, "last_value", None)
-    if isinstance(error, SystemExit):  # which is how `torch.multiprocessing.spawn` ends a crash
-        error = error.__context__ if error.code else None
-    if isinstance(error, Exception) and (sync := _newest.get(os.getpid())):
-        sync.look_into(error, is_fatal=True)
 
 
 def timeout_of(group: Any) -> timedelta:

@@ -15,6 +15,7 @@ from .._text import listed, quoted
 from .._values.scalars import read_scalar, read_step
 from .._values.tensors import describe, eager, explain
 from .core import WatchdogCore
+from .liveness import Liveness
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 class Watchdog:
     """Stops a run whose loss stays NaN or infinite, and alerts when a loss spikes or diverges.
 
+    It also alerts when the job hangs, slows down or crashes.
     Give it to a `SummaryWriter`, or call `update` yourself.
 
     Args:
@@ -39,6 +41,9 @@ class Watchdog:
         roles: For tags whose role is guessed wrongly: a glob for each, and one of "loss", "term",
             "evaluation", "moving_target", "gradient_norm", "loss_scale", "learning_rate",
             "reward" and "other".
+        max_silence: Seconds without progress that make a hang. By default they are learned from
+            the run, and are at least ten minutes.
+        hang: "alert" on a hang; also "exit" the process with status 124; or "ignore" it.
     """
 
     __module__ = "trainhealth"
@@ -55,9 +60,14 @@ class Watchdog:
         run: str | None = None,
         timeout: float | None = None,
         roles: Mapping[str, Role] | None = None,
+        max_silence: float | None = None,
+        hang: Literal["alert", "exit", "ignore"] = "alert",
     ) -> None:
         if divergence not in ("alert", "raise", "ignore"):
             raise ValueError(f'divergence must be "alert", "raise" or "ignore", got {divergence!r}')
+        if hang not in ("alert", "exit", "ignore"):
+            raise ValueError(f'hang must be "alert", "exit" or "ignore", got {hang!r}')
+        max_silence = None if max_silence is None else positive_number(max_silence, "max_silence")
         patience = positive_integer(patience, "patience")
         sensitivity = positive_number(sensitivity, "sensitivity")
         timeout = None if timeout is None else positive_number(timeout, "timeout")
@@ -65,7 +75,9 @@ class Watchdog:
         settings = Settings(patience, globs.patterns, divergence, sensitivity, _checked(roles))
         self._settings: dict[str, Any] = asdict(settings)
         self._settings.update(roles=dict(settings.roles), run=dispatcher.run, timeout=timeout)
-        self._core = WatchdogCore(settings, timeout, dispatcher)
+        self._settings.update(max_silence=max_silence, hang=hang)
+        liveness = Liveness(dispatcher, max_silence, hang)
+        self._core = WatchdogCore(settings, timeout, dispatcher, liveness)
         if group is not None:
             self._core.join(group)
 

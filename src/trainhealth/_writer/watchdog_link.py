@@ -10,6 +10,7 @@ from torch.utils.tensorboard.summary import text
 from .._alerts.alert import Alert
 from .._events import encode
 from .._events.buffer import RESERVE_BYTES
+from .._events.destination import Urgency
 from .._hooks import Hooks
 from .._rules.detection import BadStretch
 from .._rules.journal import JournalValue
@@ -81,6 +82,8 @@ class WatchdogLink:
                     self._core.raise_postponed()
             self.warn_if_idle()
         finally:
+            if self._core and self.is_open:
+                self._core.note_end()
             self.recorder.close()
 
     def check(self) -> None:
@@ -115,6 +118,9 @@ class WatchdogLink:
 
     def persist(self) -> None:
         self.recorder.persist()
+
+    def write_out(self) -> None:
+        self.recorder.thread.flush(Urgency.NOW)
 
     def bad_stretches(self) -> list[BadStretch]:
         with self.recorder.locked(bounded=True) as encoder:
