@@ -23,6 +23,7 @@ from .._rules.wording import alert_text
 _POLL_SECONDS = 1.0
 #: Each look judges the runs from their start. Rest this many times as long as that took.
 _REST = 4
+_KIND_OF_CAUSE: dict[object, AlertKind] = {"reward": "collapse", "crash": "crash", "hang": "hang"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +96,7 @@ def present(report: Report, *, as_json: bool) -> None:
         show(describe_all(report.diagnoses))
     for problem in report.problems:
         complain(f"cannot read {problem.path}: {problem.message}")
-    if report.diagnoses and not any(diagnosis.curves for diagnosis in report.diagnoses):
+    if report.diagnoses and not any(each.curves or each.ending for each in report.diagnoses):
         complain("no tag was watched, so there is no verdict: see --tags")
 
 
@@ -129,7 +130,9 @@ def follow(
 
 def _all_dead(report: Report) -> bool:
     healths = {diagnosis.health for diagnosis in report.diagnoses} - {"unwatched"}
-    return report.is_complete and healths == {"dead"}
+    # Training may outlive a traceback or a hang, or be restarted.
+    may_go_on = any(each.summary.cause in ("crash", "hang") for each in report.diagnoses)
+    return report.is_complete and healths == {"dead"} and not may_go_on
 
 
 class _Notifier:
@@ -232,7 +235,6 @@ def _failure(diagnosis: Diagnosis) -> Detection:
     assert onset is not None
     message = f"{diagnosis.reason}\n{resume_advice(diagnosis)}".rstrip()
     kind: AlertKind = "stopped" if diagnosis.health == "dead" else "divergence"
-    if diagnosis.summary.cause == "reward":
-        kind = "collapse"
+    kind = _KIND_OF_CAUSE.get(diagnosis.summary.cause, kind)
     steps = (it.step for it in diagnosis.alerts if (it.kind, it.tag) == (kind, tag))
     return Detection(kind, tag, onset, max(steps, default=onset), message)

@@ -17,6 +17,7 @@ from typing import IO, NamedTuple
 
 from .._counts import STEP_LIMIT
 from .._globs import Globs
+from .._rules.detection import Detection
 from .._text import counted, listed, quoted, shortened
 from .cells import MULTIPLES
 from .console_lines import (
@@ -28,6 +29,7 @@ from .console_lines import (
     layout_of,
 )
 from .console_text import as_pairs, header_in, prints_in, without_escapes
+from .endings import STEP, EndingReader
 from .lines import Line
 from .passes import (
     StepCounter,
@@ -69,6 +71,8 @@ _NO_NUMBER = re.compile(r"[=:] ?(?:True|False|None|true|false|null)\b")
 _RESUME = re.compile(
     r"\bresum(?:ed|ing)\b|\b(?:load|restor)(?:ed|ing)\b.*(?:checkpoint|ckpt)", re.I
 )
+#: Our own alerts, after which the earlier losses no longer count.
+_ROLLBACK = re.compile(r"(Rolled back from step \d+ to .*)|Nothing was rolled back, and the")
 #: What a name says of a number that is no measurement of this step.
 _SUMMARY = re.compile(
     r"best|lowest|improved|(?:de|in)creased|(?<![a-z])(?:min|prev|previous|last|old)(?![a-z])", re.I
@@ -286,7 +290,11 @@ class ConsoleLog:
 
     def __init__(self, watched: Globs, scratch: IO[bytes], *, guesses: bool) -> None:
         self._watched, self._scratch, self._guesses = watched, scratch, guesses
-        self._layouts: dict[str, tuple[Layout | None, bool]] = {}
+        self._layouts: dict[str, tuple[Layout | None, bool, bool]] = {}
+        self._endings = EndingReader()
+        #: Where the last line with numbers was, and each rollback since the start.
+        self._place = _LinePosition(-1, -1, -1)
+        self._rollbacks: list[tuple[_LinePosition, str]] = []
         #: One for each job that has written to the file.
         self._ranks: dict[str, list[_Rank]] = {}
         self._header: list[list[str]] = []
@@ -319,8 +327,13 @@ class ConsoleLog:
         if shape not in self._layouts:
             if len(self._layouts) >= _MAX_LAYOUTS:
                 self._layouts.clear()
-            self._layouts[shape] = self._layout_of(text)
-        layout, has_loss = self._layouts[shape]
+            self._layouts[shape] = *self._layout_of(text), True
+        layout, has_loss, may_end = self._layouts[shape]
+        if may_end and (rollback := _ROLLBACK.search(text)):
+            self._rollbacks.append((self._place, rollback[1] or ""))
+            return
+        if may_end and not (may_end := self._endings.take(text)):
+            self._layouts[shape] = layout, has_loss, False
         if layout is None:
             self._last_code_line = line.number
             return
@@ -329,9 +342,20 @@ class ConsoleLog:
         if not has_loss and _RESUME.search(text):
             self._is_resuming = self._last_layout is not None
         if layout.values or layout.unnamed or layout.counter or layout.epoch is not None:
+            before = self._place
             self._take_numbers(parts[1::2], layout, has_loss, line)
+            if not may_end:
+                self._note_progress(layout, has_loss, before)
         elif header := header_in(text):
             self._header = header
+
+    def _note_progress(self, layout: Layout, has_loss: bool, before: _LinePosition) -> None:
+        """A line without a step may be a summary at the exit, unless it is of a usual kind."""
+        layout.seen += 1
+        if has_loss and not layout.is_bar and (layout.counter or layout.seen > 2):
+            self._endings.note_progress(STEP)
+        elif self._place[:2] != before[:2]:
+            self._endings.note_progress(STEP if has_loss and not layout.is_bar else 1)
 
     def _layout_of(self, text: str) -> tuple[Layout | None, bool]:
         """None for source code and tracebacks. The flag says whether it has a training loss."""
@@ -382,6 +406,7 @@ class ConsoleLog:
             values = [*zip(layout.unnamed, _UNNAMED_TAGS, strict=False), *values]
         self._order += 1
         place = _LinePosition(position, -1 if rank.epoch is None else rank.epoch, self._order)
+        self._place = place
         if self._is_resuming and has_loss:
             self._is_resuming, rank.resumes = False, (*rank.resumes[-_MAX_JOBS:], place)
         if not (layout.is_evaluation or line.may_be_cut) and (counter or epoch is not None):
@@ -459,7 +484,11 @@ class ConsoleLog:
         ]
         judged = [it for it in passes if it and any(map(self._is_watched, it[0].series))]
         passes = sorted(judged or passes, key=_size, reverse=True)
-        return numbered([_worst_of([*filter(None, runs)]) for runs in zip_longest(*passes)])
+        found = [_worst_of([*filter(None, runs)]) for runs in zip_longest(*passes)]
+        if (ending := self._endings.ending) and (found or ending.kind != "finished"):
+            found = found or [Run(name, scratch)]
+            found[-1].ending = ending
+        return numbered(found)
 
     def _is_watched(self, tag: str) -> bool:
         return is_watched(tag, self._watched)
@@ -485,6 +514,10 @@ class ConsoleLog:
                 gap = max(1, last - before)
                 with_blanks_as_nan(run, tag, range(last + gap, STEP_LIMIT, gap)[: rank.blanks])
         run.resumes = [place[axis] for place in rank.resumes if axis is not _Axis.ORDER]
+        for place, text in self._rollbacks:
+            earlier = (order <= place.order for order, _ in main.tracks.get(_Axis.ORDER, ()))
+            step = sum(earlier) - 1 if axis is _Axis.ORDER else place[axis]
+            run.events.append(Detection("rollback", "", step, step, text))
         return passes_of(run, self._watched, counts_whole_run=restarts or axis is _Axis.EPOCH)
 
     def _with_loss(self, found: dict[str, _Values]) -> dict[str, _Values]:

@@ -79,6 +79,10 @@ def without_copies(logs: list[Log], watched: Globs) -> list[Log]:
             kept[originals[0]] = _completed(kept[originals[0]], log)
         for original in originals:
             copies[original].append(log.path)
+            if (ending := log.run.ending) and ending.kind != "finished":  # a console sees more
+                kept[original] = replace(
+                    kept[original], run=replace(kept[original].run, ending=ending)
+                )
     for number, paths in copies.items():
         run = kept[number].run
         note = f"The same run is also in {listed(paths, 5)}."

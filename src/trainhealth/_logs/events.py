@@ -14,7 +14,9 @@ watchdog and the counters know the value as `main_tag/key`, and so does the repo
 import heapq
 import math
 import struct
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby
@@ -29,6 +31,8 @@ from .._counts import STEP_LIMIT, Kind, parse_counter_tag
 from .._events.decode import scalar_in, worst_in
 from .._events.records import MAX_RECORD_BYTES, RecordReader
 from .._rules import journal
+from .._rules.pace import Pace
+from .._rules.roles import guess
 from .._text import counted, quoted
 from .files import File, natural_order
 from .journal import take_entry
@@ -59,6 +63,8 @@ class EventLog:
         self._just_counted: dict[str, int] = {}
         #: The step of the first value that was not usable, by tag.
         self._unusable: dict[str, int] = {}
+        self._paces: defaultdict[str, Pace] = defaultdict(Pace)
+        self._slowdown: str | None = None
 
     @property
     def file_count(self) -> int:
@@ -86,10 +92,19 @@ class EventLog:
             for batch in reader.batches(stream):
                 for payload in self._shortcut.take(batch):
                     self._take_event(payload)
+                self._time(batch)
                 progress(reader.offset - done)
                 done = reader.offset
         for series in self.run.as_judged().values():
             series.spill()
+
+    def _time(self, payloads: list[bytes]) -> None:
+        """Look for a slowdown in a sample, whose stride is prime so that it meets every tag."""
+        with suppress(DecodeError):
+            for event in map(Event.FromString, payloads[:: 1 if len(payloads) < 2000 else 31]):
+                tag = event.summary.value[0].tag if event.summary.value else ""
+                if not self._slowdown and (tag == journal.TAG or guess(tag) == "loss"):
+                    self._slowdown = self._paces[tag].observe(event.step, event.wall_time)
 
     def as_run(self, scratch: IO[bytes]) -> Run:
         """A copy that may be changed. What has to be copied goes into `scratch`."""
@@ -108,6 +123,7 @@ class EventLog:
         ]
         if self._undecodable:
             notes.append(f"Skipped {counted(self._undecodable, 'record')} holding no valid event.")
+        notes += filter(None, [self._slowdown])
         return notes + [
             f"{quoted(tag)} was given values that were not usable, first at step {step}."
             for tag, step in self._unusable.items()

@@ -125,6 +125,8 @@ class FileLog:
 
     def _is_wanted(self, run: Run, file: File, source: LogKind) -> bool:
         tags = [it for it in run.tags() if self._watched.match(file.name if it == UNNAMED else it)]
+        if run.ending and file.name.endswith(".out") and run.ending.kind != "finished":
+            return True  # a job's whole output. An `.err` file does not show that training went on
         if source is LogKind.CONSOLE or tags == [UNNAMED]:  # one value is a result or a setting
             return any(len(run.series[tag]) > 1 for tag in tags)
         return bool(tags)

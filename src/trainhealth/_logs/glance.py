@@ -29,7 +29,7 @@ def is_log(
     name, words = file.name.lower(), _words(watched)
     is_called_log = _LOG_NAME.search(name) and not name.endswith((*JSON_SUFFIXES, ".csv", ".tsv"))
     if is_called_log and not growing:
-        return _mentions(stream, words, start)
+        return _mentions(stream, words + ["traceback ("] * name.endswith(".out"), start)
     text = decode(_samples(file, start, stream))
     lower = text.replace("\u0130", "I").lower()  # the one letter that would become two
     is_json = looks_like_json(text)

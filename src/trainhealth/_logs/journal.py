@@ -1,13 +1,13 @@
 """Reading the entries of a watchdog's journal into a run. `_rules.journal` has the format."""
 
 import json
-from typing import Any
+from typing import Any, get_args
 
 from .._counts import STEP_LIMIT
 from .._rules.detection import Detection, known_fields
-from .._rules.journal import VERSION
+from .._rules.journal import VERSION, EndingKind
 from .._rules.roles import Settings
-from .series import LoggedStop, Run, Series
+from .series import Ending, LoggedStop, Run, Series
 
 #: For entries from before "guarded" was added.
 _GUARDED_BY_DEFAULT = ("guard/loss", "guard/loss_2")
@@ -35,6 +35,10 @@ def _take(run: Run, entry: dict[str, Any], step: int) -> None:
             series.add(*point)
     run.metrics.update(entry.get("metrics", ()))
     run.guarded.update(entry.get("guarded", _GUARDED_BY_DEFAULT))
+    run.skipped = int(entry["skipped"]) if "skipped" in entry else run.skipped
+    if entry.get("ending") in get_args(EndingKind):
+        checkpoint, ends = entry["checkpoint"] and str(entry["checkpoint"]), run.ends().items()
+        run.ending = Ending(entry["ending"], str(entry["text"]), checkpoint, tuple(ends))
     if "detection" in entry:
         detection = Detection.from_dict(entry["detection"])
         if "stop" in entry:

@@ -165,7 +165,7 @@ def passes_of(
     runs = [replace(run, series=series, notes=notes + _notes(fresh))]
     runs += [replace(run, series={}, notes=list(notes)) for _ in range(1, sum(fresh))]
     for earlier in runs[:-1]:  # what the watchdog wrote is about the last
-        earlier.stop, earlier.updates, earlier.events = None, {}, []
+        earlier.stop, earlier.updates, earlier.events, earlier.ending = None, {}, [], None
     for tag, track in tracks.items():
         del series[tag]
         _distribute(tag, track, passes, fresh, runs)

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from math import isfinite
-from typing import IO, TypeAlias
+from typing import IO, NamedTuple, TypeAlias
 
 from .._counts import FLOAT32_OVERFLOW, STEP_LIMIT, Counts
 from .._rules.detection import Detection
+from .._rules.journal import EndingKind
 from .._rules.roles import Settings
 
 #: Is told each number of bytes that has been dealt with.
@@ -139,6 +140,15 @@ class LoggedStop:
     checkpoint: str | None = None
 
 
+class Ending(NamedTuple):
+    kind: EndingKind
+    #: The line that shows it.
+    text: str
+    checkpoint: str | None = None
+    #: In a journal, each tag's last step at that moment. Later values mean that training went on.
+    ends: tuple[tuple[str, int], ...] = ()
+
+
 @dataclass(slots=True)
 class Run:
     """What was logged for one run, whatever the format."""
@@ -163,6 +173,9 @@ class Run:
     events: list[Detection] = field(default_factory=list)
     #: The steps at which the log shows a resume though its steps just go on.
     resumes: list[int] = field(default_factory=list)
+    ending: Ending | None = None
+    #: The steps that a guard has skipped, if that is known.
+    skipped: int | None = None
 
     def series_for(self, tag: str) -> Series:
         if tag not in self.series:

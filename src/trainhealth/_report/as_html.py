@@ -15,11 +15,12 @@ from .._rules.detection import Detection
 from .._rules.wording import alert_text
 from .._text import counted, printable, shortened
 from .as_text import account, overview
-from .chart import Chart, Mark, StepAxis, chart
+from .chart import Chart, Mark, StepAxis, chart, overlay
 from .diagnosis import Diagnosis
 
 _LOSS_HEIGHT, _SMALL_HEIGHT = 280, 130
 _CURVES_SHOWN = 4
+_RUNS_OVERLAID = 12
 _ROWS_SHOWN = 50
 _LAYERS_SHOWN = 3
 #: With more runs than this, the healthy ones start folded.
@@ -58,8 +59,7 @@ def _page(diagnoses: Sequence[Diagnosis], problems: Sequence[Problem]) -> Iterat
         f"<style>\n{Path(__file__).with_name('page.css').read_text('utf-8')}</style>\n"
         "</head>\n<body>\n<h1>Training health</h1>\n"
     )
-    if len(ordered) != 1:
-        yield f"<p>{_escaped(title)}</p>\n{_index(ordered)}"
+    yield f"<p>{_escaped(overview(ordered))}</p>\n{_index(ordered)}"
     if problems:
         rows = [(_escaped(it.path), _escaped(it.message)) for it in problems]
         yield _section("Could not be read", _table(("Path", "Why"), rows))
@@ -74,19 +74,23 @@ def _page(diagnoses: Sequence[Diagnosis], problems: Sequence[Problem]) -> Iterat
 
 
 def _index(diagnoses: Sequence[Diagnosis]) -> str:
-    def step(number: int | None) -> str:
-        return "" if number is None else str(number)
-
-    rows = [
-        (
-            _badge(it),
-            f'<a href="#run-{number}">{_escaped(it.name)}</a>',
-            step(it.summary.onset),
-            step(it.summary.resume_before_step),
-        )
-        for number, it in enumerate(diagnoses)
-    ]
-    return _table(("Verdict", "Run", "Trouble since step", "Resume before step"), rows, len(rows))
+    """A row for each run, and their losses in one chart."""
+    rows, losses = [], []
+    for number, run in enumerate(diagnoses):
+        loss = run.curves[0].series if run.curves else None
+        step, value = next(loss.backwards(loss.last_step)) if loss else (None, None)
+        rollbacks = sum(alert.kind == "rollback" for alert in run.alerts)
+        cells = [run.ending, step, value and f"{value:.4g}", run.skipped, rollbacks or None]
+        cells += [run.summary.onset, run.summary.resume_before_step]
+        link = f'<a href="#run-{number}">{_escaped(run.name)}</a>'
+        if loss and len(losses) < _RUNS_OVERLAID:
+            colour = f"hsl({(210 + 137 * len(losses)) % 360} 70% 48%)"  # each far from the last
+            losses.append((loss, _title(run.name), colour, run.summary.onset))
+            link = f'<b style="color: {colour}">●</b> {link}'
+        rows.append([_badge(run), link, *("" if cell is None else str(cell) for cell in cells)])
+    head = "Verdict,Run,Ending,Last step,Last loss,Skips,Rollbacks,Trouble since,Resume before"
+    drawing = overlay(losses, _LOSS_HEIGHT) if len(losses) > 1 else ""
+    return f'<div class="index">{_table(head.split(","), rows, len(rows))}</div>\n{drawing}'
 
 
 def _run(diagnosis: Diagnosis) -> str:

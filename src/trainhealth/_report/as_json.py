@@ -28,6 +28,7 @@ def _run(diagnosis: Diagnosis) -> dict[str, Any]:
         "verdict": diagnosis.health,
         "reason": diagnosis.reason,
         "cause": diagnosis.summary.cause,
+        "ending": diagnosis.ending,
         "last_healthy_step": diagnosis.last_healthy_step,
         "resume_before_step": diagnosis.summary.resume_before_step,
         "watched": [_curve(curve) for curve in diagnosis.curves],

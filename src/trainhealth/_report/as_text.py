@@ -38,7 +38,7 @@ def account(diagnosis: Diagnosis) -> list[str]:
     failing = [it.reason for it in diagnosis.curves[1:] if it.summary.health != "healthy"]
     rollbacks = sum(it.kind == "rollback" for it in diagnosis.alerts)
     repairs = [f"It was rolled back {counted(rollbacks, 'time')}."] if rollbacks else []
-    return [diagnosis.reason, *failing[:_SHOWN], *repairs, *_advice(diagnosis)]
+    return [*diagnosis.reason.split("\n"), *failing[:_SHOWN], *repairs, *_advice(diagnosis)]
 
 
 def describe(diagnosis: Diagnosis) -> str:

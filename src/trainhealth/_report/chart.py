@@ -121,11 +121,10 @@ def chart(
     """The values before `onset` set the scale. Each pixel column shows its lowest and highest."""
     columns = thinned(series, steps.first, steps.last, _COLUMNS)
     bottom = height - _BOTTOM
-    parts = [f'<text class="title" x="{_LEFT}" y="13">{escape(title)}</text>']
+    parts: list[str] = []
     shown: set[str] = {"bad"} if any(it.bad for it in columns) else set()
     if filled := [it for it in columns if it.good]:
-        end = _COLUMNS if onset is None else int(steps.x(onset)) - _LEFT
-        before = [it for it in columns[:end] if it.good]
+        before = _before(columns, steps, onset)
         scale = ValueAxis(filled, before if len(before) > 1 + len(filled) // 20 else filled)
         if scale.has_top_band or scale.has_bottom_band:
             shown.add("band")
@@ -134,10 +133,38 @@ def chart(
     parts += _step_axis(steps, bottom)
     parts += _bad_values(columns, bottom)
     parts += _marks(marks, steps, bottom)
-    label = escape(f"Chart of {title}")
-    body = "\n".join(parts)
-    svg = f'<svg viewBox="0 0 {_WIDTH} {height}" role="img" aria-label="{label}">\n{body}\n</svg>'
-    return Chart(svg, shown.union(it.kind for it in marks))
+    return Chart(_svg(title, parts, height), shown.union(it.kind for it in marks))
+
+
+def overlay(losses: Sequence[tuple[Series, str, str, int | None]], height: int) -> str:
+    """Several runs on one scale. Each comes with its name, its colour and its onset."""
+    ends = [step for series, *_ in losses for step in (next(iter(series))[0], series.last_step)]
+    steps, bottom = StepAxis(min(ends), max(ends)), height - _BOTTOM
+    runs = [thinned(series, steps.first, steps.last, _COLUMNS) for series, *_ in losses]
+    if not (filled := [column for columns in runs for column in columns if column.good]):
+        return ""
+    usual = [
+        column
+        for columns, (*_, onset) in zip(runs, losses, strict=True)
+        for column in _before(columns, steps, onset)
+    ]
+    scale = ValueAxis(filled, usual or filled)
+    parts = [*_value_axis(scale, bottom), *_step_axis(steps, bottom)]
+    for columns, (_, name, colour, _) in zip(runs, losses, strict=True):
+        curve = "".join(_curve(columns, scale, bottom))
+        parts.append(f'<a style="--line: {colour}"><title>{escape(name)}</title>{curve}</a>')
+    return _svg("the runs' losses", parts, height)
+
+
+def _before(columns: list[Column], steps: StepAxis, onset: int | None) -> list[Column]:
+    end = _COLUMNS if onset is None else int(steps.x(onset)) - _LEFT
+    return [column for column in columns[:end] if column.good]
+
+
+def _svg(title: str, parts: list[str], height: int) -> str:
+    label, body = escape(f"Chart of {title}"), "\n".join(parts)
+    body = f'<text class="title" x="{_LEFT}" y="13">{escape(title)}</text>\n{body}'
+    return f'<svg viewBox="0 0 {_WIDTH} {height}" role="img" aria-label="{label}">\n{body}\n</svg>'
 
 
 def _y(share: float, bottom: int) -> float:

@@ -1,17 +1,20 @@
 """A logged run's diagnosis: its values are replayed through the analyzer that a watchdog uses."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from .._counts import Counts, Kind, kind_of
 from .._globs import Globs
 from .._logs.passes import is_loss
-from .._logs.series import UNNAMED, LoggedStop, Progress, Run, Series, all_good, is_bad
+from .._logs.series import UNNAMED, Ending, LoggedStop, Progress, Run, Series, all_good, is_bad
 from .._rules import wording
 from .._rules.analyzer import HEALTHS, Health, RunAnalyzer, Summary
-from .._rules.detection import BadStretch, Detection
+from .._rules.detection import BadStretch, Cause, Detection
+from .._rules.journal import EndingKind
 from .._rules.roles import DECIDING, GAUGES, Settings, evident_losses
 from .._text import counted, listed, quoted, span
 from .hidden_nan import gradient_norms, hidden_steps, unmasked
@@ -20,6 +23,12 @@ from .replay import replay
 _MAX_ROLE_NOTES = 10
 _LIGHTNING_LOSS = "training_step/loss"
 _NO_LOSS = (*GAUGES, "other")
+#: What the line of a crash may say of its cause.
+_CRASH_CAUSES: dict[Cause, str] = {
+    "divergence": "DivergenceError",
+    "loss_scale": "(?i)loss.scale",
+    "nonfinite": r"(?i)\b(nan|inf|infinite)\b|non-?finite|invalid loss",
+}
 _STORED_KINDS: tuple[Kind, ...] = ("nan", "posinf", "neginf", "overflow")
 
 
@@ -110,6 +119,8 @@ class Diagnosis:
     #: By tag: all of the run's, and its learning rate and gradient norm where it has them.
     series: dict[str, Series]
     context: dict[str, Series]
+    ending: EndingKind | None
+    skipped: int | None
 
     @property
     def health(self) -> Health:
@@ -121,7 +132,7 @@ class Diagnosis:
 
 
 def diagnose(run: Run, overrides: Overrides, progress: Progress) -> Diagnosis:
-    run = replace(run, series=run.as_judged())
+    run = replace(run, series=run.as_judged(), events=run.events or _counted_rollbacks(run))
     analyzer = overrides.analyzer_for(run)
     tags = list(filter(analyzer.follows, run.tags()))
     stop = None if run.stop and overrides.overrule(run.stop) else run.stop
@@ -164,12 +175,44 @@ def diagnose(run: Run, overrides: Overrides, progress: Progress) -> Diagnosis:
         notes[:0] = _survival_notes(run, bad_tags, curves)
     last_healthy = _last_healthy_step(curves[0].series, summary.trouble) if curves else None
     checkpoint = stop.checkpoint if stop else None
+    ending = (
+        run.ending if run.ending and dict(run.ending.ends).items() <= run.ends().items() else None
+    )
+    if ending and ending.kind != "finished" and not stop:
+        summary, reason = _as_ended(ending, summary, reason if curves else "", last_healthy or 0)
+    skips = [int(count) for _, count in run.series.get("guard/skipped", ()) if not is_bad(count)]
     gauges = (analyzer.roles.gauges.get(it, "") for it in ("learning_rate", "gradient_norm"))
     return Diagnosis(
         *(run.name, summary, reason, curves, alerts, bad_tags, last_healthy, checkpoint, notes),
         series=run.series,
         context={tag: run.series[tag] for tag in gauges if tag in run.series},
+        ending="crashed" if stop else ending.kind if ending else None,
+        skipped=skips[-1] if skips else run.skipped,
     )
+
+
+def _counted_rollbacks(run: Run) -> list[Detection]:
+    """For a log without a journal, in which the loop has recorded `Guard.metrics()`."""
+    counts = pairwise(run.series.get("guard/rollbacks") or run.series.get("rollback/count", ()))
+    steps = [step for (_, before), (step, count) in counts if count > before]
+    return [Detection("rollback", "", step, step, f"Rolled back by step {step}.") for step in steps]
+
+
+def _as_ended(ending: Ending, summary: Summary, reason: str, step: int) -> tuple[Summary, str]:
+    """What the values show stands, if it is as bad. `reason` is "" if there are none."""
+    how = "was killed" if ending.kind == "killed" else ending.kind
+    text = f"The job {how}{'' if reason else ' before any loss was logged'}: {ending.text}"
+    advice = ending.checkpoint and f"Last good checkpoint: '{ending.checkpoint}'."
+    reason = "\n".join(filter(None, [text, reason, advice]))
+    if ending.kind == "killed" or summary.health == "dead":
+        return replace(summary, health=min(summary.health, "undecided", key=HEALTHS.index)), reason
+    causes = (cause for cause, sign in _CRASH_CAUSES.items() if re.search(sign, ending.text))
+    cause: Cause = "hang" if ending.kind == "hung" else next(causes, "crash")
+    trouble = summary.trouble or Detection("stopped", "", step, step, text, cause=cause)
+    if trouble.cause != "nonfinite":
+        trouble = replace(trouble, cause=cause)
+    health: Health = "diverged" if cause == "divergence" else "dead"
+    return replace(summary, health=health, trouble=trouble), reason
 
 
 def _without_survived_losses(run: Run, stop: LoggedStop | None) -> Run:

@@ -9,7 +9,16 @@ from .._counts import Kind
 
 #: What ails a run. The worst first.
 Cause: TypeAlias = Literal[
-    "nonfinite", "gradients", "loss_scale", "zero", "reward", "divergence", "collapse", "stalled"
+    "nonfinite",
+    "gradients",
+    "loss_scale",
+    "zero",
+    "reward",
+    "divergence",
+    "collapse",
+    "stalled",
+    "crash",
+    "hang",
 ]
 
 

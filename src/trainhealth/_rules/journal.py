@@ -8,6 +8,7 @@ An entry is a JSON object with a "version" and one of these keys:
   the tags among them that a callback gave beside the loss, and "guarded" those of a guard's steps.
 - "detection": the fields of a `Detection` that was announced. If it stopped the run, the entry also
   has "stop", with the "checkpoint" that the error named.
+- "skipped": how many steps a guard has skipped so far.
 - "ending": how training ended, unless more values follow, with its "text" and "checkpoint".
 
 Keys may be added, and a reader ignores those that it does not know. Any other change needs a new
@@ -54,6 +55,10 @@ def detection_entry(detection: Detection) -> str:
 
 def stop_entry(detection: Detection, checkpoint: str | None) -> str:
     return _entry(detection=asdict(detection), stop={"checkpoint": checkpoint})
+
+
+def skipped_entry(count: int) -> str:
+    return _entry(skipped=count)
 
 
 def ending_entry(ending: EndingKind, text: str = "", checkpoint: str | None = None) -> str:

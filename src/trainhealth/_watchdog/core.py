@@ -194,9 +194,11 @@ class WatchdogCore:
         with self._queue.lock:
             self._analyzer.observe_skip()
 
-    def note_progress(self, step: int) -> None:
-        """Say that training is alive, at a step that gives no value. This is nearly free."""
+    def note_progress(self, step: int, skipped: int = 0) -> None:
+        """Say that training is alive, at a step without a value. `skipped` is a guard's total."""
         self.liveness.note_progress(step)
+        if skipped:
+            self.dispatcher.record(journal.skipped_entry(skipped), step)
 
     def note_end(self) -> None:
         """Say that training is over, so that silence is no hang. A later step undoes that."""
