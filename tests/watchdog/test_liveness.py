@@ -18,8 +18,10 @@ import torch
 from torch.utils.data import DataLoader
 
 import trainhealth
+from support.cli import only_run
 from support.events import read_texts
 from support.processes import ROOT, run_python, wait_for
+from support.rollback_toys import Loop
 from trainhealth import SummaryWriter, Watchdog
 from trainhealth._watchdog.peers import Status, whereabouts
 from trainhealth._watchdog.watchdog import core_of
@@ -269,3 +271,39 @@ def test_the_rank_that_hangs_is_named_before_the_groups_time_out(ended):
     assert (job.status, [kind for kind, _ in job.alerts]) == (0, ["hang", "recovered"])
     assert re.search(r"\nRank 1 is at processes.py:\d+.\n", job.message)
     assert "Ranks 0, 2 are waiting for rank 1 in all_reduce, at endings_" in job.message
+
+
+@pytest.mark.parametrize(
+    ("name", "ending", "verdict"),
+    [
+        ("finished", "finished", "healthy"),
+        ("exit 0", None, "healthy"),
+        ("caught", None, "healthy"),
+        ("ctrl-c", "killed", "undecided"),
+        ("crash", "crashed", "dead"),
+        ("stopped", "crashed", "dead"),
+        ("hang", "hung", "dead"),
+    ],
+)
+def test_the_report_reads_the_ending_from_the_journal(ended, name, ending, verdict):
+    run = only_run(ended(name).log)
+    assert (run["ending"], run["verdict"]) == (ending, verdict)
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"), [("crash", "crashed"), ("hang", "hung"), ("ctrl-c", "killed")]
+)
+def test_the_report_reads_the_ending_from_the_console(ended, name, ending):
+    assert only_run(ended(name).stderr)["ending"] == ending
+
+
+def test_skipped_steps_are_progress_and_a_removed_guard_has_finished(job, tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+        loop = Loop(False, watchdog=job.watchdog, writer=writer).run(10)
+        loop.targets = lambda step, targets: targets * float("nan")
+        loop.run(13)
+        wait_for(lambda: job.core.liveness._step == 12)
+        loop.guard.remove()
+        assert not job.is_watched()
+        writer.flush()
+        assert only_run(tmp_path)["ending"] == "finished"

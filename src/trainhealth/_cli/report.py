@@ -45,7 +45,7 @@ class Report:
         if any(diagnosis.failed for diagnosis in self.diagnoses):
             return 1
         is_read = self.is_complete and not any(it.may_hide_values for it in self.problems)
-        return 0 if is_read and any(it.curves for it in self.diagnoses) else 2
+        return 0 if is_read and any(run.curves for run in self.diagnoses) else 2
 
 
 class Reporter:

@@ -166,6 +166,8 @@ class StepMonitor:
             if self.rollback:
                 self.rollback.remove()
             self.pending.clear()
+            for core in self._cores:
+                core.note_end()
 
     # Passes.
 
@@ -504,6 +506,8 @@ class StepMonitor:
 
     def _count(self, step: Step, *, is_shared: bool = True) -> None:
         self.step_hooks(step)
+        for core in self._cores if step.is_skipped else ():
+            core.note_progress(step.number, self.skipped)
         if step.outcome != "bad_data" and is_shared:
             self._note_doubt(step.outcome in ("spike", "failed", "trial"))
         if not (self._core and self._counter):

@@ -29,7 +29,7 @@ from .console_lines import (
     layout_of,
 )
 from .console_text import as_pairs, header_in, prints_in, without_escapes
-from .endings import STEP, EndingReader
+from .endings import CHATTER, STEP, TICK, EndingReader
 from .lines import Line
 from .passes import (
     StepCounter,
@@ -292,6 +292,7 @@ class ConsoleLog:
         self._watched, self._scratch, self._guesses = watched, scratch, guesses
         self._layouts: dict[str, tuple[Layout | None, bool, bool]] = {}
         self._endings = EndingReader()
+        self._has_progressed = False
         #: Where the last line with numbers was, and each rollback since the start.
         self._place = _LinePosition(-1, -1, -1)
         self._rollbacks: list[tuple[_LinePosition, str]] = []
@@ -337,25 +338,34 @@ class ConsoleLog:
         if layout is None:
             self._last_code_line = line.number
             return
+        if not self._has_progressed:  # the steps may be printed to another file
+            self._endings.note_progress(CHATTER)
         if line.number <= self._last_loss_line + _HEADING_WITHIN and not layout.values:
             self._heading = layout.heading or self._heading
         if not has_loss and _RESUME.search(text):
             self._is_resuming = self._last_layout is not None
         if layout.values or layout.unnamed or layout.counter or layout.epoch is not None:
-            before = self._place
             self._take_numbers(parts[1::2], layout, has_loss, line)
             if not may_end:
-                self._note_progress(layout, has_loss, before)
+                self._note_progress(parts[1::2], layout, has_loss)
         elif header := header_in(text):
             self._header = header
 
-    def _note_progress(self, layout: Layout, has_loss: bool, before: _LinePosition) -> None:
-        """A line without a step may be a summary at the exit, unless it is of a usual kind."""
-        layout.seen += 1
-        if has_loss and not layout.is_bar and (layout.counter or layout.seen > 2):
-            self._endings.note_progress(STEP)
-        elif self._place[:2] != before[:2]:
-            self._endings.note_progress(STEP if has_loss and not layout.is_bar else 1)
+    def _note_progress(self, numbers: list[str], layout: Layout, has_loss: bool) -> None:
+        """Count a line as progress if an earlier one of its shape had another step or loss.
+
+        The summaries and messages at a job's exit have steps too, but each comes only once.
+        """
+        places = [place for place in (layout.step, layout.epoch) if place is not None]
+        is_counted = (
+            layout.is_bar or layout.epoch is not None or (layout.counter or 0) > Counter.FRACTION
+        )
+        if has_loss or is_counted:
+            mark = [numbers[place] for place in places or (place for place, _ in layout.values)]
+            if layout.last_mark not in (None, mark):
+                self._has_progressed = True
+                self._endings.note_progress(STEP if has_loss and not layout.is_bar else TICK)
+            layout.last_mark = mark
 
     def _layout_of(self, text: str) -> tuple[Layout | None, bool]:
         """None for source code and tracebacks. The flag says whether it has a training loss."""

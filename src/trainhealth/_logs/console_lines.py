@@ -145,8 +145,8 @@ class Layout:
     heading: str = ""
     #: Whether a line of this shape has ever been ahead of the line with a loss before it.
     has_led: bool = False
-    #: How many lines have had it.
-    seen: int = 0
+    #: The step and the epoch in the last line of this shape, or else its values.
+    last_mark: list[str] | None = None
     #: The step and the total of the last line of this shape.
     last_fraction: tuple[int | None, int] | None = None
     #: The epoch and the step of the last line of this shape that was about the training.

@@ -231,16 +231,17 @@ class FileLog:
         # What is nearly a table or nearly JSON gets that reader's reason for refusing it.
         is_seen = is_whole or name.endswith((".csv", ".tsv"))
         is_broken = is_seen and (header or looks_like_json(text))
-        if not is_table and (not is_broken or self._prints_loss(head)):
+        if not is_table and (not is_broken or self._is_console_output(head)):
             return ConsoleLog(self._watched, scratch, guesses=file.named)
         return CsvLog(header, head, file.path, self._watched, scratch) if header else None
 
-    def _prints_loss(self, lines: Sequence[Line]) -> bool:
+    def _is_console_output(self, lines: Sequence[Line]) -> bool:
         trial = ConsoleLog(self._watched, io.BytesIO(), guesses=True)
         for line in lines:
             trial.take(line)
         runs = trial.runs("", io.BytesIO(), growing=False)
-        return any(is_watched(tag, self._watched) for run in runs for tag in run.series)
+        has_loss = any(is_watched(tag, self._watched) for run in runs for tag in run.series)
+        return has_loss or any(run.ending for run in runs)
 
 
 def _is_console_line(header: Header) -> bool:

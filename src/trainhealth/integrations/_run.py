@@ -13,6 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -35,7 +36,7 @@ from .._rules.roles import GAUGES, guess
 from .._text import printable, quoted, shortened
 from .._values.scalars import read_scalar
 from .._values.tensors import one_number
-from .._watchdog.core import Stop, Trouble
+from .._watchdog.core import Stop, Trouble, WatchdogCore
 from .._watchdog.watchdog import Watchdog, core_of
 from .._writer.watchdog_link import WatchdogLink
 from .._writer.writer import SummaryWriter, link_of
@@ -114,6 +115,12 @@ class _WatchedStep:
         return describe_sources(sources) + (f" ({listing}{more})" if texts else "")
 
 
+def _last_good(checkpoints: Checkpoints, core: WatchdogCore, tag: str) -> str | None:
+    """The path of the last checkpoint from before any trouble, for the alert on a crash."""
+    checkpoint = checkpoints.last_before(core.detector_of(tag).trouble_since)
+    return checkpoint.path if checkpoint else None
+
+
 class RunMonitor:
     """Lives as long as its callback, through any number of runs.
 
@@ -169,6 +176,7 @@ class RunMonitor:
         elif self._last_step not in (None, run.last_step):  # another run, with another loss curve
             self._load(RunMonitor(Watchdog(), self._tag).state_dict(), run)
         self.checkpoints.exists = run.exists
+        core.liveness.last_checkpoint = partial(_last_good, self.checkpoints, core, self._tag)
         if run.resumed_from:
             sound = run.weights.began_sound
             self.checkpoints.add(Checkpoint(run.resumed_from, run.last_step, sound))
@@ -192,6 +200,8 @@ class RunMonitor:
 
     def end(self) -> None:
         """Let go of the model, and leave the watchdog free for other uses."""
+        if self._run:
+            self._core.note_end()
         run, self._run, self._link = self._run, None, None
         self._hidden_loss.note_end()
         while self._handles:
