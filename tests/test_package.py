@@ -22,9 +22,9 @@ MODULES = {
     for path in SOURCE.rglob("*.py")
 }
 NO_PYTHON_MODULES = {"__version__", *(path.stem for path in SOURCE.rglob("*.c"))}
-LAYERS = ["__main__", "__init__", "integrations", "_cli", "_report", "_logs", "_guard", "_rollback"]
-LAYERS += ["_layers", "_diagnose", "_batches", "_model", "_writer", "_watchdog", "_values"]
-LAYERS += ["_rules", "_alerts", "_events", "_json"]
+LAYERS = ["__main__", "__init__", "_cli", "_attach", "integrations", "_report", "_logs", "_guard"]
+LAYERS += ["_rollback", "_layers", "_diagnose", "_batches", "_model", "_writer", "_watchdog"]
+LAYERS += ["_values", "_rules", "_alerts", "_events", "_json"]
 #: Private names of ours that torch or a framework has too, and that are used on their objects.
 ALSO_IN_LIBRARIES = {
     "_buffers",

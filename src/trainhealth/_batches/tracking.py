@@ -150,6 +150,11 @@ class _Recorder:
         return draw
 
 
+def is_being_tracked(loader: DataLoader[Any]) -> bool:
+    """Whether its `iter` has been called by `Batches`."""
+    return isinstance(loader._index_sampler, _Recorder)
+
+
 def _start_recording(loader: DataLoader[Any]) -> tuple[Iterator[Any], _Recorder]:
     """Swap the sampler for as long as `iter` takes.
 
@@ -178,11 +183,11 @@ class Batches:
         self._why_unknown = why_untrackable(loader)
         self._recorder: _Recorder | None = None
         self._prepared = _PreparedPass.of(loader)
-        self._iterator: Any
+        self.iterator: Any
         if isinstance(loader, DataLoader) and not self._why_unknown:
-            self._iterator, self._recorder = _start_recording(loader)
+            self.iterator, self._recorder = _start_recording(loader)
         else:
-            self._iterator = self._prepared or iter(loader)
+            self.iterator = self._prepared or iter(loader)
         self.origin = Origin(-1, why_unknown="no batch has been loaded yet")
 
     def __iter__(self) -> Self:
@@ -191,7 +196,7 @@ class Batches:
     def __next__(self) -> Any:
         batch = None
         try:
-            return (batch := next(self._iterator))
+            return (batch := next(self.iterator))
         except Exception as error:
             _break_cycle(error)
             raise
@@ -210,11 +215,11 @@ class Batches:
         if recorder is None:
             return Origin(position, why_unknown=self._why_unknown)
         # Workers' tasks are numbered in the order drawn. Without workers there is no such table.
-        outstanding = getattr(self._iterator, "_task_info", ())
+        outstanding = getattr(self.iterator, "_task_info", ())
         drawn = recorder.drawn
         in_step = (
-            getattr(self._iterator, "_sampler_iter", None) is recorder
-            and getattr(self._iterator, "_send_idx", drawn) == drawn
+            getattr(self.iterator, "_sampler_iter", None) is recorder
+            and getattr(self.iterator, "_send_idx", drawn) == drawn
         )
         finished = [task for task in recorder.unclaimed if task not in outstanding]
         claimed = [recorder.unclaimed.pop(task) for task in finished]

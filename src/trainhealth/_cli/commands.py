@@ -4,7 +4,10 @@ import argparse
 import math
 import os
 import re
+import tempfile
+import time
 import traceback
+import uuid
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
@@ -53,16 +56,27 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
+    from .._attach.options import Options
     from .run import run
 
-    _webhook(options.webhook)  # a wrong URL is an error now, and not at the first writer
-    url = options.webhook or os.environ.get(WEBHOOK_VARIABLE)
+    _webhook(options.webhook)  # a wrong URL is an error now, and not at the first step
     settings = {
         "tags": _patterns(options),
         "patience": options.patience,
         "sensitivity": options.sensitivity,
+        "max_silence": options.max_silence,
+        "hang": "exit" if options.exit_on_hang else None,
     }
-    return run(options.program, settings, url, is_module=options.is_module)
+    name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.getpid()}"
+    chosen = Options(
+        watchdog={key: value for key, value in settings.items() if value},
+        webhook=options.webhook or os.environ.get(WEBHOOK_VARIABLE),
+        protect=options.protect or options.rollback,
+        rollback=options.rollback,
+        directory=os.path.abspath(os.path.join("trainhealth-runs", name)),
+        marker=os.path.join(tempfile.gettempdir(), f"trainhealth-{uuid.uuid4().hex}"),
+    )
+    return run(options.program, chosen, is_module=options.is_module)
 
 
 def _patterns(options: argparse.Namespace) -> list[str]:
@@ -133,11 +147,28 @@ def _parser() -> argparse.ArgumentParser:
         "run",
         allow_abbrev=False,
         usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]",
-        help="run a script with trainhealth's writer and a watchdog",
-        description="Run a script, unchanged, with trainhealth's SummaryWriter in place of torch's "
-        "and tensorboardX's, and a watchdog on each writer. SCRIPT may also be a command such as "
+        help="watch or protect a training script, with no edit",
+        description="Run a script, unchanged, and watch its training: a dead run is stopped, and "
+        "divergence, hangs and crashes send an alert. SCRIPT may also be a command such as "
         "torchrun.",
-        epilog="Exit status: the script's own.",
+        epilog="Exit status: the script's own. A stopped run ends with 1, and a hung one with 124.",
+    )
+    run.add_argument(
+        "--protect", action="store_true", help="skip bad steps, and name the sample or the module"
+    )
+    run.add_argument(
+        "--rollback",
+        action="store_true",
+        help="also go back to earlier weights if training still diverges",
+    )
+    run.add_argument(
+        "--max-silence",
+        type=_duration,
+        metavar="TIME",
+        help="no progress for this long, such as 90s or 20m, is a hang (default: learned)",
+    )
+    run.add_argument(
+        "--exit-on-hang", action="store_true", help="end a hung job, so that it can be restarted"
     )
     _add_rules(run)
     run.add_argument(

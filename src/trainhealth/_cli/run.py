@@ -1,4 +1,4 @@
-"""`trainhealth run`: a script, unchanged, with our writer and a watchdog in each of its processes.
+"""`trainhealth run`: a script, unchanged, that is watched or protected in each of its processes.
 
 This process becomes the script's Python, so arguments, signals, tracebacks and the exit status are
 what they would be without it. The settings travel in the environment, with a `sitecustomize` that
@@ -10,23 +10,18 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from .._attach.options import Options
 from .._logs.files import InputError
 from .._text import quoted
-from .._writer.install import environment_for
 
 
-def run(
-    command: Sequence[str], settings: Mapping[str, Any], webhook: str | None, *, is_module: bool
-) -> int:
-    """`settings` are arguments of `Watchdog`, of which the empty ones are left at their default."""
+def run(command: Sequence[str], options: Options, *, is_module: bool) -> int:
     program = _program(command[1:] if command and command[0] == "--" else command, is_module)
     paths = [str(Path(__file__).with_name("_startup")), os.environ.get("PYTHONPATH")]
-    given = {name: value for name, value in settings.items() if value}
-    environment = os.environ | environment_for(given, webhook)
+    environment = os.environ | options.as_environment()
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if os.name != "nt":
         os.execve(program[0], program, environment)

@@ -20,7 +20,7 @@ from .._watchdog.core import WatchdogCore
 from .failures import Outcome
 
 #: Times the watchdog's patience.
-_PATIENCE_WITH_DATA = 20
+PATIENCE_WITH_DATA = 20
 #: An optimizer that has not stepped for this many steps is no longer waited for.
 _MAX_BETWEEN_TURNS = 100
 
@@ -90,7 +90,7 @@ class StepCounter:
     def _count_bad_data(self, step: Step) -> Detection | None:
         steps, patience = self._bad_data, self._core.settings.patience
         steps.append(step.number)
-        limit = _PATIENCE_WITH_DATA * patience
+        limit = PATIENCE_WITH_DATA * patience
         fact = f"The data was bad for {_in_a_row(steps)}."
         if len(steps) >= limit:
             self._bad_data = []

@@ -42,10 +42,12 @@ _Batch = TypeVar("_Batch")
 #: Version 2 has added keys.
 _VERSION = 2
 #: How far a prefetcher may run ahead of a plain loop, for a batch still to be replayed.
-_PREFETCH_DEPTH = 3
+PREFETCH_DEPTH = 3
 #: Not "loss": the user may give the watchdog that tag too, and a step would count twice in it.
 _TAG = "guard/loss"
-_monitors: weakref.WeakSet[StepMonitor] = weakref.WeakSet()
+WATCH_EVERY = 50
+#: Those of all guards that have not been removed.
+monitors: weakref.WeakSet[StepMonitor] = weakref.WeakSet()
 
 
 class Guard:
@@ -105,7 +107,7 @@ class Guard:
             watchdog = Watchdog()
         if watchdog is not None and writer is not None:  # which then gets the alerts too
             core_of(watchdog).dispatcher.attach(link_of(writer))
-        tag = _free_tag(watchdog)
+        tag = self._free_tag(watchdog)
         settings = GuardSettings(
             tag=tag,
             watchdog=watchdog,
@@ -123,7 +125,14 @@ class Guard:
         self._is_removed = False
         if writer is not None and watch_every is not None:
             self._watch_layers(watch_every)
-        _monitors.add(self._monitor)
+        monitors.add(self._monitor)
+
+    def _free_tag(self, watchdog: Watchdog | None) -> str:
+        """A tag that no other guard gives the watchdog: its good steps would end our streaks."""
+        others = (monitor.settings for monitor in monitors)
+        taken = {other.tag for other in others if watchdog and other.watchdog is watchdog}
+        tags = itertools.chain([_TAG], (f"{_TAG}_{number}" for number in itertools.count(2)))
+        return next(tag for tag in tags if tag not in taken)
 
     def _watch_layers(self, every: int) -> None:
         monitor = self._monitor
@@ -137,10 +146,10 @@ class Guard:
         )
         self._handles += [layers, monitor.rollback_hooks.register(lambda _: layers.reset())]
 
-    def _attach(self) -> None:
+    def _attach(self, registry: BatchRegistry) -> None:
         """What `protect` adds: hooks, so that the loop need not call `loss` and `step`."""
         monitor = self._monitor
-        self._registry = BatchRegistry(_PREFETCH_DEPTH)
+        self._registry = registry
         self._loop = LoopHooks(monitor, self._registry)
         self._loop.step_wrappers.on_replaced = self.remove
         self._handles.append(self._loop)
@@ -186,7 +195,7 @@ class Guard:
         self._is_removed, self._loop = True, None
         while self._handles:
             self._handles.pop().remove()
-        _monitors.discard(self._monitor)
+        monitors.discard(self._monitor)
         self._monitor.remove()
 
     def state_dict(self) -> dict[str, Any]:
@@ -329,7 +338,7 @@ def protect(
     scaler: GradScaler | None = None,
     skip_spikes: bool = True,
     rollback: Rollback | bool | None = None,
-    watch_every: int | None = 50,
+    watch_every: int | None = WATCH_EVERY,
     start_step: int = 0,
     group: "ProcessGroup | None" = None,
 ) -> Guard:
@@ -365,16 +374,8 @@ def protect(
         watch_every=watch_every,
         group=group,
     )
-    guard._attach()
+    guard._attach(BatchRegistry(PREFETCH_DEPTH))
     return guard
 
 
 protect.__module__ = "trainhealth"
-
-
-def _free_tag(watchdog: Watchdog | None) -> str:
-    """Under one tag, the good steps of one guard would end the streaks of another."""
-    others = (monitor.settings for monitor in _monitors)
-    taken = {other.tag for other in others if watchdog is not None and other.watchdog is watchdog}
-    tags = itertools.chain([_TAG], (f"{_TAG}_{number}" for number in itertools.count(2)))
-    return next(tag for tag in tags if tag not in taken)

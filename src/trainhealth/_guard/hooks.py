@@ -1,5 +1,6 @@
 """Seeing the forward and backward passes of a loop that was not written for a guard."""
 
+import inspect
 import sys
 import threading
 import weakref
@@ -28,7 +29,7 @@ from .step import StepMonitor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_BACKWARD = torch.autograd.backward.__code__
+_BACKWARD = inspect.unwrap(torch.autograd.backward).__code__
 #: Has a function called when the backward pass in progress is over.
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 

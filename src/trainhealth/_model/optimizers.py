@@ -64,7 +64,7 @@ class Stepper:
     @property
     def scale_tensor(self) -> torch.Tensor | None:
         """None until a loss has been scaled."""
-        return self.scaler._scale if self.scaler else None
+        return scale_of(self.scaler)
 
     def sentinels(self) -> list[torch.Tensor]:
         """The first and last trained parameter of each optimizer, to stand for all the others."""
@@ -125,6 +125,11 @@ class Stepper:
             found = torch.full_like(scale, lower_scale)
             state = self.scaler._per_optimizer_states[id(optimizer)]
             state.update(stage=OptState.STEPPED, found_inf_per_device={found.device: found})
+
+
+def scale_of(scaler: GradScaler | None) -> torch.Tensor | None:
+    """On the device: `get_scale` would wait for it."""
+    return scaler._scale if scaler else None
 
 
 def trained_parameters(optimizer: Optimizer) -> list[torch.Tensor]:

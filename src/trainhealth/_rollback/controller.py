@@ -168,7 +168,7 @@ class RollbackController:
         room = self._storage.room() / processes_on_host(self._ranks)
         # One more is on its way before the one that it replaces goes, or holds a trial's weights.
         count = int(min((room - shared) / max(each, 1), _MOST_SNAPSHOTS + 1)) - 1
-        if count < _FEWEST_SNAPSHOTS:
+        if (count := min(self._ranks.share(count))) < _FEWEST_SNAPSHOTS:
             self._storage.close()
             needed = shared + each * (_FEWEST_SNAPSHOTS + 1)
             raise ValueError(wording.no_room(self._storage, each, needed, room))
@@ -224,7 +224,6 @@ class RollbackController:
     def before_update(self, optimizer: Optimizer) -> None:
         """Collective."""
         if not self.policy.snapshots:  # only now: weights may be loaded or moved after set-up
-            self._capacity = min(self._ranks.share(self._capacity))
             self._take_snapshot()
         self._rates.end()
         self._note_rate()

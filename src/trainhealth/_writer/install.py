@@ -6,21 +6,15 @@ Nothing here imports torch before the program does, because a script may set `OM
 
 import functools
 import gc
-import json
-import os
 import sys
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, cast
+from typing import Any
 
 from .._errors import TrainingHealthError
+from .._imports import after_imports, imported
 from .._log import log
-from .defaults import installed_options, run_options
+from .defaults import installed_options
 
-_VARIABLE = "TRAINHEALTH_RUN"
 _PACKAGES = ("torch.utils.tensorboard", "tensorboardX")
 _LIGHTNING_LOGGERS = (
     "lightning.fabric.loggers.tensorboard",
@@ -45,44 +39,22 @@ def install(**writer_options: Any) -> None:
     SummaryWriter(**{**writer_options, "write_to_disk": False}).close()
     installed_options.clear()
     installed_options.update(writer_options)
-    _watch_imports()
+    replace_writers()
 
 
 install.__module__ = "trainhealth"
 
 
-def environment_for(settings: Mapping[str, Any], webhook: str | None) -> dict[str, str]:
-    """What tells the processes of `trainhealth run` how to make their watchdogs."""
-    return {_VARIABLE: json.dumps({"settings": settings, "webhook": webhook})}
-
-
-def install_from_environment() -> None:
-    """As `install`, at the start of each such process."""
-    if saved := os.environ.get(_VARIABLE):
-        run_options["watchdog"] = functools.partial(_watchdog, **json.loads(saved))
-        _watch_imports()
-
-
-def _watchdog(settings: Mapping[str, Any], webhook: str | None) -> object:
-    """One for each writer: two writers may use one tag for different curves."""
-    from .._alerts.webhook import Webhook
-    from .._watchdog.watchdog import Watchdog
-
-    return Watchdog(**settings, alerts=[Webhook(webhook)] if webhook else [])
-
-
-def _watch_imports() -> None:
-    if _watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _watcher)
-    with _watcher.importing():
-        pass
+def replace_writers() -> None:
+    """Replace the writers that have been imported, and the others as soon as they are."""
+    after_imports(_PACKAGES + _LIGHTNING_LOGGERS, _replace_imported)
 
 
 def _replace_imported() -> None:
     for name in _LIGHTNING_LOGGERS:
-        if logger := getattr(sys.modules.get(name), "TensorBoardLogger", None):
+        if logger := imported(name, "TensorBoardLogger"):
             _pass_on_verdicts(logger)
-    found = [getattr(sys.modules.get(name), "SummaryWriter", None) for name in _PACKAGES]
+    found = [imported(name, "SummaryWriter") for name in _PACKAGES]
     if any(found):
         from .writer import SummaryWriter
 
@@ -125,68 +97,17 @@ def _rebase_subclasses(stock: type, ours: type) -> None:
     for subclass in stock.__subclasses__():
         if subclass is ours:
             continue
-        if any(subclass in type(it).__mro__ for it in gc.get_referrers(*_family(subclass))):
+        if any(subclass in type(user).__mro__ for user in gc.get_referrers(*_family(subclass))):
             log.warning(
                 "%s remains the original writer, because one exists already. "
                 "Call trainhealth.install() earlier.",
                 subclass.__qualname__,
             )
         else:
-            subclass.__bases__ = tuple(ours if it is stock else it for it in subclass.__bases__)
+            bases = subclass.__bases__
+            subclass.__bases__ = tuple(ours if base is stock else base for base in bases)
 
 
 def _family(parent: type) -> list[type]:
     children: list[type] = parent.__subclasses__()
-    return [parent, *(it for child in children for it in _family(child))]
-
-
-class _ImportWatcher(threading.local):
-    """A finder on `sys.meta_path` that replaces a package's writer as soon as it is imported.
-
-    Our own modules import torch's, and our class does not exist until they are through. So they
-    are watched too, and the replacing waits for the end of this thread's outermost import.
-    """
-
-    _depth = 0
-    _searching = False
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if self._searching or not (
-            name in _PACKAGES + _LIGHTNING_LOGGERS or name.startswith("trainhealth.")
-        ):
-            return None
-        self._searching = True  # another such finder may ask us in turn
-        try:
-            specs = (finder.find_spec(name, path, target) for finder in list(sys.meta_path))
-            spec = next(filter(None, specs), None)
-        finally:
-            self._searching = False
-        if spec and spec.loader:
-            spec.loader = cast(Any, _WatchedLoader(spec.loader))
-        return spec
-
-    @contextmanager
-    def importing(self) -> Iterator[None]:
-        self._depth += 1
-        try:
-            yield
-            if self._depth == 1:
-                _replace_imported()
-        finally:
-            self._depth -= 1
-
-
-class _WatchedLoader:
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        with _watcher.importing():
-            self._loader.exec_module(module)
-
-
-_watcher = _ImportWatcher()
+    return [parent, *(member for child in children for member in _family(child))]

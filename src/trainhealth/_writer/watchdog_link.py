@@ -50,6 +50,9 @@ class WatchdogLink:
     def is_open(self) -> bool:
         return self.recorder.is_open
 
+    def drop_watchdog(self) -> None:
+        self.watchdog = self._core = None
+
     def offer(self, tag: str, value: float | PendingValue, step: int) -> None:
         """Have a scalar judged, if its tag is watched. Raises the watchdog's verdict."""
         if self.scalar_hooks:

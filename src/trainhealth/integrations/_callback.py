@@ -12,6 +12,7 @@ from .._checks import positive_integer
 from .._diagnose.finding import Describe, Finding
 from .._diagnose.replay import LossFn
 from .._guard.hooks import ForwardHooks
+from .._guard.injected import as_far_as_possible
 from .._guard.optimizers import StepWrappers
 from .._guard.step import GuardSettings, StepMonitor
 from .._layers import LayerWatcher
@@ -43,6 +44,9 @@ class MonitoringCallback:
     _IF_BLIND: ClassVar[str] = ""
     #: Attributes that are left out of a pickle, besides those that `__init__` makes.
     _TRANSIENT: ClassVar[tuple[str, ...]] = ()
+
+    #: Set by `trainhealth run`, which watches what it cannot protect, rather than raise.
+    is_injected = False
 
     def __init__(
         self,
@@ -88,7 +92,7 @@ class MonitoringCallback:
         first_step: int,
         findings_directory: str | None = None,
         also: Sequence[Any] = (),
-    ) -> StepMonitor:
+    ) -> StepMonitor | None:
         """From now on the optimizers skip the steps that the result finds bad.
 
         `also` is what the framework keeps that follows the weights, and must go back with them.
@@ -96,14 +100,24 @@ class MonitoringCallback:
         rollback = self._settings.rollback
         if rollback:
             rollback = replace(rollback, also=[*rollback.also, *also])
-        settings = GuardSettings(
-            tag=self._TAG,
-            watchdog=self.watchdog,
-            writer=writer,
-            rollback=rollback,
-            findings_directory=findings_directory,
+
+        def make(rollback: Rollback | None) -> StepMonitor:
+            settings = GuardSettings(
+                tag=self._TAG,
+                watchdog=self.watchdog,
+                writer=writer,
+                rollback=rollback,
+                findings_directory=findings_directory,
+            )
+            return StepMonitor(model, stepper, loss_fn, ranks, settings, first_step)
+
+        guard, why = (
+            as_far_as_possible(make, rollback) if self.is_injected else (make(rollback), "")
         )
-        guard = StepMonitor(model, stepper, loss_fn, ranks, settings, first_step)
+        if why:
+            log.warning("The run has no %s. %s", "rollback" if guard else "protection", why)
+        if guard is None:
+            return None
         self._findings = guard.log.findings
 
         def check_if_unchecked(optimizer: Optimizer) -> None:

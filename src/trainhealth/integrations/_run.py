@@ -26,7 +26,7 @@ from .._diagnose.finding import Describe, described
 from .._events.encode import PLAIN
 from .._guard.counting import Step
 from .._guard.step import StepMonitor
-from .._hooks import Handle
+from .._hooks import Handle, Hooks
 from .._layers import LayerWatcher
 from .._model.optimizers import Stepper
 from .._rollback.policy import Attempt
@@ -55,6 +55,7 @@ _VALUES = {"nan": math.nan, "posinf": math.inf, "neginf": -math.inf}
 class TrainingContext:
     """What a framework tells of a run when it begins."""
 
+    model_name: str
     #: The last step that the model has been trained on.
     last_step: int
     weights: Weights
@@ -82,6 +83,10 @@ class TrainingContext:
     lower_rate: Callable[[str], str]
     #: Is given the step that a rollback went back to, and the checkpoints that it has abandoned.
     on_rollback: Callable[[int, list[str]], None]
+
+
+#: Are given each run as it begins.
+run_hooks: Hooks[tuple["RunMonitor", TrainingContext]] = Hooks()
 
 
 @dataclass(slots=True)
@@ -128,10 +133,12 @@ class RunMonitor:
     """
 
     def __init__(self, watchdog: Watchdog, tag: str, if_blind: str = "") -> None:
-        self._watchdog, self._core = watchdog, core_of(watchdog)
+        self.watchdog, self._core = watchdog, core_of(watchdog)
         self._tag = tag
         self._if_blind = if_blind
         self.checkpoints = Checkpoints()
+        #: Is called at the end of each step that is only watched.
+        self.on_step: Callable[[], None] = lambda: None
         self._run: TrainingContext | None = None
         #: Outlasts the run, since a checkpoint may be saved after it.
         self._writer: SummaryWriter | None = None
@@ -186,7 +193,7 @@ class RunMonitor:
         # The ranks can tell each other of bad batches only if all of them hear the verdicts.
         synced = len(core.sync.ranks) if core.sync else 1
         self._ranks = synced if synced > 1 and synced == dist.get_world_size() else 1
-        if run.writer is not None and link_of(run.writer).watchdog is not self._watchdog:
+        if run.writer is not None and link_of(run.writer).watchdog is not self.watchdog:
             # The writer gets the alerts, but does not feed: it has the validation losses too.
             self._link = WatchdogLink(link_of(run.writer).recorder, None)
             core.dispatcher.attach(self._link)
@@ -197,6 +204,7 @@ class RunMonitor:
         if run.guard:
             self._handles.append(run.guard.step_hooks.register(self._note_guarded))
             self._handles.append(run.guard.rollback_hooks.register(self._after_rollback))
+        run_hooks((self, run))
 
     def end(self) -> None:
         """Let go of the model, and leave the watchdog free for other uses."""
@@ -256,12 +264,13 @@ class RunMonitor:
                 self._hidden_loss.note_step(has_loss=False)
             guard.end_step(number)
         elif run := self._run:
+            self.on_step()
             if run.stepper:
                 self._add_gauges(step, run.stepper)
             self._hidden_loss.note_step(has_loss=bool(step.losses))
             if step.losses:
                 self._recent.append(step)
-                self._watchdog.update(step.loss(is_sum=run.sums_losses), number, self._tag)
+                self.watchdog.update(step.loss(is_sum=run.sums_losses), number, self._tag)
                 self._catch_up()
 
     def settle(self) -> None:

@@ -20,7 +20,7 @@ def _start() -> None:
     finally:
         sys.modules.setdefault(__name__, this)
         if importlib.util.find_spec("trainhealth"):
-            importlib.import_module("trainhealth._writer.install").install_from_environment()
+            importlib.import_module("trainhealth._attach.start").start()
         elif importlib.util.find_spec("torch"):
             sys.stderr.write(f"trainhealth is not installed for {sys.executable}: not watching.\n")
 

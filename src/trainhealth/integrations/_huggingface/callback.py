@@ -142,8 +142,10 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
                 first_step=state.global_step + 1,
                 findings_directory=_unpublished_directory(args, self.writer),
             )
+        if guard:
             self._wrappers.wrap(trainer, "log", partial(_log_with_metrics, guard))
         run = TrainingContext(
+            model_name=type(kwargs["model"]).__name__,
             stepper=stepper,
             guard=guard,
             layers=self._watch_layers(kwargs["model"], stepper, self.writer),

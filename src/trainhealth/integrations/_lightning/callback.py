@@ -147,6 +147,7 @@ class HealthCallback(MonitoringCallback, Callback):
         writer = _writer_of(trainer)
         stepper = Stepper(trainer.optimizers, _scaler_of(trainer)) if trainer.optimizers else None
         run = TrainingContext(
+            model_name=type(pl_module).__name__,
             stepper=stepper,
             guard=self._protect_run(trainer, stepper, writer) if stepper else None,
             layers=self._watch_layers(pl_module, stepper, writer),
@@ -206,11 +207,9 @@ class HealthCallback(MonitoringCallback, Callback):
         if not self._settings.protect:
             return None
         strategy, module = trainer.strategy, trainer.lightning_module
-        training_step = partial(self._training_step, module, BatchKeeper())
-        self._wrappers.wrap(strategy, "training_step", training_step)
         ranks = Ranks.of_job(strategy.model or module, trainer.world_size)
         loss_fn = partial(self._replay, trainer)
-        return self._protect(
+        guard = self._protect(
             module,
             stepper,
             loss_fn,
@@ -219,6 +218,10 @@ class HealthCallback(MonitoringCallback, Callback):
             first_step=self._step,
             also=internals.averaged_models(trainer),
         )
+        if guard:
+            training_step = partial(self._training_step, module, BatchKeeper())
+            self._wrappers.wrap(strategy, "training_step", training_step)
+        return guard
 
     def on_train_batch_start(
         self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int

@@ -1,0 +1,188 @@
+"""Watching a plain loop that is not protected: the losses on which it calls `backward`.
+
+It only observes. Nothing here waits for a GPU or runs a collective while the run is healthy.
+"""
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from .._batches.tree import version
+from .._guard.counting import PATIENCE_WITH_DATA
+from .._model.optimizers import gradients_of, scale_of, squared_norms_of
+from .._rules.detection import Detection
+from .._values.scalars import read_scalar
+from .._values.tensors import elements, one_number
+from .._values.transfer import PendingValue
+from .._watchdog.core import Trouble
+from .._watchdog.watchdog import core_of
+from .job import Run, Tally
+
+#: No loop accumulates so many passes. One that never steps or zeroes its gradients seems to.
+_MAX_PASSES = 4096
+
+
+@dataclass(slots=True)
+class Accumulated:
+    """The sum of the losses whose gradients have been accumulated."""
+
+    loss: torch.Tensor
+    #: A weight that they have reached. Its gradient shows when the loop has zeroed them.
+    weight: weakref.ref[torch.Tensor]
+    passes: int = 1
+    _mark: tuple[int, int] | None = None
+
+    def add(self, loss: torch.Tensor) -> None:
+        self.loss = self.loss + loss.to(self.loss.device, non_blocking=self.loss.is_cuda)
+        self.passes += 1
+
+    def note_gradient(self) -> None:
+        self._mark = self._gradient()
+
+    def is_discarded(self) -> bool:
+        return not self._mark or self._gradient() != self._mark or self.passes >= _MAX_PASSES
+
+    def _gradient(self) -> tuple[int, int] | None:
+        weight = self.weight()
+        gradient = None if weight is None else weight.grad
+        return None if gradient is None else (id(gradient), version(gradient))
+
+
+def nearest_weight(
+    loss: torch.Tensor, is_weight: Callable[[torch.Tensor], bool]
+) -> torch.Tensor | None:
+    """Of those in the loss's graph. It is most often a few nodes away."""
+    nodes, seen = deque([loss.grad_fn]), set()
+    while nodes:
+        if (node := nodes.popleft()) is None or node in seen:
+            continue
+        seen.add(node)
+        leaf: torch.Tensor | None = getattr(node, "variable", None)
+        if isinstance(leaf, torch.Tensor) and is_weight(leaf):
+            return leaf
+        nodes += (child for child, _ in node.next_functions)
+    return None
+
+
+class LossWatch:
+    """Gives the watchdog one loss a step, and decides when NaN means that the run is dead.
+
+    A loop or its GradScaler may skip bad steps by itself. While the weights are sound, it gets the
+    patience that a guard has with bad data.
+
+    Args:
+        weights: Gives those of all the run's models.
+        excuses_logged: Whether that patience covers the NaN that the script logs too.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        tag: str,
+        tally: Tally,
+        weights: Callable[[], Iterable[torch.Tensor]],
+        *,
+        first_step: int,
+        excuses_logged: bool,
+    ) -> None:
+        self._run, self._core, self._tag, self._tally = run, core_of(run.watchdog), tag, tally
+        self._weights, self._excuses_logged = weights, excuses_logged
+        self._step = first_step
+        self._postponed: Detection | None = None
+        self._discarded: PendingValue | None = None
+        self._core.guarded_tags.add(tag)
+        self._core.register_trouble_hook(self._on_trouble)
+
+    def note_step(
+        self, loss: torch.Tensor, optimizer: Optimizer | None, scaler: GradScaler | None
+    ) -> None:
+        gauges = {}
+        if optimizer is not None:
+            scale = scale_of(scaler)
+            loss = _nan_if_gradient_is(loss, optimizer, scale)
+            gauges = {"learning_rate": optimizer.param_groups[0].get("lr"), "loss_scale": scale}
+        metrics = {
+            self._tag.replace("loss", name): read_scalar(value)
+            for name, value in gauges.items()
+            if isinstance(value, float | torch.Tensor)
+        }
+        self._discarded = None
+        self._update(self._tag, read_scalar(loss), metrics)
+
+    def note_gradient(self, optimizer: Optimizer) -> None:
+        """In place of a step's loss, where the loop does not call `backward` on one."""
+        if squares := squared_norms_of(gradients_of(optimizer)):
+            norm = torch.stack([part.to(squares[0].device) for part in squares]).sum().sqrt()
+            self._update(self._tag.replace("loss", "grad_norm"), read_scalar(norm), {})
+
+    def note_discarded(self, loss: torch.Tensor) -> None:
+        """A pass that no step has followed counts only if it was bad. A GPU's counts one late."""
+        value = read_scalar(loss)
+        if isinstance(value, PendingValue):
+            earlier, self._discarded = self._discarded, value
+            if earlier is None:
+                return
+            earlier.wait()
+            value = float(earlier)
+        if not math.isfinite(value):
+            self._update(self._tag, value, {})
+
+    def _update(
+        self, tag: str, value: float | PendingValue, metrics: dict[str, float | PendingValue]
+    ) -> None:
+        step, self._step = self._step, self._step + 1
+        self._tally.count_step()
+        self._core.update(tag, value, step, metrics)
+        if stop := self._postponed:
+            self._reconsider(stop)
+
+    def _on_trouble(self, trouble: Trouble) -> None:
+        detection, is_ours = trouble.detection, trouble.detection.tag == self._tag
+        is_logged = self._excuses_logged and detection.tag not in self._core.guarded_tags
+        if detection.kind != "stopped" or not (is_ours or is_logged) or not self._is_sound():
+            return
+        if is_ours:
+            limit = PATIENCE_WITH_DATA * self._core.settings.patience
+            outlook = f"The weights are finite, so the run goes on. {limit} in a row would stop it."
+            text = f"{detection.message} {outlook}"
+            self._core.announce(replace(detection, kind="nonfinite", message=text))
+            self._postponed, trouble.handled = detection, True
+        elif self._core.detector_of(self._tag).last_streak:  # the loop has skipped steps
+            self._core.note_skip()
+            trouble.handled = True
+
+    def _reconsider(self, stop: Detection) -> None:
+        streak = self._core.detector_of(self._tag).unfinished_streak()
+        limit = PATIENCE_WITH_DATA * self._core.settings.patience
+        if streak is None or streak.first_step != stop.first_step:
+            self._postponed = None
+        elif streak.count >= limit or not self._is_sound():
+            self._postponed = None
+            text = streak.message
+            self._core.stop(replace(stop, step=streak.step, count=streak.count, message=text))
+
+    def _is_sound(self) -> bool:
+        return not any(map(math.isnan, squared_norms_of(self._weights())))
+
+
+def _nan_if_gradient_is(
+    loss: torch.Tensor, optimizer: Optimizer, scale: torch.Tensor | None
+) -> torch.Tensor:
+    """The loss, or NaN if the first gradient is not finite and that is no ordinary overflow.
+
+    One rank's NaN is in the gradients of all, so that they stop at the same step.
+    """
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    gradient = next((each.grad for each in parameters if each.grad is not None), None)
+    if gradient is None or not elements(gradient).numel() or gradient.device != loss.device:
+        return loss
+    is_fine = one_number(gradient).isfinite() | ~loss.isfinite()
+    if scale is not None:
+        is_fine |= scale.to(loss.device) > 1
+    return loss.where(is_fine, math.nan)
