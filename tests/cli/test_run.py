@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import textwrap
@@ -43,7 +44,8 @@ def test_the_script_runs_as_under_python_and_before_any_import_of_torch(
     script(SHOW)
     command = [*start, "--patience", "x", "-m", "--", "--help", "a b"]
     plain, ours = run_python(*command, cwd=tmp_path, check=False), run("--patience", "3", *command)
-    assert (ours.returncode, ours.stdout, ours.stderr) == (7, plain.stdout, "")
+    assert (ours.returncode, ours.stdout) == (7, plain.stdout)
+    assert re.fullmatch("trainhealth: watched nothing: .*\n", ours.stderr)
     assert json.loads(ours.stdout)[3] is False
 
 

@@ -291,3 +291,11 @@ def test_a_guard_on_an_optimizer_that_has_stepped_says_so(make, is_told, logged)
     protect(model, loop.optimizer, start_step=5 * is_told)
     loop.run(8)
     assert sum("numbers its steps from 0" in line for line in logged()) == (not is_told)
+
+
+def test_a_loop_that_also_acts_with_its_model_is_repaired():
+    """As DQN does, several times between two steps, and with gradients enabled."""
+    loop = Loop()
+    inputs, turns = loop.batch_of(0)[0], lambda: range(7 + (loop.step >= 60))
+    loop.after_step = lambda loss: [loop.model(inputs) for _ in turns()]
+    assert loop.run_to_rollback({60: nan_weight}).run(loop.step + 9).held_out < 1

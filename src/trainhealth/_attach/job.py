@@ -31,6 +31,11 @@ from .options import Options, say
 
 #: The ranks agree by themselves on who sends these.
 _SENT_ONCE = "hang", "crash", "slowdown", "finding", "rollback"
+_TROUBLE = {
+    "dead": " The run is dead.",
+    "diverged": " The run has diverged.",
+    "undecided": " The run ends in doubt.",
+}
 
 
 @dataclass(eq=False)
@@ -67,7 +72,8 @@ class Tally:
             facts += [f"{self.skipped:,} skipped", counted(self.rollbacks, "rollback")]
             facts.append(counted(len(self.findings), "finding"))
         where = f" For more: trainhealth report {shlex.quote(self.folder)}" if self.folder else ""
-        return f"{self.name}: {', '.join(facts)}.{where}"
+        trouble = _TROUBLE.get(core_of(self.watchdog).summary().health, "")
+        return f"{self.name}: {', '.join(facts)}.{trouble}{where}"
 
 
 @dataclass(eq=False)
@@ -148,6 +154,8 @@ class Job:
     def begin_run(self, moving_targets: Sequence[str]) -> Run:
         """`moving_targets` are the tags of losses that need not fall, as in RL and in a GAN."""
         self._note_ranks()
+        if earlier := self._latest():
+            core_of(earlier.watchdog).note_end()  # which its next step would undo
         writers = [writer for writer in self._writers if link_of(writer).is_open]
         unshared = [writer for writer in writers if not self._writers[writer]]
         writer = next(iter(unshared[:1] or writers[-1:]), None)
@@ -159,7 +167,7 @@ class Job:
             run = Run(watchdog, self._own_writer(watchdog), is_unshared=True)
         if run.watchdog not in self._tags:
             self._tags[run.watchdog] = 0
-            weakref.finalize(run, core_of(run.watchdog).note_end).atexit = False
+            weakref.finalize(run, _note_end, run.watchdog, run.writer).atexit = False
         self._latest = weakref.ref(run)
         return run
 
@@ -223,7 +231,7 @@ class Job:
                 self._framework_writer.close()
             self._framework_writer = writer
         name, guard = context.model_name, context.guard
-        how = f"{describe_guard(guard)} {name}, through HealthCallback."
+        how = f"{describe_guard(guard, name)}, through HealthCallback."
         tally = self.announce(name, Run(monitor.watchdog, writer, is_unshared=False), how)
         if guard:
             tally.follow(guard)
@@ -247,6 +255,11 @@ class Job:
             say(line)
 
 
+def _note_end(watchdog: Watchdog, writer: SummaryWriter | None) -> None:
+    """The writer is given so that it stays open until this is in its journal."""
+    core_of(watchdog).note_end()
+
+
 def _has_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
@@ -258,10 +271,10 @@ def numbered(tag: str, number: int) -> str:
     return tag if number == 1 else f"{tag}_{number}"
 
 
-def describe_guard(guard: StepMonitor | None) -> str:
+def describe_guard(guard: StepMonitor | None, name: str) -> str:
     if guard is None:
-        return "watching"
-    return "protecting, with rollback," if guard.rollback else "protecting"
+        return f"watching {name}"
+    return f"protecting {name}{', with rollback' if guard.rollback else ''}"
 
 
 def _new_folder(directory: Path) -> str:

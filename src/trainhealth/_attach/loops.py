@@ -315,9 +315,11 @@ class Loops:
         guard, why = as_far_as_possible(make, Rollback() if self._job.options.rollback else None)
         if guard is None:
             return why
+        if (first := self._thread.scaled) and (scaled := first.scaled()) is not None:
+            guard.note_scaled(first.loss, scaled)
         for record in records:
             record.guarded_at = record.steps
-        how = f"{describe_guard(guard.monitor)} {name}.{why and f' It has no rollback: {why}'}"
+        how = f"{describe_guard(guard.monitor, name)}.{why and f' It has no rollback: {why}'}"
         self._job.announce(name, run, how).follow(guard.monitor)
         return ""
 

@@ -17,6 +17,7 @@ from .._batches.tree import version
 from .._guard.counting import PATIENCE_WITH_DATA
 from .._model.optimizers import gradients_of, scale_of, squared_norms_of
 from .._rules.detection import Detection
+from .._text import quoted
 from .._values.scalars import read_scalar
 from .._values.tensors import elements, one_number
 from .._values.transfer import PendingValue
@@ -164,7 +165,10 @@ class LossWatch:
             self._postponed = None
         elif streak.count >= limit or not self._is_sound():
             self._postponed = None
-            text = streak.message
+            text = (
+                f"{quoted(self._tag)} was not finite for {streak.count} steps in a row "
+                f"({streak.first_step} to {streak.step})."
+            )
             self._core.stop(replace(stop, step=streak.step, count=streak.count, message=text))
 
     def _is_sound(self) -> bool:

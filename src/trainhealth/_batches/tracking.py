@@ -141,6 +141,9 @@ class _Recorder:
         self.unclaimed.clear()
         return self
 
+    def __len__(self) -> int:
+        return len(self._sampler)
+
     def __next__(self) -> Any:
         draw = next(self._draws)
         if self._lists and isinstance(draw, Iterator):

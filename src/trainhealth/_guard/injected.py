@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -56,10 +57,7 @@ class InjectedGuard(Guard):
         self._tag, self._owner = tag, owner
         options |= {"skip_spikes": True, "watch_every": WATCH_EVERY, "rollback": rollback}
         super().__init__(model, optimizers, None, **options)
-        # The first batch has been through the model, and no copy of the buffers precedes it.
-        for module in walk(model):
-            if hasattr(module, "reset_running_stats") and not all_finite(module.buffers()):
-                module.reset_running_stats()  # type: ignore[operator]
+        _reset_spoiled_statistics(model)
         self._attach(loaders.add(self))
         _injected.add(self._monitor)
 
@@ -67,8 +65,22 @@ class InjectedGuard(Guard):
     def monitor(self) -> StepMonitor:
         return self._monitor
 
+    def note_scaled(self, loss: torch.Tensor, scaled: torch.Tensor) -> None:
+        """Say what the scaler made of the first loss, before there was a guard to see it."""
+        if self._loop:
+            self._loop.step_wrappers.note_scaled(loss, scaled)
+
     def _free_tag(self, watchdog: object) -> str:
         return self._tag
+
+
+def _reset_spoiled_statistics(model: nn.Module) -> None:
+    """Undo what a bad first batch has done to norm layers. No copy of their buffers precedes it."""
+    for module in walk(model):
+        if hasattr(module, "reset_running_stats") and not all_finite(module.buffers()):
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.data)  # a new version would break the backward pass
+            module.reset_running_stats()  # type: ignore[operator]
 
 
 class SharedLoaders:

@@ -158,14 +158,17 @@ class StepWrappers:
 
     def _wrap_scaler(self, scaler: GradScaler) -> None:
         self._wrappers.wrap(scaler, "step", self._scaler_step)
-        self._wrappers.wrap(scaler, "scale", self._note_scaled)
+        self._wrappers.wrap(scaler, "scale", self._scale)
         self._wrappers.wrap(scaler, "__getstate__", _state_without_wrappers)
 
-    def _note_scaled(self, scale: Callable[[Any], Any], outputs: Any) -> Any:
+    def _scale(self, scale: Callable[[Any], Any], outputs: Any) -> Any:
         scaled = scale(outputs)
         if isinstance(scaled, torch.Tensor) and not torch.compiler.is_compiling():
-            self._scaled = weakref.ref(scaled), outputs.detach()
+            self.note_scaled(outputs, scaled)
         return scaled
+
+    def note_scaled(self, loss: torch.Tensor, scaled: torch.Tensor) -> None:
+        self._scaled = weakref.ref(scaled), loss.detach()
 
     def _scaler_step(
         self, step: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any

@@ -286,9 +286,10 @@ class StepMonitor:
     def _conclude_left_out(self, suspect: Pass) -> Outcome | None:
         """The loop may have a reason of its own, so this does nothing unless the pass was bad."""
         was_examined, suspect.was_examined = suspect.was_examined, True
-        if was_examined or not self._investigator.is_of_training(suspect):
-            return None
         pending = self.pending
+        is_gone = suspect not in pending.passes  # with a rollback that an earlier one has caused
+        if was_examined or is_gone or not self._investigator.is_of_training(suspect):
+            return None
         pending.has_seen_left_out = True
         if suspect.loss is not None:
             is_bad = suspect.has_bad_loss()

@@ -44,7 +44,7 @@ _HEALTH_OF: dict[Cause, Health] = {
 }
 #: A warm-up may show no gain for so long. Evaluations that show none either need no such wait.
 _STALL_STEPS = 250
-#: Within this many values of an alert, a runaway or another bad evaluation is the same news.
+#: Within this many values of an alert, another divergence or bad evaluation is the same news.
 _SAME_NEWS = 20
 #: The share of its progress that a loss may give back to a restart of the rate, and to the
 #: weight of a KL term, which is commonly raised as training goes on.
@@ -366,12 +366,14 @@ class RunAnalyzer:
         if detection.cause == "collapse" and self._schedule().explains(detection):
             del detector.troubles["collapse"]
             return None
+        is_old = detector.seen - detector.told.get("divergence", -inf) < _SAME_NEWS
+        if detection.kind == "divergence" and is_old:
+            return None
         if detection.is_runaway:
             is_brief = isinstance(detector, LossDetector) and not detector.runaway.has_lasted
             if role == "term" and is_brief:
                 return None  # if it moves the total, the total tells
-            is_old = detector.seen - detector.told.get("divergence", -inf) < _SAME_NEWS
-            return None if is_old or self.settings.divergence == "ignore" else detection
+            return None if self.settings.divergence == "ignore" else detection
         return detection if self._is_the_runs(detection, role) else None
 
     def _streak_as_news(self, streak: Detection, role: Role) -> Detection | None:
