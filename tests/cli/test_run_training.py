@@ -220,11 +220,13 @@ def test_a_script_with_a_writer_gets_one_story_in_its_own_folder(run, tmp_path, 
     assert only_run(tmp_path / "logs")["verdict"] == "dead"
 
 
-def test_protect_names_the_sample_even_in_the_first_batch_and_git_gets_no_data(run, tmp_path):
+def test_protect_skips_a_bad_sample_even_in_the_first_batch_and_git_gets_no_data(run, tmp_path):
     done = run("X[3, 0] = NAN\nshow(train(Net(), 24))", "--protect")
     assert (done.status, "NaN" in done.out) == (0, False), done.err
     assert done.summaries == ["Net: 24 steps, 2 skipped, 0 rollbacks, 2 findings."]
-    assert "ample 3 " in done.alerts[0]["message"]
+    first, second = (alert["message"] for alert in done.alerts)
+    assert "Dataset indices of the batch: 0, 1, 2, 3," in first  # it preceded the guard
+    assert "Sample 3 causes it" in second
     (saved, *_) = tmp_path.glob("trainhealth-runs/*/run-1/findings/*.pt")
     assert (saved.parents[2] / ".gitignore").read_text() == "*\n"
 
