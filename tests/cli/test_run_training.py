@@ -102,7 +102,7 @@ EVERY_LOOP = """
                 scaler.step(optimizer)
             scaler.update()
             model.zero_grad()
-    show(model)
+    show(torch.jit.script(model))
 
     # Adversarial training: a new optimizer for each batch raises the loss.
     model = Net()
@@ -177,6 +177,23 @@ def test_a_dead_run_is_stopped_whatever_it_logs_with(run, code):
     assert (done.status, done.kinds) == (1, ["stopped"])
     assert "NonFiniteLossError: 'backward/loss' was NaN for 5 steps in a row (20 to 24)" in done.err
     assert done.summaries[0].endswith("The run is dead.")
+    assert only_run(done.folders[0])["verdict"] == "dead"
+
+
+def test_a_dead_run_is_stopped_though_it_no_longer_calls_backward(run):
+    done = run("""
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        for step, (x, y) in batches(60):
+            print(step)
+            model.bias.data += NAN if step == 30 else 0
+            if (loss := mse_loss(model(x), y * (NAN if 9 < step < 13 else 1))).isfinite():
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+    """)
+    assert (done.status, done.kinds, done.out.split()[-1]) == (1, ["stopped"], "38")
+    assert done.summaries == ["Linear: 27 steps. The run is dead."]
     assert only_run(done.folders[0])["verdict"] == "dead"
 
 

@@ -50,6 +50,10 @@ class Tally:
     skipped: int | None = None
     rollbacks: int = 0
     findings: list[Finding] = field(default_factory=list)
+    is_stopped: bool = False
+
+    def note_stop(self, _: object) -> None:
+        self.is_stopped = True
 
     def count_step(self, _: object = None) -> None:
         self.steps += 1
@@ -72,7 +76,8 @@ class Tally:
             facts += [f"{self.skipped:,} skipped", counted(self.rollbacks, "rollback")]
             facts.append(counted(len(self.findings), "finding"))
         where = f" For more: trainhealth report {shlex.quote(self.folder)}" if self.folder else ""
-        trouble = _TROUBLE.get(core_of(self.watchdog).summary().health, "")
+        health = "dead" if self.is_stopped else core_of(self.watchdog).summary().health
+        trouble = _TROUBLE.get(health, "")
         return f"{self.name}: {', '.join(facts)}.{trouble}{where}"
 
 
@@ -180,6 +185,7 @@ class Job:
         """Say what we have attached to, in `how`, and start its count."""
         folder = None if run.writer is None else link_of(run.writer).run
         self._tallies.append(tally := Tally(name, run.watchdog, folder))
+        core_of(run.watchdog).register_stop_hook(tally.note_stop)
         self._on_watch()
         if not self._rank:
             say(how)

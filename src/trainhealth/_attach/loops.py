@@ -209,11 +209,17 @@ class Loops:
                 return
             run, why = self._begin_run(1), "it is updated without an optimizer"
             weights = partial(_alive, [discarded.weight])
-            known = self._by_hand[weight] = self._watch("a model", run, weights, why, first_step=1)
+            known = self._by_hand[weight] = self._watch("a model", run, weights, why, 1, ())
         known.note_step(discarded.loss, None, None)
 
     def _watch(
-        self, name: str, run: Run, weights: Any, why_unprotected: str, *, first_step: int
+        self,
+        name: str,
+        run: Run,
+        weights: Callable[[], list[torch.Tensor]],
+        why_unprotected: str,
+        first_step: int,
+        roots: Sequence[weakref.ref[nn.Module]],
     ) -> LossWatch:
         job = self._job
         how = f"watching {name}, by the loss on which the script calls backward()."
@@ -221,7 +227,10 @@ class Loops:
             how = f"watching {name}, but cannot protect it: {why_unprotected.rstrip('.')}."
         tag, tally = job.free_tag(run, _WATCHED), job.announce(name, run, how)
         is_ours = job.has_made(run.watchdog)
-        return LossWatch(run, tag, tally, weights, first_step=first_step, excuses_logged=is_ours)
+        watch = LossWatch(run, tag, tally, weights, first_step=first_step, excuses_logged=is_ours)
+        for model in _alive(roots[:1]):
+            watch.count_calls_of(model)
+        return watch
 
     # New optimizers.
 
@@ -273,12 +282,12 @@ class Loops:
         earlier = self._loaders.guards()
         for roots, optimizers in groups.items():
             name = models.name_of(roots) or f"the tensors of {type(optimizers[0]).__name__}"
-            why = ""
+            why, references = "", list(map(weakref.ref, roots))
             if self._job.options.protect:
                 why = self._protect(name, run, roots, optimizers, earlier)
             for optimizer in optimizers if why or not self._job.options.protect else ():
                 first_step = max(steps_taken(optimizer), self._records[optimizer].steps)
-                watch = partial(self._watch, name, run, weights, why, first_step=first_step)
+                watch = partial(self._watch, name, run, weights, why, first_step, references)
                 self._watches[optimizer] = watch
 
     def _protect(

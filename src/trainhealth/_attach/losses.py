@@ -8,13 +8,16 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
+from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from .._batches.tree import version
 from .._guard.counting import PATIENCE_WITH_DATA
+from .._model.hooks import hidden_from_copies, uncompiled
 from .._model.optimizers import gradients_of, scale_of, squared_norms_of
 from .._rules.detection import Detection
 from .._text import quoted
@@ -95,6 +98,8 @@ class LossWatch:
         self._run, self._core, self._tag, self._tally = run, core_of(run.watchdog), tag, tally
         self._weights, self._excuses_logged = weights, excuses_logged
         self._step = first_step
+        #: The model's calls in training since the last step, and the most between two steps.
+        self._calls, self._most_calls = 0, 1
         self._postponed: Detection | None = None
         self._discarded: PendingValue | None = None
         self._core.guarded_tags.add(tag)
@@ -134,10 +139,27 @@ class LossWatch:
         if not math.isfinite(value):
             self._update(self._tag, value, {})
 
+    def count_calls_of(self, model: nn.Module) -> None:
+        """A loop that checks its loss makes no backward pass any more once the model is dead."""
+        if not isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
+            handle = model.register_forward_pre_hook(partial(_note_call, weakref.ref(self)))
+            weakref.finalize(self, hidden_from_copies([handle]).remove).atexit = False
+
+    def note_call(self) -> None:
+        self._calls += 1
+        patience = self._core.settings.patience
+        if self._calls == self._most_calls + patience and not self._is_sound():
+            step, last_finite = self._step, self._core.detector_of(self._tag).last_finite
+            text = f"The weights are NaN, and the loop has made no step since step {step - 1}."
+            self._core.stop(
+                Detection("stopped", self._tag, step, step, text, patience, (), last_finite)
+            )
+
     def _update(
         self, tag: str, value: float | PendingValue, metrics: dict[str, float | PendingValue]
     ) -> None:
         step, self._step = self._step, self._step + 1
+        self._most_calls, self._calls = max(self._most_calls, self._calls), 0
         self._tally.count_step()
         self._core.update(tag, value, step, metrics)
         if stop := self._postponed:
@@ -173,6 +195,14 @@ class LossWatch:
 
     def _is_sound(self) -> bool:
         return not any(map(math.isnan, squared_norms_of(self._weights())))
+
+
+@uncompiled
+def _note_call(watch: Callable[[], LossWatch | None], model: nn.Module, _: object) -> None:
+    if torch.compiler.is_compiling() or not (model.training and torch.is_grad_enabled()):
+        return
+    if alive := watch():
+        alive.note_call()
 
 
 def _nan_if_gradient_is(

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,23 +21,15 @@ from .._diagnose.calls import ModelCall
 from .._diagnose.own_loss import LossReader, LossSettings
 from .._diagnose.passes import BatchRegistry, Pass
 from .._log import log
-from .._model.hooks import hidden_from_copies
+from .._model.hooks import hidden_from_copies, uncompiled
 from .._muting import is_muted, muted_threads
-from .._values.tensors import eager, one_number
+from .._values.tensors import one_number
 from .optimizers import StepWrappers, Turns
 from .step import StepMonitor
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _BACKWARD = inspect.unwrap(torch.autograd.backward).__code__
 #: Has a function called when the backward pass in progress is over.
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
-
-
-def _uncompiled(function: _Function) -> _Function:
-    """As `eager` where it is called from Python. Inside a graph it is traced, with no break."""
-    vars(eager(function)).pop("_torchdynamo_disable", None)
-    return function
 
 
 @dataclass(slots=True)
@@ -73,7 +65,7 @@ class ForwardHooks:
 
     # Traced into a graph, these two vanish: a break would fail under `fullgraph=True`.
 
-    @_uncompiled
+    @uncompiled
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling() or not self._is_ours(module):
             return
@@ -91,7 +83,7 @@ class ForwardHooks:
         elif monitor.running and monitor.running.call is None:
             entry.call = monitor.running.call = ModelCall(module, args, kwargs)
 
-    @_uncompiled
+    @uncompiled
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
         if torch.compiler.is_compiling() or not (self._calls and self._is_ours(module)):
             return
