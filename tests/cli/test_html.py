@@ -12,7 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from support.cli import DEAD, FALLING, NAN, cli, scalars, write_events
+from support.cli import DEAD, FALLING, NAN, cli, saved, scalars, write_events
+from support.rollback_toys import Loop, nan_weight
+from trainhealth import SummaryWriter, Watchdog
 from trainhealth._logs.series import Run
 from trainhealth._report.chart import StepAxis, chart
 
@@ -148,3 +150,16 @@ def test_a_browser_draws_the_curve_and_the_marks(hostile):
         colours = image.convert("RGB").getcolors(1000 * 800)
     assert sum(count for count, (r, _, b) in colours if b > r + 100) > 500, "the curve"
     assert sum(count for count, (r, _, b) in colours if r > b + 100) > 500, "onset and NaNs"
+
+
+def test_the_table_compares_the_runs_and_one_chart_overlays_their_losses(tmp_path):
+    with SummaryWriter(tmp_path / "repaired", watchdog=Watchdog()) as writer:
+        loop = Loop(writer=writer, watchdog=None).run(200, {160: nan_weight})
+    lines = "".join(f"step {step} loss {loss:.4f}\n" for step, loss in enumerate(FALLING))
+    saved(tmp_path, "job.out", f"{lines}Segmentation fault\n")
+    _, page = page_of(tmp_path)
+    cells = " ".join(filter(None, page.texts))
+    assert "job.out crashed 99 1.098 " in cells
+    assert re.search(rf"healthy ● \S+repaired finished 199 0\.\d+ {loop.guard.skipped} 1 ", cells)
+    assert page.charts[0] == "Chart of the runs' losses"
+    assert sum("--line" in attributes.get("style", "") for _, attributes in page.elements) == 2

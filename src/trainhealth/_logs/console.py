@@ -71,8 +71,12 @@ _NO_NUMBER = re.compile(r"[=:] ?(?:True|False|None|true|false|null)\b")
 _RESUME = re.compile(
     r"\bresum(?:ed|ing)\b|\b(?:load|restor)(?:ed|ing)\b.*(?:checkpoint|ckpt)", re.I
 )
-#: Our own alerts, after which the earlier losses no longer count.
-_ROLLBACK = re.compile(r"(Rolled back from step \d+ to .*)|Nothing was rolled back, and the")
+#: Our own alerts. After the first two, the earlier losses no longer count. The others quote values.
+_ROLLBACK = re.compile(r"(?P<kept>Rolled back from step \d+ to .*)|\d+\D+Nothing was rolled back,")
+_OUR_MESSAGE = re.compile(
+    r"'[^']+'(?: (?:was|has|held|keeps|spiked) \D|: [\d,]+ (?:NaN|[-+]Inf))|Last finite value"
+    r"|(?:Non-finite|Extreme) [a-z ]+ at step \d+ \(rank|Extreme steps keep|those weights had a"
+)
 #: What a name says of a number that is no measurement of this step.
 _SUMMARY = re.compile(
     r"best|lowest|improved|(?:de|in)creased|(?<![a-z])(?:min|prev|previous|last|old)(?![a-z])", re.I
@@ -295,7 +299,7 @@ class ConsoleLog:
         self._has_progressed = False
         #: Where the last line with numbers was, and each rollback since the start.
         self._place = _LinePosition(-1, -1, -1)
-        self._rollbacks: list[tuple[_LinePosition, str]] = []
+        self._rollbacks: dict[str, tuple[_LinePosition, bool]] = {}
         #: One for each job that has written to the file.
         self._ranks: dict[str, list[_Rank]] = {}
         self._header: list[list[str]] = []
@@ -331,7 +335,7 @@ class ConsoleLog:
             self._layouts[shape] = *self._layout_of(text), True
         layout, has_loss, may_end = self._layouts[shape]
         if may_end and (rollback := _ROLLBACK.search(text)):
-            self._rollbacks.append((self._place, rollback[1] or ""))
+            self._rollbacks.setdefault(rollback[0], (self._place, bool(rollback["kept"])))
             return
         if may_end and not (may_end := self._endings.take(text)):
             self._layouts[shape] = layout, has_loss, False
@@ -372,7 +376,7 @@ class ConsoleLog:
         if _CODE.match(text):
             return None, False
         is_settings = len(_NO_NUMBER.findall(text)) > 3
-        layout = Layout() if is_settings else layout_of(text)
+        layout = Layout() if is_settings or _OUR_MESSAGE.search(text) else layout_of(text)
         layout.heading = heading_in(text)
         layout.values = [it for it in layout.values if not _SUMMARY.search(it[1])]
         tags = [tag for _, tag in layout.values if not is_evaluation(tag)]
@@ -524,10 +528,10 @@ class ConsoleLog:
                 gap = max(1, last - before)
                 with_blanks_as_nan(run, tag, range(last + gap, STEP_LIMIT, gap)[: rank.blanks])
         run.resumes = [place[axis] for place in rank.resumes if axis is not _Axis.ORDER]
-        for place, text in self._rollbacks:
+        for text, (place, is_kept) in self._rollbacks.items():
             earlier = (order <= place.order for order, _ in main.tracks.get(_Axis.ORDER, ()))
             step = sum(earlier) - 1 if axis is _Axis.ORDER else place[axis]
-            run.events.append(Detection("rollback", "", step, step, text))
+            run.events.append(Detection("rollback", "", step - is_kept, step, text * is_kept))
         return passes_of(run, self._watched, counts_whole_run=restarts or axis is _Axis.EPOCH)
 
     def _with_loss(self, found: dict[str, _Values]) -> dict[str, _Values]:

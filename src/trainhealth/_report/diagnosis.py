@@ -192,10 +192,13 @@ def diagnose(run: Run, overrides: Overrides, progress: Progress) -> Diagnosis:
 
 
 def _counted_rollbacks(run: Run) -> list[Detection]:
-    """For a log without a journal, in which the loop has recorded `Guard.metrics()`."""
+    """The rollbacks in a log without a journal, where the loop has logged `Guard.metrics()`."""
     counts = pairwise(run.series.get("guard/rollbacks") or run.series.get("rollback/count", ()))
-    steps = [step for (_, before), (step, count) in counts if count > before]
-    return [Detection("rollback", "", step, step, f"Rolled back by step {step}.") for step in steps]
+    return [
+        Detection("rollback", "", step - 1, step, f"Rolled back by step {step}.")
+        for (_, before), (step, count) in counts
+        if count > before
+    ]
 
 
 def _as_ended(ending: Ending, summary: Summary, reason: str, step: int) -> tuple[Summary, str]:

@@ -57,6 +57,8 @@ class Liveness:
         #: By tag, the steps since the last look.
         self._steps: dict[str, int] = {}
         self._training: TrainingThread | None = None
+        #: Keeps the process from ending while the watching thread announces a recovery.
+        self._taking = threading.RLock()
         self._sync: RankSync | None = None
         self._peers: Peers | None = None
         self._standstill = Standstill(self._max_silence)
@@ -97,7 +99,8 @@ class Liveness:
     def note_end(self) -> None:
         """Training is over. If an exception has ended it, the exit shows whether it is a crash."""
         self._training = None
-        self._take_steps()
+        with self._taking:
+            self._take_steps()
         if self._has_begun and (error := sys.exception()):
             if isinstance(error, KeyboardInterrupt):  # which frameworks turn into an exit
                 self._dispatcher.record(ending_entry("killed", "KeyboardInterrupt"), self._step)
@@ -134,7 +137,9 @@ class Liveness:
         standstill, slowdown = self._standstill, None
         self._clock += seconds
         self._loading.append(place.is_loading)
-        if self._take_steps():
+        with self._taking:
+            has_stepped = self._take_steps()
+        if has_stepped:
             slowdown = self._pace.observe(self._step, self._clock)
         else:
             standstill.note_silence(seconds, place.key, training.effort(place, seconds))

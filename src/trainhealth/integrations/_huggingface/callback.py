@@ -22,7 +22,7 @@ from ..._guard.step import StepMonitor
 from ..._model.optimizers import Stepper
 from ..._model.ranks import Ranks
 from ..._rollback.settings import Rollback
-from ..._watchdog.watchdog import Watchdog
+from ..._watchdog.watchdog import Watchdog, core_of
 from ..._writer.writer import SummaryWriter, link_of
 from .._callback import MonitoringCallback
 from .._run import TrainingContext
@@ -116,6 +116,8 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
             if not self._is_scaled:  # or else each step's gradient is measured
                 with self._verdicts():
                     self._monitor.add_gradient_norm(norm, state.global_step)
+        if "train_runtime" in logs:  # by `on_train_end` the writer is closed
+            core_of(self.watchdog).note_end()
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
