@@ -71,6 +71,7 @@ def test_version_1_of_the_json_report_stays_as_it_is(tmp_path, monkeypatch):
                 "verdict": "dead",
                 "reason": f"{streak} It stayed so to the end, at step 25.",
                 "cause": "nonfinite",
+                "ending": None,
                 "last_healthy_step": 19,
                 "resume_before_step": 19,
                 "watched": [

@@ -134,7 +134,8 @@ def test_a_run_that_a_guard_stopped_is_dead_until_it_goes_on(tmp_path, tag):
     with trainhealth.SummaryWriter(tmp_path, watchdog=trainhealth.Watchdog(patience=1)) as writer:
         guard = trainhealth.Guard(model, optimizer, model, writer=writer, start_step=8)
         writer.add_scalar(tag, 1.0, 7)
-        guard.loss(torch.tensor([NAN])).backward()
+        model.weight.data.fill_(NAN)
+        guard.loss(torch.ones(1)).backward()
         with pytest.raises(trainhealth.NonFiniteLossError, match="These steps were skipped"):
             guard.step()
         run = only_run(tmp_path)

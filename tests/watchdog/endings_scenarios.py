@@ -73,6 +73,7 @@ def ranks(name, on_rank_1, timeout=60, **options):
                 on_rank_1(watchdog)
             dist.all_reduce(torch.ones(1))
             watchdog.update(1.0, step)
+        core_of(watchdog).note_end()
 
     processes = [multiprocessing.get_context("fork").Process(None, run, args=[n]) for n in range(3)]
     for process in processes:

@@ -79,7 +79,7 @@ class EndingReader:
         """Read a line. Returns False if lines like it say nothing about an ending."""
         line = line.strip(" \t│")
         signs = [sign for sign, pattern in _SIGNS.items() if pattern.search(line)]
-        if not signs or signs[0] == "remark" and "error" not in signs:
+        if not signs or (signs[0] == "remark" and "error" not in signs):
             return False
         sign, text = signs[0], shortened(line, 300)
         if sign == "harmless" or "traceback" in signs:

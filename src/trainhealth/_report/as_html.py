@@ -86,7 +86,7 @@ def _index(diagnoses: Sequence[Diagnosis]) -> str:
         if loss and len(losses) < _RUNS_OVERLAID:
             colour = f"hsl({(210 + 137 * len(losses)) % 360} 70% 48%)"  # each far from the last
             losses.append((loss, _title(run.name), colour, run.summary.onset))
-            link = f'<b style="color: {colour}">●</b> {link}'
+            link = f'<i style="color: {colour}">●</i> {link}'
         rows.append([_badge(run), link, *("" if cell is None else str(cell) for cell in cells)])
     head = "Verdict,Run,Ending,Last step,Last loss,Skips,Rollbacks,Trouble since,Resume before"
     drawing = overlay(losses, _LOSS_HEIGHT) if len(losses) > 1 else ""
