@@ -128,7 +128,7 @@ def test_the_console_output_of_a_run_that_protect_stopped(tmp_path):
         import sys; sys.path.insert(0, {str(ROOT / "tests")!r}); sys.stdout = sys.stderr
         from support.rollback_toys import Loop, nan_weight
         loop = Loop(False)
-        loop.after_step = lambda loss: loop.step % 10 or print("step", loop.step, "loss", loss.item())
+        loop.after_step = lambda x: loop.step % 10 or print("step", loop.step, "loss", x.item())
         loop.run(200, {{103: nan_weight}})
     """
     run = only_run(saved(tmp_path, "job.out", run_code(job, check=False).stderr))

@@ -87,12 +87,17 @@ def _discord(alert: Alert, skipped: int) -> dict[str, Any]:
 def _teams(alert: Alert, skipped: int) -> dict[str, Any]:
     # A `TextRun` is plain text, whereas a `TextBlock` is Markdown.
     title, *lines = _fit(alert, skipped, str, _TEAMS_LIMIT).split("\n")
-    runs = [{"text": title, "weight": "Bolder"}, *({"text": it} for it in _paragraphs(lines))]
+    runs = [
+        {"text": title, "weight": "Bolder"},
+        *({"text": paragraph} for paragraph in _paragraphs(lines)),
+    ]
     card = {
         "$schema": "http://adaptivecards.io/schemas/adaptive-card.json",
         "type": "AdaptiveCard",
         "version": "1.2",
-        "body": [{"type": "RichTextBlock", "inlines": [{"type": "TextRun", **it}]} for it in runs],
+        "body": [
+            {"type": "RichTextBlock", "inlines": [{"type": "TextRun", **run}]} for run in runs
+        ],
     }
     attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "content": card}
     # A flow of the user's own has the same kind of URL, and reads the fields of the JSON format.

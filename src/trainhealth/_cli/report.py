@@ -44,7 +44,7 @@ class Report:
         """0 is only for runs that were read and judged: a script must not pass on a wrong path."""
         if any(diagnosis.failed for diagnosis in self.diagnoses):
             return 1
-        is_read = self.is_complete and not any(it.may_hide_values for it in self.problems)
+        is_read = self.is_complete and not any(problem.may_hide_values for problem in self.problems)
         return 0 if is_read and any(run.curves for run in self.diagnoses) else 2
 
 
@@ -62,7 +62,7 @@ class Reporter:
         if logs := self._finder.look(progress_bar):
             total = sum(map(self._count_watched_values, logs.runs))
             with progress_bar(total, "Judging", " values") as progress:
-                found = [diagnose(it, self._overrides, progress) for it in logs.runs]
+                found = [diagnose(run, self._overrides, progress) for run in logs.runs]
             extents = {run.name: _extent(run) for run in logs.runs}
             self._report = Report(
                 found, logs.problems, logs.is_complete, logs.lost, extents, logs.has_ended
@@ -123,7 +123,7 @@ def follow(
     except KeyboardInterrupt:
         pass
     except (ScratchError, MemoryError) as error:
-        notifier.tell_lost({it.name: explain(error) for it in report.diagnoses})
+        notifier.tell_lost({diagnosis.name: explain(error) for diagnosis in report.diagnoses})
         raise
     return report.status
 
@@ -177,7 +177,9 @@ class _Notifier:
             if has_turned and diagnosis.health == "dead":
                 # The whole story takes the place of the bare alert on the streak.
                 failure = _failure(diagnosis)
-                alerts = [it for it in alerts if (it.kind, it.tag) != ("stopped", failure.tag)]
+                alerts = [
+                    alert for alert in alerts if (alert.kind, alert.tag) != ("stopped", failure.tag)
+                ]
                 alerts.append(failure)
             for alert in alerts:
                 self._send(diagnosis, alert)
@@ -215,10 +217,10 @@ class _Notifier:
             self._sink(signed_alert(kind, "", self._extents[name][1], text, name))
 
     def _new_alerts(self, diagnosis: Diagnosis) -> list[Detection]:
-        alerts = {(it.kind, it.tag, it.step): it for it in diagnosis.alerts}
+        alerts = {(alert.kind, alert.tag, alert.step): alert for alert in diagnosis.alerts}
         told = self._told.get(diagnosis.name, set())
         self._told[diagnosis.name] = set(alerts)
-        return [it for key, it in alerts.items() if key not in told]
+        return [alert for key, alert in alerts.items() if key not in told]
 
     def _show(self, text: str) -> None:
         if not self._as_json:
@@ -236,5 +238,5 @@ def _failure(diagnosis: Diagnosis) -> Detection:
     message = f"{diagnosis.reason}\n{resume_advice(diagnosis)}".rstrip()
     kind: AlertKind = "stopped" if diagnosis.health == "dead" else "divergence"
     kind = _KIND_OF_CAUSE.get(diagnosis.summary.cause, kind)
-    steps = (it.step for it in diagnosis.alerts if (it.kind, it.tag) == (kind, tag))
+    steps = (alert.step for alert in diagnosis.alerts if (alert.kind, alert.tag) == (kind, tag))
     return Detection(kind, tag, onset, max(steps, default=onset), message)

@@ -189,7 +189,7 @@ class _Values:
     def add_again(self, value: float, order: int) -> None:
         """For the step that was printed last, or soon after it. One may repeat its bad value."""
         if self._is_repeated or math.isfinite(self.last):
-            self.advances = [it + (it > 0) for it in self.advances]
+            self.advances = [advances + (advances > 0) for advances in self.advances]
             self.add(value, self.place._replace(order=order), once_a_step=False)
         self._is_repeated = True
 
@@ -276,7 +276,7 @@ class _Rank:
     def is_between_epochs(self, counter: Counter, total: int) -> bool:
         """Whether a count is that of a short loop after an epoch's end, as over validation data."""
         loops = self.loops.get((counter, True, False), ()) if counter <= Counter.BATCH else ()
-        return any(0 < 2 * total <= it.total and it.ended == self.epoch for it in loops)
+        return any(0 < 2 * total <= loop.total and loop.ended == self.epoch for loop in loops)
 
     def move(self, loop: _Loop, step: int, total: int) -> int:
         """The position of a line with its own step, counted on across epochs."""
@@ -378,7 +378,7 @@ class ConsoleLog:
         is_settings = len(_NO_NUMBER.findall(text)) > 3
         layout = Layout() if is_settings or _OUR_MESSAGE.search(text) else layout_of(text)
         layout.heading = heading_in(text)
-        layout.values = [it for it in layout.values if not _SUMMARY.search(it[1])]
+        layout.values = [pair for pair in layout.values if not _SUMMARY.search(pair[1])]
         tags = [tag for _, tag in layout.values if not is_evaluation(tag)]
         return layout, any(map(self._watched.match, tags))
 
@@ -496,7 +496,7 @@ class ConsoleLog:
             [run for job in jobs for run in self._runs_of(job, name, scratch)]
             for jobs in self._ranks.values()
         ]
-        judged = [it for it in passes if it and any(map(self._is_watched, it[0].series))]
+        judged = [runs for runs in passes if runs and any(map(self._is_watched, runs[0].series))]
         passes = sorted(judged or passes, key=_size, reverse=True)
         found = [_worst_of([*filter(None, runs)]) for runs in zip_longest(*passes)]
         if (ending := self._endings.ending) and (found or ending.kind != "finished"):
@@ -511,9 +511,11 @@ class ConsoleLog:
         found = self._with_loss(_named(_series_of(rank, self._watched)))
         if not found:
             return []
-        judged = {tag: it for tag, it in found.items() if self._is_watched(tag)} or found
-        stepped = [it for it in judged.values() if it.counter and it.goes_by(_Axis.STEP)]
-        main = max(stepped or judged.values(), key=lambda it: it.size)
+        judged = {tag: values for tag, values in found.items() if self._is_watched(tag)} or found
+        stepped = [
+            values for values in judged.values() if values.counter and values.goes_by(_Axis.STEP)
+        ]
+        main = max(stepped or judged.values(), key=lambda values: values.size)
         restarts = bool(main.counter and main.counter.restarts)
         once_an_epoch = restarts and main.advances[_Axis.EPOCH] == main.advances[_Axis.STEP]
         axis = main.axis(_Axis.STEP if stepped and not once_an_epoch else _Axis.EPOCH)
@@ -536,17 +538,25 @@ class ConsoleLog:
 
     def _with_loss(self, found: dict[str, _Values]) -> dict[str, _Values]:
         """Without the numbers that have no name, unless one has to be taken for the loss."""
-        unnamed = [it for tag, it in found.items() if tag in _UNNAMED_TAGS and it.count_all() > 2]
-        found = {tag: it for tag, it in found.items() if not tag.startswith(_UNNAMED_TAGS)}
+        unnamed = [
+            values
+            for tag, values in found.items()
+            if tag in _UNNAMED_TAGS and values.count_all() > 2
+        ]
+        found = {tag: values for tag, values in found.items() if not tag.startswith(_UNNAMED_TAGS)}
         if not self._guesses or any(map(self._watched.match, found)):
             return found
-        guesses = [it for names in _LOSS_NAMES for it in found if re.fullmatch(names, it, re.I)]
+        guesses = [
+            name for names in _LOSS_NAMES for name in found if re.fullmatch(names, name, re.I)
+        ]
         if not unnamed:  # a wrong guess among these cannot call a run healthy
-            guesses += [tag for tag, it in found.items() if it.counter and it.has_gone_bad()]
+            guesses += [
+                tag for tag, values in found.items() if values.counter and values.has_gone_bad()
+            ]
         if guesses:
-            return {f"{it} (loss)" if it == guesses[0] else it: found[it] for it in found}
+            return {f"{name} (loss)" if name == guesses[0] else name: found[name] for name in found}
         if unnamed:
-            return {UNNAMED: max(unnamed, key=lambda it: it.has_bad)} | found
+            return {UNNAMED: max(unnamed, key=lambda values: values.has_bad)} | found
         return found
 
     def _other_notes(self, found: dict[str, _Values]) -> Iterator[str]:
@@ -587,20 +597,29 @@ def _notice_epoch_over_step(layout: Layout, numbers: list[str]) -> None:
 def _stepped(rank: _Rank, tag: str) -> _Values | None:
     """The values of `tag`, in any letter case, that came in lines with a step or an epoch."""
     loops = [*chain(*rank.loops.values()), None]
-    keys = (_Key(it, loop, not loop) for it in (tag, tag.lower(), tag.title()) for loop in loops)
-    return max(filter(None, map(rank.values.get, keys)), key=lambda it: it.size, default=None)
+    keys = (
+        _Key(spelling, loop, not loop)
+        for spelling in (tag, tag.lower(), tag.title())
+        for loop in loops
+    )
+    return max(
+        filter(None, map(rank.values.get, keys)), key=lambda values: values.size, default=None
+    )
 
 
 def _series_of(rank: _Rank, watched: Globs) -> dict[_Key, _Values]:
     """Without settings, which each rank may print, and without what the source code says."""
     counted_losses = (
-        it for key, it in rank.values.items() if key.loop and it.size > 1 and watched.match(key.tag)
+        values
+        for key, values in rank.values.items()
+        if key.loop and values.size > 1 and watched.match(key.tag)
     )
-    start = min((it.first_order for it in counted_losses), default=0)
+    start = min((values.first_order for values in counted_losses), default=0)
     return {
-        key: it
-        for key, it in rank.values.items()
-        if _is_series(key, it) and not (it.place.order < start and _may_be_preamble(key, it))
+        key: values
+        for key, values in rank.values.items()
+        if _is_series(key, values)
+        and not (values.place.order < start and _may_be_preamble(key, values))
     }
 
 
@@ -629,7 +648,7 @@ def _named(series: dict[_Key, _Values]) -> dict[str, _Values]:
     """Of the series that have one tag, the longest with steps keeps it."""
     names: dict[_Key, str] = {}
     seen: dict[str, int] = {}
-    for key in sorted(series, key=lambda it: (it.loop is None, -series[it].size)):
+    for key in sorted(series, key=lambda key: (key.loop is None, -series[key].size)):
         seen[key.tag] = number = seen.get(key.tag, 0) + 1
         names[key] = key.tag if number == 1 else f"{key.tag} #{number}"
     return {names[key]: values for key, values in series.items()}
@@ -661,7 +680,7 @@ def _beside(values: Series, steps: Iterator[tuple[int, int]]) -> Iterator[Point]
 def _notes(judged: dict[str, _Values], main: _Values, axis: _Axis) -> Iterator[str]:
     """Which lines were taken for what."""
     by_line: dict[Line, list[str]] = {}
-    for tag, values in sorted(judged.items(), key=lambda it: -it[1].size):
+    for tag, values in sorted(judged.items(), key=lambda item: -item[1].size):
         by_line.setdefault(values.first_line, []).append(tag)
     for line, tags in list(by_line.items())[:_KINDS_IN_NOTE]:
         size = len(main.tracks[axis]) if judged[tags[0]] is main else judged[tags[0]].size
@@ -686,7 +705,7 @@ def _worst_of(ranks: list[Run]) -> Run:
     """One run, with a value for each step: the first rank's, unless that of another is bad."""
     run, *others = ranks
     for tag in dict.fromkeys(tag for other in others for tag in other.series):
-        all_ranks = [it.series[tag] for it in ranks if tag in it.series]
+        all_ranks = [rank.series[tag] for rank in ranks if tag in rank.series]
         merged = Series.of(_one_a_step(all_ranks), run.scratch) if all_ranks[1:] else all_ranks[0]
         run.series[tag] = merged
     if others:

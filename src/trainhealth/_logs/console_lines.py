@@ -315,7 +315,9 @@ class _LayoutFinder:
             name = f"{split}/{name}" if split else name
         layout.is_evaluation |= bool(self._split) and not layout.values
         names = [name, *(f"{name} ({count})" for count in range(2, len(taken) + 2))]
-        layout.values.append((number.place, next(it for it in names if it not in taken)))
+        layout.values.append(
+            (number.place, next(candidate for candidate in names if candidate not in taken))
+        )
         self._has_values |= not number.is_whole or "loss" in name.lower()
 
     def _notice_split(self, text: str) -> None:
@@ -397,5 +399,5 @@ def _is_epoch(name: str) -> bool:
 
 def _counter_called(name: str) -> Counter | None:
     name = _plain(name)
-    found = next((it for it, names in _COUNTER_NAMES.items() if names.search(name)), None)
+    found = next((counter for counter, names in _COUNTER_NAMES.items() if names.search(name)), None)
     return found if (found or 0) >= Counter.GLOBAL_STEP or not _NOT_NOW.search(name) else None

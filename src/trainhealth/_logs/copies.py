@@ -66,10 +66,12 @@ def without_copies(logs: list[Log], watched: Globs) -> list[Log]:
     kept: dict[int, Log] = {}
     copies: dict[int, list[str]] = defaultdict(list)
     folders = _Folders()
-    for number, log in sorted(enumerate(logs), key=lambda it: _precedence(it[1])):
-        originals = [it for it in folders.near(log.folder) if _is_copy(log, kept[it], watched)]
+    for number, log in sorted(enumerate(logs), key=lambda item: _precedence(item[1])):
+        originals = [
+            index for index in folders.near(log.folder) if _is_copy(log, kept[index], watched)
+        ]
         # A run that branched off from the one above it shares that one's first values.
-        below = [it for it in originals if kept[it].folder.is_relative_to(log.folder)]
+        below = [index for index in originals if kept[index].folder.is_relative_to(log.folder)]
         originals = below or originals
         if not originals:
             kept[number] = log
@@ -95,7 +97,7 @@ def _precedence(log: Log) -> tuple[int, ...]:
     if log.source is not LogKind.SAVED_STATE:
         return log.source, 0, 0, False
     values = sum(map(len, log.run.series.values()))
-    counted = sum(it.total for it in log.run.counts.values())
+    counted = sum(counts.total for counts in log.run.counts.values())
     return log.source, -values, -counted, log.is_in_checkpoint
 
 
@@ -112,7 +114,7 @@ class _Folders:
             self._below[parent].append(number)
 
     def near(self, folder: PurePath) -> list[int]:
-        above = (self._in[it] for it in (folder, *folder.parents))
+        above = (self._in[place] for place in (folder, *folder.parents))
         return [*chain.from_iterable(above), *self._below[folder]]
 
 
@@ -127,7 +129,9 @@ def _is_copy(copy: Log, original: Log, watched: Globs) -> bool:
     pairs = _paired(copy.run, original.run)
     if copy.source is LogKind.CONSOLE:
         tag = max(
-            filter(pairs.__contains__, tags), key=lambda it: len(copy.run.series[it]), default=""
+            filter(pairs.__contains__, tags),
+            key=lambda name: len(copy.run.series[name]),
+            default="",
         )
         return bool(tag) and _is_printed_from(copy.run.series[tag], original.run.series[pairs[tag]])
     agreements = chain.from_iterable(
@@ -147,7 +151,7 @@ def _may_repeat(copy: Log, original: Log) -> bool:
     if copy.source is LogKind.SAVED_STATE:
         return original.source < LogKind.ROWS or original.folder == copy.folder
     # mmengine writes its rows twice.
-    names = {os.path.basename(it.path) for it in (copy, original)}
+    names = {os.path.basename(log.path) for log in (copy, original)}
     is_twin = len(names) == 2 and "scalars.json" in names and original.folder == copy.folder
     return copy.source != original.source or is_twin
 
@@ -205,7 +209,7 @@ def _agreements(copy: Series, original: Series, *, skip_bad: bool) -> Iterator[b
                 there.append(other[1])
             other = next(theirs, None)
         if there and not (skip_bad and covers_bad):
-            yield any(_is_same(value, it) for it in there)
+            yield any(_is_same(value, other_value) for other_value in there)
 
 
 def _is_printed_from(printed: Series, original: Series) -> bool:
@@ -214,7 +218,10 @@ def _is_printed_from(printed: Series, original: Series) -> bool:
         return False  # one NaN is like another
     theirs = (value for _, value in original)
     return all(
-        any(_is_same(value, it, relative=5e-3, absolute=_rounding(value)) for it in theirs)
+        any(
+            _is_same(value, their_value, relative=5e-3, absolute=_rounding(value))
+            for their_value in theirs
+        )
         for _, value in printed
     )
 
@@ -243,11 +250,11 @@ def _completed(original: Log, copy: Log) -> Log:
         else:
             series[tag] = values
     counts = {
-        tag: it
-        for tag, it in copy.run.counts.items()
-        if original.source is LogKind.SAVED_STATE and _first_bad_step(it) is not None
+        tag: tally
+        for tag, tally in copy.run.counts.items()
+        if original.source is LogKind.SAVED_STATE and _first_bad_step(tally) is not None
     }
-    counts = {tag: it for tag, it in (counts | run.counts).items() if tag not in series}
+    counts = {tag: tally for tag, tally in (counts | run.counts).items() if tag not in series}
     return replace(original, run=replace(run, series=series, counts=counts))
 
 

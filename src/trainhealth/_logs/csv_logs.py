@@ -33,7 +33,7 @@ class Header(NamedTuple):
         """How many of the `lines` below it are rows that fit."""
         below = [line for line in lines[: _HEADER_WITHIN * 3] if line.number > self.line]
         rows = [cells for _, cells in _rows(below, self.separator) if cells != self.names]
-        fits = sum(len(it) <= len(self.names) and any(map(is_number, it)) for it in rows)
+        fits = sum(len(row) <= len(self.names) and any(map(is_number, row)) for row in rows)
         return fits / max(1, len(rows))
 
     def has_column(self, watched: Globs) -> bool:
@@ -84,7 +84,7 @@ class CsvLog:
             self.take(line)
             return
         self._open.append(line)
-        text = "\n".join(it.text for it in self._open)
+        text = "\n".join(quoted_line.text for quoted_line in self._open)
         if not _ends_in_quotes(text, separator):
             number, self._open = self._open[0].number, []
             self._take_row(Line(number, text, line.may_be_cut))
@@ -192,7 +192,7 @@ def _rows(lines: Sequence[Line], separator: str) -> Iterator[tuple[int, list[str
 
 def find_header(lines: Sequence[Line]) -> Header | None:
     lines = lines[:_HEADER_WITHIN]
-    if candidates := [it for mark in _SEPARATORS for it in _candidates(lines, mark)]:
+    if candidates := [candidate for mark in _SEPARATORS for candidate in _candidates(lines, mark)]:
         return max(candidates, key=itemgetter(0))[1]
     if lines and all(is_number(line.text) and "," not in line.text for line in lines):
         return Header(0, ["value"], ";")

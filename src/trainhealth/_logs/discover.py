@@ -103,9 +103,9 @@ class LogFinder:
         logs += _without_wandbs_own(_joined_metrics(by_file.values()))
 
         with_runs = {file.path for name in self._event_logs for file in directories[name]}
-        with_runs |= {path for path, it in by_file.items() if it}
+        with_runs |= {path for path, file_logs in by_file.items() if file_logs}
         without_runs = [
-            path for path in found if with_runs.isdisjoint(it.path for it in found[path])
+            path for path in found if with_runs.isdisjoint(log.path for log in found[path])
         ]
         explained = {problem.path for problem in problems}
         problems += [
@@ -122,9 +122,9 @@ class LogFinder:
     def _one_each(self, logs: list[Log], files: dict[str, File]) -> dict[str, Log]:
         """By name. A file that the user named is reported, whatever else tells the same."""
         named = {path for path, file in files.items() if file.named}
-        found = without_copies([it for it in logs if it.path not in named], self._watched)
+        found = without_copies([log for log in logs if log.path not in named], self._watched)
         runs: dict[str, Log] = {}
-        for log in found + [it for it in logs if it.path in named]:
+        for log in found + [log for log in logs if log.path in named]:
             name = log.run.name
             # A run that is followed must keep its name from one checkpoint to the next.
             if self._growing and log.source is LogKind.SAVED_STATE and log.path not in named:
@@ -134,8 +134,8 @@ class LogFinder:
 
     def _lost(self, logs: list[Log], problems: list[Problem]) -> dict[str, str]:
         origins = {_origin(log.path) for log in logs}
-        causes = {os.path.dirname(it.path): it.message for it in problems}
-        causes |= {_origin(it.path): it.message for it in problems}
+        causes = {os.path.dirname(problem.path): problem.message for problem in problems}
+        causes |= {_origin(problem.path): problem.message for problem in problems}
         return {
             name: causes.get(origin, "its log is gone")
             for name, origin in self._origins.items()
@@ -183,9 +183,9 @@ class LogFinder:
                 ]
         self._event_logs = logs
         return [
-            Log(it, run.name, LogKind.EVENTS)
+            Log(part, run.name, LogKind.EVENTS)
             for run in joined(logs, self._copies)
-            for it in runs_of(run, self._watched)
+            for part in runs_of(run, self._watched)
         ]
 
     def _read_others(
@@ -232,7 +232,7 @@ def _origin(path: str) -> str:
 
 def _latest_checkpoints(files: list[File]) -> list[File]:
     """Each Hugging Face checkpoint repeats the history of those before it."""
-    in_order = sorted(files, key=lambda it: natural_order(it.path.replace("kept-", "")))
+    in_order = sorted(files, key=lambda file: natural_order(file.path.replace("kept-", "")))
     return list({_origin(file.path): file for file in in_order}.values())
 
 

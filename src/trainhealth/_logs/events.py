@@ -77,7 +77,7 @@ class EventLog:
     def continues_in(self, files: list[File]) -> bool:
         """Whether all that was read is still there."""
         sizes = {file.name: file.size for file in files}
-        return all(sizes.get(name, -1) >= it.offset for name, it in self._readers.items())
+        return all(sizes.get(name, -1) >= reader.offset for name, reader in self._readers.items())
 
     def read(self, file: File, progress: Progress) -> None:
         """Take in what has not been read of `file`."""
@@ -108,7 +108,7 @@ class EventLog:
 
     def as_run(self, scratch: IO[bytes]) -> Run:
         """A copy that may be changed. What has to be copied goes into `scratch`."""
-        series = {tag: it.with_earlier_passes(scratch) for tag, it in self._series.items()}
+        series = {tag: values.with_earlier_passes(scratch) for tag, values in self._series.items()}
         return replace(self.run, scratch=scratch, series=series, notes=self.notes())
 
     def flaws(self, file: File) -> list[str]:
@@ -332,7 +332,7 @@ class Shortcut:
 def joined(logs: dict[str, EventLog], scratch: IO[bytes]) -> list[Run]:
     """The runs in some directories, parents first. The logs stay as they are."""
     runs: dict[PurePath, Run] = {}
-    for directory in sorted(logs, key=lambda it: list(map(natural_order, PurePath(it).parts))):
+    for directory in sorted(logs, key=lambda name: list(map(natural_order, PurePath(name).parts))):
         path, log = PurePath(directory), logs[directory]
         for parent in filter(runs.__contains__, path.parents):
             if names := _full_names(log.run, path.relative_to(parent).as_posix()):

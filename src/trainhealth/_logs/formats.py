@@ -124,7 +124,9 @@ class FileLog:
         return [Log(run, name, source) for run in runs]
 
     def _is_wanted(self, run: Run, file: File, source: LogKind) -> bool:
-        tags = [it for it in run.tags() if self._watched.match(file.name if it == UNNAMED else it)]
+        tags = [
+            tag for tag in run.tags() if self._watched.match(file.name if tag == UNNAMED else tag)
+        ]
         if run.ending and file.name.endswith(".out") and run.ending.kind != "finished":
             return True  # a job's whole output. An `.err` file does not show that training went on
         if source is LogKind.CONSOLE or tags == [UNNAMED]:  # one value is a result or a setting

@@ -70,7 +70,7 @@ def _mentions(stream: io.BufferedIOBase, words: list[str], start: bytes) -> bool
 def _words(watched: Globs) -> list[str]:
     """For each glob, a text that all its tags hold, wherever in a file their parts stand."""
     parts = (re.split(r"\[.*?\]|[*?/]", pattern.lower()) for pattern in watched.patterns)
-    return [max(reversed(it), key=len) for it in parts]
+    return [max(reversed(pieces), key=len) for pieces in parts]
 
 
 def _has_values(text: str, lower: str, words: list[str], *, times: int) -> bool:

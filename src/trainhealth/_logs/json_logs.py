@@ -218,13 +218,22 @@ class JsonDocument:
         self.is_saved_state |= "log_history" in members
         if members and all(re.fullmatch("[0-9]+", key) for key in members):
             by_step = sorted(members.items(), key=lambda item: (len(item[0]), item[0]))
-            rows = [(it if isinstance(it, dict) else {"value": it}, key) for key, it in by_step]
-            if not any(isinstance(it, list) for it in members.values()):
+            rows = [
+                (member if isinstance(member, dict) else {"value": member}, key)
+                for key, member in by_step
+            ]
+            if not any(isinstance(member, list) for member in members.values()):
                 self._add_rows([{"step": step} | row for row, step in rows], path)
                 return
-        lists = {key: it for key, it in members.items() if isinstance(it, list) and _is_flat(it)}
+        lists = {
+            key: member
+            for key, member in members.items()
+            if isinstance(member, list) and _is_flat(member)
+        }
         axis = find_name(lists, STEP_NAMES + EPOCH_NAMES)
-        aligned = {key: it for key, it in lists.items() if axis and len(it) == len(lists[axis])}
+        aligned = {
+            key: values for key, values in lists.items() if axis and len(values) == len(lists[axis])
+        }
         if aligned:
             self._add_lists(aligned, path)
         for key, member in members.items():
@@ -238,8 +247,9 @@ class JsonDocument:
         if (step := find_name(item, STEP_NAMES)) and not isinstance(item[step], list):
             return any(map(self._is_rows, item.values()))
         return any(
-            self._is_rows(it) or (self._watched.match(key) and isinstance(it, list) and len(it) > 1)
-            for key, it in flattened(item)
+            self._is_rows(cell)
+            or (self._watched.match(key) and isinstance(cell, list) and len(cell) > 1)
+            for key, cell in flattened(item)
         )
 
     def _is_rows(self, value: Any) -> bool:
@@ -272,7 +282,7 @@ class JsonDocument:
             for tag, series in part.series.items():
                 # Two parts of one file may use the same name.
                 tags = chain([tag], (f"{tag} ({number})" for number in count(2)))
-                run.series[next(it for it in tags if it not in run.series)] = series
+                run.series[next(tag for tag in tags if tag not in run.series)] = series
 
     def _run(self, name: str) -> Run:
         return self._runs.setdefault(name, Run(name, self._scratch))
@@ -285,10 +295,10 @@ class JsonDocument:
                 f"up to version {STATE_VERSION}: upgrade trainhealth"
             )
         try:
-            counts = {tag: _counts(it) for tag, it in state["counts"].items()}
+            counts = {tag: _counts(saved) for tag, saved in state["counts"].items()}
             histories = {
-                tag: _history(it, counts.get(tag, Counts()))
-                for tag, it in state["histories"].items()
+                tag: _history(history, counts.get(tag, Counts()))
+                for tag, history in state["histories"].items()
             }
         except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
             raise InputError("its trainhealth data is not as trainhealth wrote it") from None
@@ -296,7 +306,7 @@ class JsonDocument:
         for tag, rows in histories.items():
             self._add_table(rows, tag, "")
         run = self._run(self._name)
-        run.counts |= {tag: it for tag, it in counts.items() if tag not in run.series}
+        run.counts |= {tag: tally for tag, tally in counts.items() if tag not in run.series}
 
 
 def _history(saved: dict[str, Any], counts: Counts) -> list[dict[str, Any]]:

@@ -133,7 +133,7 @@ def numbered(runs: list[Run]) -> list[Run]:
         return runs
     first, *later = runs
     note = f"The steps begin again, so this is the first of {len(runs):,} runs in the file."
-    renamed = (replace(it, name=f"{it.name} [pass {n}]") for n, it in enumerate(later, 2))
+    renamed = (replace(run, name=f"{run.name} [pass {n}]") for n, run in enumerate(later, 2))
     return [replace(first, notes=[*first.notes, note]), *renamed]
 
 
@@ -144,7 +144,11 @@ def passes_of(
 
     With `counts_whole_run`, the steps are known not to restart with each epoch.
     """
-    tracks = {tag: it for tag, it in run.series.items() if isinstance(it, Track) and it.descents}
+    tracks = {
+        tag: values
+        for tag, values in run.series.items()
+        if isinstance(values, Track) and values.descents
+    }
     if not tracks:
         return [run]
     judged = [tag for tag in run.series if is_watched(tag, watched)] or list(run.series)
@@ -175,9 +179,9 @@ def passes_of(
 
 def is_return(series: Series, step: int) -> bool:
     """Whether `step` goes back to where `series` began, or nearly."""
-    steps = (it for it, _ in series)
+    steps = (earlier for earlier, _ in series)
     first = next(steps)
-    return step < next((it for it in steps if it > first), first + 1)
+    return step < next((later for later in steps if later > first), first + 1)
 
 
 def _sorted(track: Track, scratch: IO[bytes]) -> Iterator[Point]:
@@ -240,21 +244,21 @@ def _distribute(
     """Each pass of `track` goes where the pass of the loss with the same number went."""
     points, run, offset = iter(track), -1, 0
     passes = _passes(track)
-    for number, it in enumerate(passes):
+    for number, stretch in enumerate(passes):
         if number < len(fresh) and fresh[number]:
             run, offset = run + 1, 0
         else:
             before = passes[number - 1]
-            length = _length(before.last_step, before.spacing, it.first_step)
+            length = _length(before.last_step, before.spacing, stretch.first_step)
             if number < len(leads):
                 lead, start = leads[number - 1], leads[number].first_step
                 length = max(
                     _length(lead.last_step, lead.spacing, start),
-                    before.last_step + 1 - it.first_step,
+                    before.last_step + 1 - stretch.first_step,
                 )
             offset += length
         series = runs[run].series_for(tag)
         series.is_scalar = track.is_scalar
-        for step, value in islice(points, it.size):
+        for step, value in islice(points, stretch.size):
             series.add(min(step + offset, STEP_LIMIT - 1), value)
         series.spill()

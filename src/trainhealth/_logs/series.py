@@ -193,10 +193,13 @@ class Run:
         """Take back all that was logged at `step` and after it."""
         for series in (*self.series.values(), *self.updates.values()):
             series.abandon(step)
-        self.events = [it for it in self.events if it.step < step]
+        self.events = [event for event in self.events if event.step < step]
         if self.stop and self.stop.step >= step:
             self.stop = None
 
     def tags(self) -> list[str]:
         """Those that have, or had, numbers to judge."""
-        return [*(tag for tag, it in self.as_judged().items() if it.is_scalar and it), *self.counts]
+        return [
+            *(tag for tag, series in self.as_judged().items() if series.is_scalar and series),
+            *self.counts,
+        ]

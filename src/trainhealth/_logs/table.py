@@ -57,7 +57,7 @@ def plain_name(name: str) -> str:
 
 def find_name(names: Iterable[str], wanted: Sequence[str]) -> str | None:
     """The user's own `step` comes before a tracker's `_step`."""
-    spelled = {plain_name(name): name for name in sorted(names, key=lambda it: it[:1] != "_")}
+    spelled = {plain_name(name): name for name in sorted(names, key=lambda name: name[:1] != "_")}
     return next((spelled[name] for name in wanted if name in spelled), None)
 
 
@@ -194,13 +194,13 @@ class Table:
             return []
         notes += self._notes()
         # A run that is followed must not change its name when a second one begins.
-        differs = [growing or len(set(it)) > 1 for it in zip(*self._parts, strict=True)]
+        differs = [growing or len(set(labels)) > 1 for labels in zip(*self._parts, strict=True)]
         found = []
         for labels, part in self._parts.items():
             label = ", ".join(
-                it if plain_name(column) in RUN_NAMES else f"{column} {it}"
-                for column, it, is_shown in zip(columns.dividers, labels, differs, strict=True)
-                if is_shown and it
+                label if plain_name(column) in RUN_NAMES else f"{column} {label}"
+                for column, label, is_shown in zip(columns.dividers, labels, differs, strict=True)
+                if is_shown and label
             )
             run = Run(f"{name} [{label}]" if label else name, scratch, notes=list(notes))
             self._fill(run, part, columns)
@@ -221,7 +221,9 @@ class Table:
             self._step_notation = self._notation.for_steps(steps)
         elif epoch:
             epochs = [self._epoch_in(row[epoch]) for row in rows if not _is_blank(row.get(epoch))]
-            self._epochs_are_steps = {it is not None and it.is_integer() for it in epochs} == {True}
+            self._epochs_are_steps = {
+                epoch is not None and epoch.is_integer() for epoch in epochs
+            } == {True}
         dividers = [name for name in [find_name(names, RUN_NAMES)] if name]
         dividers += [
             name
@@ -239,7 +241,9 @@ class Table:
     def _step_column(self, rows: list[Row], names: Iterable[str]) -> str | None:
         """Of several, one that the rows with watched values have."""
         watched = [name for name in names if self._watched.match(name)]
-        judged = [row for row in rows if not all(_is_blank(row.get(it)) for it in watched)] or rows
+        judged = [
+            row for row in rows if not all(_is_blank(row.get(name)) for name in watched)
+        ] or rows
         filled = {
             name: sum(not _is_blank(row.get(name)) for row in judged)
             for name in names
@@ -435,7 +439,9 @@ def _divides(rows: list[Row], name: str, axis: str | None) -> bool:
     firsts: dict[str, str] = {}
     steps = (str(row.get(axis)) for row in rows)
     return any(
-        firsts.setdefault(step, it) != it for step, it in zip(steps, labels, strict=True) if it
+        firsts.setdefault(step, value) != value
+        for step, value in zip(steps, labels, strict=True)
+        if value
     )
 
 

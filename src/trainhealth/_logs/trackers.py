@@ -116,19 +116,19 @@ class WandbLog:
 
 def _history_row(record: bytes) -> Row:
     """Empty for records of other kinds."""
-    history = next((it for number, it in _fields(record) if number == _HISTORY), b"")
+    history = next((content for number, content in _fields(record) if number == _HISTORY), b"")
     row: dict[str, Any] = {}
     step = None
     for number, message in _fields(history):
         if number == _STEP:
-            step = next((it for _, it in _fields(message)), 0)
+            step = next((content for _, content in _fields(message)), 0)
         elif number == _ITEM:
             keys, value = _item(message)
             row["/".join(keys)] = value
     row = dict(flattened(row))
     # A histogram, an image or a table is a group of keys with a `_type`.
     media = tuple(key.removesuffix("_type") for key in row if key.endswith("/_type"))
-    own = {key: it for key, it in row.items() if not key.startswith(("_", *media))}
+    own = {key: value for key, value in row.items() if not key.startswith(("_", *media))}
     return {"_step": row.get("_step", step), **own} if own else {}
 
 
@@ -188,7 +188,7 @@ def mlflow_place(path: str) -> tuple[str, str] | None:
     if not places:
         return None
     # Tags such as `metrics/loss` are common. A run's folder is named by 32 hexadecimal digits.
-    after_id = [it for it in places if re.fullmatch("[0-9a-f]{32}", folders[it - 1])]
+    after_id = [place for place in places if re.fullmatch("[0-9a-f]{32}", folders[place - 1])]
     tag = "/".join(PurePath(path).parts[(after_id or places)[-1] + 1 :])
     return path[: -len(f"/metrics/{tag}")] or ".", tag
 

@@ -49,7 +49,7 @@ def save_html(diagnoses: Sequence[Diagnosis], problems: Sequence[Problem], path:
 
 def _page(diagnoses: Sequence[Diagnosis], problems: Sequence[Problem]) -> Iterator[str]:
     """The page, in pieces. The worst runs come first."""
-    ordered = sorted(diagnoses, key=lambda it: HEALTHS.index(it.health))
+    ordered = sorted(diagnoses, key=lambda run: HEALTHS.index(run.health))
     title = f"{ordered[0].name}: {ordered[0].health}" if len(ordered) == 1 else overview(ordered)
     yield (
         '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
@@ -61,7 +61,7 @@ def _page(diagnoses: Sequence[Diagnosis], problems: Sequence[Problem]) -> Iterat
     )
     yield f"<p>{_escaped(overview(ordered))}</p>\n{_index(ordered)}"
     if problems:
-        rows = [(_escaped(it.path), _escaped(it.message)) for it in problems]
+        rows = [(_escaped(problem.path), _escaped(problem.message)) for problem in problems]
         yield _section("Could not be read", _table(("Path", "Why"), rows))
     for number, diagnosis in enumerate(ordered):
         is_open = len(ordered) <= _FOLD_AFTER or diagnosis.health != "healthy"
@@ -95,19 +95,28 @@ def _index(diagnoses: Sequence[Diagnosis]) -> str:
 
 def _run(diagnosis: Diagnosis) -> str:
     def alerts(found: Iterable[Detection]) -> str:
-        rows = [(str(it.step_for(it.kind)), it.kind, _lines(alert_text(it))) for it in found]
+        rows = [
+            (str(alert.step_for(alert.kind)), alert.kind, _lines(alert_text(alert)))
+            for alert in found
+        ]
         table = _table(("Step", "Kind", "Message"), rows)
         return table and f'<div class="alerts">{table}</div>'
 
     def of_kind(kind: str) -> list[Detection]:
-        return [it for it in diagnosis.alerts if it.kind == kind]
+        return [alert for alert in diagnosis.alerts if alert.kind == kind]
 
     bad_tags = [
-        (_escaped(it.tag), KINDS[it.kind], str(it.first_step), str(it.last_step), f"{it.values:,}")
-        for it in diagnosis.bad_tags
+        (
+            _escaped(bad.tag),
+            KINDS[bad.kind],
+            str(bad.first_step),
+            str(bad.last_step),
+            f"{bad.values:,}",
+        )
+        for bad in diagnosis.bad_tags
     ]
     steps = _steps(diagnosis)
-    others = (it for it in diagnosis.alerts if it.kind not in ("layer", "finding"))
+    others = (alert for alert in diagnosis.alerts if alert.kind not in ("layer", "finding"))
     return "".join(
         [
             _paragraphs(account(diagnosis)),
@@ -122,9 +131,9 @@ def _run(diagnosis: Diagnosis) -> str:
 
 
 def _steps(diagnosis: Diagnosis) -> StepAxis:
-    drawn = [it.series for it in diagnosis.curves if it.series]
-    first = min((next(iter(it))[0] for it in drawn), default=0)
-    return StepAxis(first, max((it.last_step for it in drawn), default=0))
+    drawn = [curve.series for curve in diagnosis.curves if curve.series]
+    first = min((next(iter(curve))[0] for curve in drawn), default=0)
+    return StepAxis(first, max((curve.last_step for curve in drawn), default=0))
 
 
 def _charts(diagnosis: Diagnosis, steps: StepAxis) -> str:
@@ -132,25 +141,32 @@ def _charts(diagnosis: Diagnosis, steps: StepAxis) -> str:
     if not diagnosis.curves:
         return ""
     main, *rest = diagnosis.curves
-    curves = [main, *(it for it in rest if it.summary.health != "healthy")][:_CURVES_SHOWN]
-    drawn: dict[str, Series] = {it.summary.tag: it.series for it in curves if it.series}
+    curves = [main, *(tag for tag in rest if tag.summary.health != "healthy")][:_CURVES_SHOWN]
+    drawn: dict[str, Series] = {curve.summary.tag: curve.series for curve in curves if curve.series}
     drawn |= diagnosis.context
     charts: list[Chart] = []
     for tag, series in drawn.items():
         marks = _marks(diagnosis, tag, is_main=not charts)
         height = _SMALL_HEIGHT if charts else _LOSS_HEIGHT
         charts.append(chart(series, _title(tag), steps, marks, height, diagnosis.summary.onset))
-    kinds = {kind for it in charts for kind in it.shown}
-    keys = "".join(f'<li class="{it}">{text}</li>' for it, text in _LEGEND.items() if it in kinds)
-    return "\n".join(it.svg for it in charts) + f'<ul class="legend">{keys}</ul>\n' * bool(keys)
+    kinds = {kind for drawn_chart in charts for kind in drawn_chart.shown}
+    keys = "".join(
+        f'<li class="{kind}">{text}</li>' for kind, text in _LEGEND.items() if kind in kinds
+    )
+    return "\n".join(
+        drawn_chart.svg for drawn_chart in charts
+    ) + f'<ul class="legend">{keys}</ul>\n' * bool(keys)
 
 
 def _layer_charts(diagnosis: Diagnosis, steps: StepAxis) -> str:
     """The layers that were named first. If none was, the whole model."""
-    alerts = sorted((it for it in diagnosis.alerts if it.kind == "layer"), key=lambda it: it.onset)
+    alerts = sorted(
+        (alert for alert in diagnosis.alerts if alert.kind == "layer"),
+        key=lambda alert: alert.onset,
+    )
     charts = []
-    for name in list(dict.fromkeys(it.tag for it in alerts))[:_LAYERS_SHOWN] or ["all"]:
-        marks = [_mark(it) for it in alerts if it.tag == name]
+    for name in list(dict.fromkeys(alert.tag for alert in alerts))[:_LAYERS_SHOWN] or ["all"]:
+        marks = [_mark(alert) for alert in alerts if alert.tag == name]
         onset = marks[0].step if marks else diagnosis.summary.onset
         for tag, series in diagnosis.series.items():
             prefix, *parts = tag.split("/", 2)
@@ -170,7 +186,7 @@ def _marks(diagnosis: Diagnosis, tag: str, *, is_main: bool) -> list[Mark]:
             alert.kind in ("spike", "divergence") and is_own
         ):
             marks.append(_mark(alert))
-    return marks if is_main else [it._replace(label="") for it in marks]
+    return marks if is_main else [mark._replace(label="") for mark in marks]
 
 
 def _mark(alert: Detection) -> Mark:
@@ -199,8 +215,8 @@ def _section(heading: str, body: str) -> str:
 
 def _table(head: Sequence[str], rows: Sequence[Sequence[str]], limit: int = _ROWS_SHOWN) -> str:
     """The cells are HTML."""
-    lines = ["".join(f"<th>{it}</th>" for it in head)]
-    lines += ["".join(f"<td>{it}</td>" for it in row) for row in rows[:limit]]
+    lines = ["".join(f"<th>{name}</th>" for name in head)]
+    lines += ["".join(f"<td>{cell}</td>" for cell in row) for row in rows[:limit]]
     if len(rows) > limit:
         more = counted(len(rows) - limit, "more row")
         lines.append(f'<td colspan="{len(head)}">And {more}, which --json lists.</td>')

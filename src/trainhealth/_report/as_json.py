@@ -17,7 +17,7 @@ def to_json(diagnoses: list[Diagnosis], problems: list[Problem], *, indent: int 
     report = {
         "version": VERSION,
         "runs": [_run(diagnosis) for diagnosis in diagnoses],
-        "problems": [{"path": it.path, "message": it.message} for it in problems],
+        "problems": [{"path": problem.path, "message": problem.message} for problem in problems],
     }
     return json.dumps(report, indent=indent, allow_nan=False)
 

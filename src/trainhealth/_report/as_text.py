@@ -35,8 +35,8 @@ def overview(diagnoses: list[Diagnosis]) -> str:
 
 def account(diagnosis: Diagnosis) -> list[str]:
     """What happened and what to do, in paragraphs."""
-    failing = [it.reason for it in diagnosis.curves[1:] if it.summary.health != "healthy"]
-    rollbacks = sum(it.kind == "rollback" for it in diagnosis.alerts)
+    failing = [curve.reason for curve in diagnosis.curves[1:] if curve.summary.health != "healthy"]
+    rollbacks = sum(alert.kind == "rollback" for alert in diagnosis.alerts)
     repairs = [f"It was rolled back {counted(rollbacks, 'time')}."] if rollbacks else []
     return [*diagnosis.reason.split("\n"), *failing[:_SHOWN], *repairs, *_advice(diagnosis)]
 
@@ -87,7 +87,10 @@ def _plot(diagnosis: Diagnosis) -> list[str]:
     if not diagnosis.curves or not (curve := diagnosis.curves[0]).series:
         return []
     tag = curve.summary.tag
-    return [quoted(tag), *plot(curve.series, [it for it in diagnosis.alerts if it.tag == tag])]
+    return [
+        quoted(tag),
+        *plot(curve.series, [alert for alert in diagnosis.alerts if alert.tag == tag]),
+    ]
 
 
 def _bad_tags(diagnosis: Diagnosis) -> list[str]:
@@ -101,14 +104,17 @@ def _bad_tags(diagnosis: Diagnosis) -> list[str]:
 
 def _alerts(diagnosis: Diagnosis) -> list[str]:
     told = {
-        (it.tag, it.first_step, it.step)
+        (trouble.tag, trouble.first_step, trouble.step)
         for curve in diagnosis.curves
-        if (it := curve.summary.trouble) and curve.summary.health != "healthy"
+        if (trouble := curve.summary.trouble) and curve.summary.health != "healthy"
     }
     lines = [
-        _wrapped(f"  {it.kind}: {_one_line(' '.join([it.message, *wording.context(it)]))}", "    ")
-        for it in diagnosis.alerts
-        if (it.tag, it.first_step, it.step) not in told
+        _wrapped(
+            f"  {alert.kind}: {_one_line(' '.join([alert.message, *wording.context(alert)]))}",
+            "    ",
+        )
+        for alert in diagnosis.alerts
+        if (alert.tag, alert.first_step, alert.step) not in told
     ]
     return _list("Along the way:", lines)
 

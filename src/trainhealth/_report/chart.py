@@ -50,9 +50,9 @@ class ValueAxis:
     """The vertical axis: the usual range, and beyond it logarithmic bands for what ran away."""
 
     def __init__(self, columns: Sequence[Column], usual: Sequence[Column]) -> None:
-        self.lowest = max(min(it.low for it in columns), -_HUGE)
-        self.highest = min(max(it.high for it in columns), _HUGE)
-        low = min(max(min(it.low for it in usual), -_HUGE), _HUGE)
+        self.lowest = max(min(column.low for column in columns), -_HUGE)
+        self.highest = min(max(column.high for column in columns), _HUGE)
+        low = min(max(min(column.low for column in usual), -_HUGE), _HUGE)
         high = min(max(ceiling(usual, low, 2 * _NEAR), low), _HUGE)
         self._is_log = self.lowest > 0 and is_logarithmic(low, high)
         self._low, self._high = self._linear(low), self._linear(high)
@@ -91,7 +91,7 @@ class ValueAxis:
 
     def ticks(self, count: int) -> list[float]:
         ticks = _round_numbers(self._low, self._high, count, whole=self._is_log)
-        ticks = [10**it for it in ticks] if self._is_log else ticks
+        ticks = [10**tick for tick in ticks] if self._is_log else ticks
         return ticks + [self.highest] * self.has_top_band + [self.lowest] * self.has_bottom_band
 
 
@@ -99,9 +99,11 @@ def _round_numbers(low: float, high: float, count: int, *, whole: bool = False) 
     """At most about `count` of them in a range."""
     rough = max((high - low) / count, 1 if whole else 1e-300)
     unit = 10.0 ** math.floor(math.log10(rough))
-    stride = next(unit * it for it in (1, 2, 5, 10) if unit * it >= rough)
+    stride = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
     first = math.ceil(low / stride)
-    return [it * stride for it in range(first, min(math.floor(high / stride), first + count) + 1)]
+    return [
+        index * stride for index in range(first, min(math.floor(high / stride), first + count) + 1)
+    ]
 
 
 class Chart(NamedTuple):
@@ -122,8 +124,8 @@ def chart(
     columns = thinned(series, steps.first, steps.last, _COLUMNS)
     bottom = height - _BOTTOM
     parts: list[str] = []
-    shown: set[str] = {"bad"} if any(it.bad for it in columns) else set()
-    if filled := [it for it in columns if it.good]:
+    shown: set[str] = {"bad"} if any(column.bad for column in columns) else set()
+    if filled := [column for column in columns if column.good]:
         before = _before(columns, steps, onset)
         scale = ValueAxis(filled, before if len(before) > 1 + len(filled) // 20 else filled)
         if scale.has_top_band or scale.has_bottom_band:
@@ -133,7 +135,7 @@ def chart(
     parts += _step_axis(steps, bottom)
     parts += _bad_values(columns, bottom)
     parts += _marks(marks, steps, bottom)
-    return Chart(_svg(title, parts, height), shown.union(it.kind for it in marks))
+    return Chart(_svg(title, parts, height), shown.union(mark.kind for mark in marks))
 
 
 def overlay(losses: Sequence[tuple[Series, str, str, int | None]], height: int) -> str:
@@ -199,19 +201,25 @@ def _curve(columns: Sequence[Column], scale: ValueAxis, bottom: int) -> Iterator
         return f"{_y(scale.share(value), bottom):.1f}"
 
     placed = _placed(columns)
-    ranges = "".join(f"M{x} {y(it.low)}V{y(it.high)}" for x, it in placed if it.low < it.high)
-    stretches = (list(it) for good, it in groupby(placed, lambda it: it[1].good > 0) if good)
+    ranges = "".join(
+        f"M{x} {y(column.low)}V{y(column.high)}" for x, column in placed if column.low < column.high
+    )
+    stretches = (
+        list(group) for good, group in groupby(placed, lambda pair: pair[1].good > 0) if good
+    )
     # "h0" makes a dot of a stretch with one value.
-    line = "".join(f"M{' '.join(f'{x} {y(c.mean)}' for x, c in it)}h0" for it in stretches)
+    line = "".join(
+        f"M{' '.join(f'{x} {y(c.mean)}' for x, c in stretch)}h0" for stretch in stretches
+    )
     yield f'<path class="range" d="{ranges}"/><path class="line" d="{line}"/>'
 
 
 def _bad_values(columns: Sequence[Column], bottom: int) -> Iterator[str]:
-    for is_bad, group in groupby(_placed(columns), lambda it: it[1].bad > 0):
+    for is_bad, group in groupby(_placed(columns), lambda pair: pair[1].bad > 0):
         if is_bad:
             stretch = list(group)
             left, right = stretch[0][0] - 2, stretch[-1][0] + 2
-            text = counted(sum(it.bad for _, it in stretch), "non-finite value")
+            text = counted(sum(column.bad for _, column in stretch), "non-finite value")
             yield (
                 f'<rect class="bad" x="{left}" y="{bottom - 9}" width="{right - left}" '
                 f'height="12"><title>{text}</title></rect>'
@@ -220,7 +228,9 @@ def _bad_values(columns: Sequence[Column], bottom: int) -> Iterator[str]:
 
 def _placed(columns: Sequence[Column]) -> list[tuple[int, Column]]:
     """Those that hold a value, each with its x."""
-    return [(_LEFT + index, it) for index, it in enumerate(columns) if it.good or it.bad]
+    return [
+        (_LEFT + index, column) for index, column in enumerate(columns) if column.good or column.bad
+    ]
 
 
 def _marks(marks: Sequence[Mark], steps: StepAxis, bottom: int) -> Iterator[str]:

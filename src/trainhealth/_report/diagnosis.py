@@ -138,7 +138,7 @@ def diagnose(run: Run, overrides: Overrides, progress: Progress) -> Diagnosis:
     stop = None if run.stop and overrides.overrule(run.stop) else run.stop
     if stop and _went_on(run, filter(analyzer.roles.is_watched, tags), stop):
         # What fed the watchdog until the stop, such as a guard, may have had no part in the rest.
-        tags = [it for it in tags if it not in run.updates or not _ends_at(run, it, stop)]
+        tags = [tag for tag in tags if tag not in run.updates or not _ends_at(run, tag, stop)]
         stop = None
     curves, alerts = _judge(_without_survived_losses(run, stop), tags, analyzer, progress)
 
@@ -181,7 +181,7 @@ def diagnose(run: Run, overrides: Overrides, progress: Progress) -> Diagnosis:
     if ending and ending.kind != "finished" and not stop:
         summary, reason = _as_ended(ending, summary, reason if curves else "", last_healthy or 0)
     skips = [int(count) for _, count in run.series.get("guard/skipped", ()) if not is_bad(count)]
-    gauges = (analyzer.roles.gauges.get(it, "") for it in ("learning_rate", "gradient_norm"))
+    gauges = (analyzer.roles.gauges.get(role, "") for role in ("learning_rate", "gradient_norm"))
     return Diagnosis(
         *(run.name, summary, reason, curves, alerts, bad_tags, last_healthy, checkpoint, notes),
         series=run.series,
@@ -245,8 +245,8 @@ def _judge(
             judged[tag], hidden_at[tag] = Series.of(unmasked(judged[tag], norms), run.scratch), step
     alerts = replay(judged, run, analyzer, progress)
     curves = [
-        Curve(it, _reason(it, analyzer), judged[it.tag], hidden_at.get(it.tag))
-        for it in analyzer.tag_summaries()
+        Curve(summary, _reason(summary, analyzer), judged[summary.tag], hidden_at.get(summary.tag))
+        for summary in analyzer.tag_summaries()
     ]
     patience = analyzer.settings.patience
     counted_only = [
@@ -261,11 +261,11 @@ def _judge(
 
 def _was_never_finite(curves: list[Curve]) -> bool:
     """Each value of such a log may stand for an epoch, so patience has no meaning for it."""
-    losses = [it for it in curves if it.summary.role in DECIDING]
+    losses = [curve for curve in curves if curve.summary.role in DECIDING]
     return (
         bool(losses)
         and curves[0].summary.health == "undecided"
-        and all(it.series and it.summary.last_finite is None for it in losses)
+        and all(curve.series and curve.summary.last_finite is None for curve in losses)
     )
 
 
@@ -398,11 +398,13 @@ def _role_notes(curves: list[Curve]) -> list[str]:
     """Where a tag's role has kept its trouble from being the run's."""
     summaries = [curve.summary for curve in curves]
     notes = [
-        _role_note(it, it.trouble)
-        for it in summaries
-        if it.health == "healthy" and it.trouble and it.cause in ("nonfinite", "divergence")
+        _role_note(summary, summary.trouble)
+        for summary in summaries
+        if summary.health == "healthy"
+        and summary.trouble
+        and summary.cause in ("nonfinite", "divergence")
     ]
-    if moving := [it.tag for it in summaries if it.role == "moving_target"]:
+    if moving := [summary.tag for summary in summaries if summary.role == "moving_target"]:
         notes.append(
             "Taken to follow a moving target, as in RL or a GAN, so that only non-finite values "
             f"and runaways count: {listed(moving)}. See --tags."

@@ -49,7 +49,7 @@ def unmasked(losses: Series, norms: Series) -> Iterator[Point]:
     for step, loss in losses:
         if step == next_hidden and loss == 0:
             first = step if last_step is None else last_step + 1
-            yield from ((it, math.nan) for it in range(first, step)[:_MAX_SPELLED_OUT])
+            yield from ((hidden, math.nan) for hidden in range(first, step)[:_MAX_SPELLED_OUT])
             next_hidden, loss = next(hidden, None), math.nan
         yield step, loss
         last_step = step

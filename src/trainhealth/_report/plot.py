@@ -28,12 +28,12 @@ class Column:
     bad: int = 0
 
     def add(self, values: list[float]) -> None:
-        good = values if all_good(values) else [it for it in values if not is_bad(it)]
+        good = values if all_good(values) else [value for value in values if not is_bad(value)]
         self.bad += len(values) - len(good)
         if good:
             self.low, self.high = min(self.low, *good), max(self.high, *good)
             count = self.good + len(good)
-            mean = self.mean * (self.good / count) + sum(it / count for it in good)
+            mean = self.mean * (self.good / count) + sum(column / count for column in good)
             self.mean, self.good = min(max(mean, self.low), self.high), count
 
 
@@ -56,9 +56,9 @@ def thinned(series: Series, first_step: int, last_step: int, width: int) -> list
 
 def ceiling(columns: Sequence[Column], low: float, ratio: float) -> float:
     """The highest value, leaving out a few that are over `ratio` times as tall as the others."""
-    highs = sorted(it.high for it in columns if it.good) or [-math.inf]
+    highs = sorted(column.high for column in columns if column.good) or [-math.inf]
     usual = highs[len(highs) * 9 // 10] - low
-    return max(it for it in highs if not 0 < ratio * usual < it - low)
+    return max(value for value in highs if not 0 < ratio * usual < value - low)
 
 
 def is_logarithmic(low: float, high: float) -> bool:
@@ -68,13 +68,13 @@ def is_logarithmic(low: float, high: float) -> bool:
 def plot(series: Series, alerts: list[Detection]) -> list[str]:
     first_step, last_step = next(iter(series))[0], series.last_step
     columns = thinned(series, first_step, last_step, WIDTH)
-    marks = ["x" if it.bad else " " for it in columns]
+    marks = ["x" if column.bad else " " for column in columns]
     for alert in alerts:
         index = _column_of(alert.first_step, first_step, last_step, WIDTH)
         if alert.kind in ("spike", "divergence") and marks[index] == " ":
             marks[index] = "^"
 
-    low = min(it.low for it in columns)
+    low = min(column.low for column in columns)
     high = ceiling(columns, low, _OUTLIER_RATIO)
     is_log = is_logarithmic(low, high)
     lines = _canvas(columns, low, high, is_log) if low <= high else []
@@ -101,7 +101,8 @@ def _column_of(step: int, first_step: int, last_step: int, width: int) -> int:
 def _canvas(columns: list[Column], low: float, high: float, is_log: bool) -> list[str]:
     if low == high:
         return [
-            f"{low:>10.4g} |" + "".join("*" if it.low == low else " " for it in columns).rstrip()
+            f"{low:>10.4g} |"
+            + "".join("*" if column.low == low else " " for column in columns).rstrip()
         ]
 
     def scaled(value: float) -> float:
@@ -112,11 +113,13 @@ def _canvas(columns: list[Column], low: float, high: float, is_log: bool) -> lis
         return round(share * (HEIGHT - 1))
 
     spans = [
-        range(level(it.low), level(it.high) + 1) if it.low <= it.high else () for it in columns
+        range(level(column.low), level(column.high) + 1) if column.low <= column.high else ()
+        for column in columns
     ]
-    is_cut = any(it.high > high for it in columns)
+    is_cut = any(column.high > high for column in columns)
     labels = {0: f"{low:.4g}", HEIGHT - 1: f"{high:.4g}{'+' * is_cut}"}
     return [
-        f"{labels.get(row, ''):>10} |" + "".join("*" if row in it else " " for it in spans).rstrip()
+        f"{labels.get(row, ''):>10} |"
+        + "".join("*" if row in span else " " for span in spans).rstrip()
         for row in reversed(range(HEIGHT))
     ]

@@ -25,9 +25,11 @@ def replay(
         chain.from_iterable(_blocks(place, judged[tag], progress)) for place, tag in enumerate(tags)
     ]
     if events := dict(enumerate(run.events, len(tags))):
-        marks = [(it.step, place, _HAPPENS) for place, it in events.items()]
+        marks = [(event.step, place, _HAPPENS) for place, event in events.items()]
         marks += [
-            (it.first_step, n, _SNAPSHOT) for n, it in events.items() if it.kind == "rollback"
+            (event.first_step, n, _SNAPSHOT)
+            for n, event in events.items()
+            if event.kind == "rollback"
         ]
         streams.append(sorted(marks))
 
@@ -49,7 +51,9 @@ def replay(
             elif event.kind == "rollback":
                 analyzer.roll_back(snapshots.pop(place, {}))
                 # It stopped nothing, and the rollback's own text tells of it.
-                alerts = deque((it for it in alerts if it.kind != "stopped"), maxlen=MAX_ALERTS)
+                alerts = deque(
+                    (alert for alert in alerts if alert.kind != "stopped"), maxlen=MAX_ALERTS
+                )
             alerts.extend([event] if event.message else [])
     return list(alerts)
 

@@ -101,5 +101,7 @@ class Detection:
 
 def known_fields(kind: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a dataclass that `saved` has. JSON has made lists of their tuples."""
-    known = {it.name: saved[it.name] for it in fields(kind) if it.name in saved}
-    return {name: tuple(it) if isinstance(it, list) else it for name, it in known.items()}
+    known = {field.name: saved[field.name] for field in fields(kind) if field.name in saved}
+    return {
+        name: tuple(value) if isinstance(value, list) else value for name, value in known.items()
+    }

@@ -29,10 +29,10 @@ _SCALER_STEPS = 24
 def _plain(rule: Any) -> dict[str, Any]:
     """`asdict`, less the deep copy of each number, which a rollback's snapshots would feel."""
 
-    def copied(it: Any) -> Any:
-        if not isinstance(it, list):
-            return it
-        return list(map(list, it)) if it and isinstance(it[0], list) else list(it)
+    def copied(value: Any) -> Any:
+        if not isinstance(value, list):
+            return value
+        return list(map(list, value)) if value and isinstance(value[0], list) else list(value)
 
     return {name: copied(getattr(rule, name)) for name in rule.__slots__}
 
@@ -155,7 +155,9 @@ class Detector:
             "episode": streaks.episode and _plain(streaks.episode),
             "baseline": None,
             "trend": None,
-            "troubles": [asdict(it) for it in self.troubles.values() if it.kind != "stopped"],
+            "troubles": [
+                asdict(trouble) for trouble in self.troubles.values() if trouble.kind != "stopped"
+            ],
             "told": dict(self.told),
             **{name: _plain(getattr(self, name)) for name in ("alerts", *self._RULES)},
         }
@@ -166,7 +168,10 @@ class Detector:
         self.last_finite = state["last_finite"] and tuple(state["last_finite"])
         self._streaks.streak = state["streak"] and Stretch(**state["streak"])
         self._streaks.episode = state["episode"] and Stretch(**state["episode"])
-        self.troubles = {it.cause: it for it in map(Detection.from_dict, state.get("troubles", ()))}
+        self.troubles = {
+            trouble.cause: trouble
+            for trouble in map(Detection.from_dict, state.get("troubles", ()))
+        }
         self.told = dict(state.get("told", {}))
         for name in ("alerts", *self._RULES):
             if name in state:
@@ -216,9 +221,9 @@ class LossDetector(Detector):
         if self.trends:
             self.trends = None
             self.troubles = {
-                cause: it
-                for cause, it in self.troubles.items()
-                if it.kind == "stopped" or it.is_runaway
+                cause: trouble
+                for cause, trouble in self.troubles.items()
+                if trouble.kind == "stopped" or trouble.is_runaway
             }
 
     def _observe_finite(self, value: float, step: int) -> Detection | None:

@@ -127,7 +127,7 @@ class Roles:
 
     def __init__(self, settings: Settings) -> None:
         self._tags = Globs(settings.tags, "tags")
-        chosen = Globs([it for it in settings.tags if it != DEFAULT_TAGS], "tags")
+        chosen = Globs([glob for glob in settings.tags if glob != DEFAULT_TAGS], "tags")
         self._stated = [(Globs(glob, "roles"), role) for glob, role in settings.roles]
         self._stated.append((chosen, "loss"))
         #: Whether a reward, or a loss of RL or of a GAN, has been seen.

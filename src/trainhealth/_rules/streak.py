@@ -125,14 +125,14 @@ def name_ranks(ranks: Sequence[int]) -> str:
 def traced(streak: Detection, stretches: Iterable[BadStretch]) -> Detection:
     """Add the first tag to go bad, and the step to resume before."""
     last_good = streak.last_finite[0] if streak.last_finite else streak.first_step
-    suspects = [it for it in stretches if _led_to(it, last_good, streak.first_step)]
-    first = min(suspects, key=lambda it: it.first_step, default=None)
+    suspects = [stretch for stretch in stretches if _led_to(stretch, last_good, streak.first_step)]
+    first = min(suspects, key=lambda stretch: stretch.first_step, default=None)
     if first and first.tag != streak.tag:
         streak = replace(streak, first_bad=first)
     if streak.last_finite is None:
         return streak
     # The update made from the last finite loss is the likeliest to have spoiled the weights.
-    steps = [last_good, streak.onset, *(it.first_step for it in suspects)]
+    steps = [last_good, streak.onset, *(stretch.first_step for stretch in suspects)]
     return replace(streak, resume_before_step=min(steps))
 
 

@@ -46,7 +46,7 @@ def connect(
             cause = explain(error)
         slack = _CONNECT_ATTEMPTS * patience if gloo_store else timedelta()
         causes = through_store.all_gather(cause.encode(), slack)
-        if failed := [member for member, it in zip(ranks, causes, strict=True) if it]:
+        if failed := [member for member, cause in zip(ranks, causes, strict=True) if cause]:
             if rank == 0:
                 log.warning(
                     "The watchdog could not open gloo connections on %s, because %s. The ranks "
@@ -109,7 +109,7 @@ class StoreConnection:
 
     def all_gather(self, data: bytes, slack: timedelta = timedelta()) -> list[bytes]:
         self._round += 1
-        lines, written, read = (f"{self._round}/{it}" for it in ("lines", "written", "read"))
+        lines, written, read = (f"{self._round}/{name}" for name in ("lines", "written", "read"))
         self._store.append(lines, f"{self._rank}:{data.hex()}\n")
         self._count_in(written)
         self._store.wait([f"{written}/all"], self._timeout + slack)

@@ -160,7 +160,10 @@ class WatchdogCore:
     def positions(self) -> dict[str, tuple[int, int]]:
         """By tag, its last step and the number of its values, of those that have been judged."""
         with self._queue.lock:
-            return {tag: (it.last_step, it.seen) for tag, it in self._analyzer.detectors.items()}
+            return {
+                tag: (detector.last_step, detector.seen)
+                for tag, detector in self._analyzer.detectors.items()
+            }
 
     def record_layer(
         self, name: str, first_step: int, step: int, *, movement: str = "", alert: str = ""
@@ -263,7 +266,7 @@ class WatchdogCore:
         self.dispatcher.has_newcomer = False
         self.dispatcher.record(journal.settings_entry(self.settings), step or 0)
         # The next trial of a sweep: another directory, and steps that begin again.
-        earlier, self._runs = self._runs, {it.run for it in self.dispatcher.writers()}
+        earlier, self._runs = self._runs, {writer.run for writer in self.dispatcher.writers()}
         with self._queue.lock:
             states = self._queue.states
             goes_back = step is not None and tag in states and step < states[tag].step
@@ -403,7 +406,7 @@ class WatchdogCore:
             if trouble.stops and not trouble.handled:
                 fatal.append(detection)
         if fatal:
-            self.stop(*sorted(fatal, key=lambda it: it.kind != "stopped"))
+            self.stop(*sorted(fatal, key=lambda detection: detection.kind != "stopped"))
 
     def stop(self, detection: Detection, *others: Detection) -> NoReturn:
         """Raise the error for a detection, once its reason is on disk. All ranks must do so."""
