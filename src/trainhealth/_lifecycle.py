@@ -36,7 +36,7 @@ def is_exiting() -> bool:
 
 
 def cover_exit(*, remote: bool) -> None:
-    """Call before writing, for the ways out that `atexit` misses or is too late for."""
+    """Register a flush for the exits that `atexit` misses or is too late for."""
     if multiprocessing.parent_process() is not None:
         at_worker_exit(_at_exit)
     if remote and not _exiting:
@@ -45,7 +45,7 @@ def cover_exit(*, remote: bool) -> None:
 
 @cache
 def _cover_remote(pid: int) -> None:
-    """Async file systems resolve host names in an executor, which is shut down before `atexit`."""
+    """Flush before executors shut down: async file systems resolve host names in one."""
     import concurrent.futures.thread  # noqa: F401  (its hook must be there first, to run second)
 
     if register := getattr(threading, "_register_atexit", None):
@@ -86,5 +86,5 @@ def at_worker_exit(function: Callable[[], None]) -> None:
 
 @cache
 def _register(function: Callable[[], None], pid: int) -> None:
-    """By process, since a child starts with its parent's cache but not with its finalizers."""
+    """Register once a process: a child inherits its parent's cache, but not its finalizers."""
     multiprocessing.util.Finalize(None, function, exitpriority=0)

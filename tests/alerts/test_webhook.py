@@ -197,7 +197,7 @@ def test_a_pickle_opened_in_another_process_says_why_it_cannot_send(monkeypatch,
         hook = pickle.loads(saved)
         hook(SPIKE)
         hook.flush()
-    assert "make the Webhook anew" in logged()[0]
+    assert "create a new Webhook" in logged()[0]
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,11 @@ FATAL_KINDS: tuple[AlertKind, ...] = ("stopped", "hang", "crash")
 class Alert:
     """Something that happened to `tag` at `step`, in the run `run` on the machine `host`.
 
-    For a spike or a divergence, `step` is where it began. `message` is plain text. A watchdog's
-    messages stand alone: their last line names the run and the host.
+    `kind` is "stopped", "nonfinite", "spike", "divergence", "collapse", "stalled", "hang",
+    "slowdown", "crash" or "recovered" from a watchdog; "finding", "rollback" or "layer" from a
+    guard or `watch`; and "unreadable" or "silent" from `report --follow`. For a spike, a divergence
+    or a collapse, `step` is where it began. `message` is plain text. The last line of a watchdog's
+    message names the run and the host.
     """
 
     __module__ = "trainhealth"

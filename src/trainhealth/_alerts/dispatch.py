@@ -25,7 +25,7 @@ class AttachedWriter(Protocol):
 
     @property
     def is_open(self) -> bool:
-        """False from its `close` until it logs again. Its run is over, and is told nothing."""
+        """Whether it gets alerts: False from its `close` until it logs again."""
 
     def add_alert(self, alert: Alert) -> None: ...
 
@@ -46,7 +46,7 @@ class AttachedWriter(Protocol):
 
 
 class AlertDispatcher:
-    """A sink that raises is logged once, and never stops training."""
+    """Sends each alert to the logger, the writers and the sinks. A sink's error is only logged."""
 
     def __init__(self, sinks: Sink | Iterable[Sink] | None, run: str | None) -> None:
         if sinks is None:

@@ -48,7 +48,7 @@ def guess_format(url: str) -> Format:
 
 
 def build_post(url: str, format: Format, alert: Alert, skipped: int) -> Post:
-    """`skipped` alerts were given up before this one."""
+    """The HTTP request for an alert. `skipped` alerts were dropped before this one."""
     headers = {"Content-Type": "application/json", "User-Agent": f"trainhealth/{__version__}"}
     parts = urlsplit(url)
     if "discord" in (format, guess_format(parts._replace(path="").geturl())):
@@ -106,7 +106,7 @@ def _teams(alert: Alert, skipped: int) -> dict[str, Any]:
 
 
 def _paragraphs(lines: list[str]) -> list[str]:
-    """A block for each line, since not every client breaks a run's lines. Each costs 70 bytes."""
+    """A Teams text block for each line, since some clients ignore line breaks. Each is 70 bytes."""
     *first, origin_line = filter(None, lines)
     rest = " ".join(first[_TEAMS_BLOCKS:])
     return list(filter(None, [*first[:_TEAMS_BLOCKS], rest, origin_line]))
@@ -146,7 +146,7 @@ def _defuse(text: str) -> str:
 
 
 def _utf16_units(text: str) -> int:
-    """The strictest way in which a server may count characters."""
+    """The length in UTF-16, which is the strictest way for a server to count characters."""
     return len(text.encode("utf-16-le")) // 2
 
 

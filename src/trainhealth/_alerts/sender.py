@@ -53,7 +53,7 @@ class SendFailure(NamedTuple):
 
 
 class _NoRedirects(HTTPRedirectHandler):
-    """urllib would follow with a GET, which loses the alert and looks like success."""
+    """Refuses redirects: urllib would follow with a GET, lose the alert and report success."""
 
     def redirect_request(self, *_: object, **__: object) -> None:
         return None
@@ -107,7 +107,7 @@ def _name(cause: object) -> str:
 
 
 def _retry_after(answer: HTTPError) -> float:
-    """From the header, as seconds or as a date; failing that from the body, as Discord has it."""
+    """The seconds to wait: from the header, as seconds or a date, or from Discord's body."""
     header = answer.headers.get("Retry-After")
     try:
         if header is None:

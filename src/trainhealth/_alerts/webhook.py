@@ -32,11 +32,26 @@ _exiting = False
 class Webhook:
     """An alert sink for Slack, Discord, Teams, ntfy or any server that takes JSON.
 
-    A call returns at once, and a failure is a warning. What is unsent when a watchdog stops the
-    run, or when the process exits, is waited for as in `flush`.
+    A call returns immediately, and a background thread posts the alerts in order. A failure is a
+    warning. Timeouts, lost connections and the statuses 408, 429 and 5xx get up to five attempts,
+    spaced as `Retry-After` asks. Redirects are not followed. `https_proxy` and `no_proxy` apply.
+
+    Ten alerts go at once, then one every 10 s. If over twenty wait, the oldest are dropped, and
+    the next one says how many. Before a watchdog raises, and at exit, it waits as in `flush`. A
+    process that is killed by a signal loses what it has not sent.
+
+    Long messages are cut: to 4,000 characters for Slack, 4,000 bytes for ntfy, and 2,000
+    characters for Discord and Teams. Mentions, markup and link previews are off. "json" posts
+    `version` (1), the fields of the `Alert` verbatim, `skipped`, and an escaped `text` to show in
+    a chat. "teams" posts an Adaptive Card beside those fields. On ntfy, a stop, a hang and a crash
+    have high priority.
+
+    A copy works in the same process and in those that `multiprocessing` starts. Unpickled anywhere
+    else it has no URL, and warns.
 
     Args:
-        url: Where to POST. It is never logged, shown or saved.
+        url: Where to POST, with `user:password@` for basic authentication. It is never logged,
+            shown or saved.
         format: "slack", "discord", "teams", "ntfy" or "json". By default it goes by the URL's host.
         timeout: Seconds for which one request may stall.
     """
@@ -91,7 +106,7 @@ def _send(
     key: str, format: Format, timeout: float, alert: Alert, skipped: int
 ) -> SendFailure | None:
     if key not in _urls:
-        reason = "its URL is not saved in a pickle; make the Webhook anew in this process"
+        reason = "its URL is not saved in a pickle; create a new Webhook in this process"
         return SendFailure(reason, transient=False)
     try:
         return post(build_post(_urls[key], format, alert, skipped), timeout)

@@ -199,7 +199,7 @@ class Batches:
             self.origin = self._claim(self.origin.position + 1, batch)
 
     def awaited_indices(self) -> str:
-        """Those of the batch that `next` is waiting for. Asked by the watch for hangs."""
+        """The dataset indices of the batch that `next` is waiting for, for the hang alert."""
         drawn = list(self._recorder.unclaimed.values()) if self._recorder else []
         return listed_indices([as_index(key) for key in drawn[0]]) if drawn else ""
 

@@ -41,7 +41,7 @@ class Report:
 
     @property
     def status(self) -> int:
-        """0 is only for runs that were read and judged: a script must not pass on a wrong path."""
+        """The exit status. 0 needs a run that was read and judged, so a wrong path cannot pass."""
         if any(diagnosis.failed for diagnosis in self.diagnoses):
             return 1
         is_read = self.is_complete and not any(problem.may_hide_values for problem in self.problems)
@@ -58,7 +58,7 @@ class Reporter:
         self._report = Report([], [], is_complete=False)
 
     def report(self) -> Report:
-        """The very same report as the last time, if no file has changed."""
+        """The current report. It is the same object as last time if no file has changed."""
         if logs := self._finder.look(progress_bar):
             total = sum(map(self._count_watched_values, logs.runs))
             with progress_bar(total, "Judging", " values") as progress:
@@ -136,7 +136,7 @@ def _all_dead(report: Report) -> bool:
 
 
 class _Notifier:
-    """Remembers the last report, so that nothing is told twice."""
+    """Prints and posts what is new since the last report."""
 
     def __init__(self, sink: Sink | None, as_json: bool) -> None:
         self._sink = sink
@@ -149,7 +149,7 @@ class _Notifier:
         self._heard: dict[str, tuple[tuple[int, int], float]] = {}
 
     def tell_first(self, report: Report) -> None:
-        """Of what happened before the command started, the sink hears only of a failure."""
+        """Print the first report. Of earlier trouble, only a standing failure is posted."""
         if self._as_json:
             show(to_json(report.diagnoses, report.problems, indent=None))
         else:

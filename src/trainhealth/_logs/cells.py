@@ -42,13 +42,13 @@ class Notation:
         return cls(marks[0] for marks in shown if len(marks) == 1)
 
     def for_steps(self, cells: Collection[object]) -> "Notation":
-        """In a step, 1.000 is a thousand, unless all steps are written with decimals."""
+        """The notation of the steps: 1.000 is a thousand, unless all steps have decimals."""
         marks = self._decimal_marks
         has_decimals = any(all(mark in str(cell) for cell in cells) for mark in marks)
         return self if has_decimals else Notation((), whole=True)
 
     def read(self, cell: object) -> float | None:
-        """None for a value that was not logged. Raises `ValueError` for what is no number."""
+        """Parse a cell: None if it is blank, and `ValueError` if it is not a number."""
         if cell is None or type(cell) is float:
             return cell
         if type(cell) is int:

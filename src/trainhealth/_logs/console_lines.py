@@ -153,7 +153,7 @@ class Layout:
     last_count: tuple[int | None, int | None] = (None, None)
 
     def under(self, split: str) -> "Layout":
-        """For a line of this shape under a heading such as "Validation"."""
+        """The layout of this line under a heading such as "Validation"."""
         values = [(place, f"{split}/{tag}") for place, tag in self.values]
         return replace(self, values=values, is_evaluation=True)
 
@@ -197,7 +197,7 @@ def heading_in(line: str) -> str:
 
 
 def layout_of(line: str) -> Layout:
-    """Empty for a line that holds a whole history, or a matrix."""
+    """Work out a line's layout. It is empty for a whole history or a matrix."""
     if len(NUMBER.findall(line)) > _MAX_NUMBERS:
         return Layout()
     layout = _LayoutFinder(line).layout
@@ -265,7 +265,7 @@ class _LayoutFinder:
             self._has_values = True
 
     def _counts_steps(self, fraction: _Number, name: str, lead: str) -> bool:
-        """Not in "accuracy 98/100" after the loss, or in the aside of "[50/900 (shard 2/9)]"."""
+        """Whether a fraction counts steps, unlike "accuracy 98/100" or "(shard 2/9)"."""
         if not self._has_values:
             is_score = re.search("acc|correct", name, re.IGNORECASE)
             return not (is_score or (self._bare and name and "(" in lead))
@@ -321,7 +321,7 @@ class _LayoutFinder:
         self._has_values |= not number.is_whole or "loss" in name.lower()
 
     def _notice_split(self, text: str) -> None:
-        """A word such as "Test:" or "[train]" holds for the values after it."""
+        """Remember a word such as "Test:" or "[train]", which applies to the values after it."""
         for word in re.findall(r"[^\W\d_]+", text):
             if _EVALUATION.fullmatch(word):
                 self._split = word.lower()
@@ -329,7 +329,7 @@ class _LayoutFinder:
                 self._split = ""
 
     def _count_by_bare_numbers(self) -> None:
-        """The last is the step and the one before it the epoch, as in `[3][50/900]`."""
+        """Take the last two unnamed counts as the epoch and the step, as in `[3][50/900]`."""
         layout, bare = self.layout, self._bare
         layout.is_evaluation |= bool(self._split) and not layout.values
         fractions = [index for index, (_, total) in enumerate(bare) if total is not None]
@@ -376,7 +376,7 @@ def _split_name(before: str) -> tuple[str, str]:
 
 
 def _without_fillers(phrase: str) -> str:
-    """`loss` of "diverged with loss", and nothing of "improved from"."""
+    """The name in a phrase: `loss` in "diverged with loss", and nothing in "improved from"."""
     words = phrase.split(" ")
     last = max((i for i, word in enumerate(words) if _FILLER.fullmatch(word.lower())), default=-1)
     if "loss" in " ".join(words[: max(last, 0)]).lower() and last < len(words) - 1:
@@ -389,7 +389,7 @@ def _is_label(name: str) -> bool:
 
 
 def _plain(name: str) -> str:
-    """`epoch` of "Epoch(train)"."""
+    """A name in lower case and without its brackets: `epoch` for "Epoch(train)"."""
     return re.sub(r" ?[(\[].*", "", name.lower())
 
 

@@ -27,7 +27,7 @@ def without_escapes(line: str) -> str:
 
 
 def prints_in(line: str) -> list[str]:
-    """A line holds many if a bar's carriage returns were lost, or if ranks wrote at once."""
+    """Split a line into prints: a bar's carriage returns get lost, and ranks write at once."""
     line = without_escapes(line)
     if not (starts := sorted(_starts_of_prints(line))):
         return [line[:_MAX_PRINT_CHARS]]

@@ -49,7 +49,7 @@ class Log:
 
     @property
     def folder(self) -> PurePath:
-        """That of the run, and not of its checkpoint."""
+        """The folder of the run, even for a log that lies in one of its checkpoints."""
         is_folder = self.source in (LogKind.EVENTS, LogKind.METRIC)
         folder = PurePath(self.path if is_folder else os.path.dirname(self.path))
         while self.source is LogKind.SAVED_STATE and _CHECKPOINT_FOLDER.search(folder.name):
@@ -93,7 +93,7 @@ def without_copies(logs: list[Log], watched: Globs) -> list[Log]:
 
 
 def _precedence(log: Log) -> tuple[int, ...]:
-    """Of saved states, the latest comes first."""
+    """A sort key that puts originals before copies, and the latest saved state first."""
     if log.source is not LogKind.SAVED_STATE:
         return log.source, 0, 0, False
     values = sum(map(len, log.run.series.values()))
@@ -147,7 +147,7 @@ def _is_copy(copy: Log, original: Log, watched: Globs) -> bool:
 
 
 def _may_repeat(copy: Log, original: Log) -> bool:
-    """Two logs of one kind that are alike are two runs with one seed."""
+    """Whether one log can be a copy of the other. Two of one kind are two runs with one seed."""
     if copy.source is LogKind.SAVED_STATE:
         return original.source < LogKind.ROWS or original.folder == copy.folder
     # mmengine writes its rows twice.
@@ -227,7 +227,7 @@ def _is_printed_from(printed: Series, original: Series) -> bool:
 
 
 def _count_good(series: Series) -> int:
-    """Up to as many as it takes to recognize a run."""
+    """The number of finite values, up to as many as it takes to recognize a run."""
     return len(list(islice((value for _, value in series if not is_bad(value)), 3)))
 
 
@@ -236,7 +236,7 @@ def _rounding(printed: float) -> float:
 
 
 def _is_same(a: float, b: float, *, relative: float = 1e-3, absolute: float = 6e-5) -> bool:
-    """The Trainer rounds to four decimals."""
+    """Whether two values are equal but for rounding. The Trainer rounds to four decimals."""
     return (is_bad(a) and is_bad(b)) or math.isclose(a, b, rel_tol=relative, abs_tol=absolute)
 
 
@@ -259,7 +259,7 @@ def _completed(original: Log, copy: Log) -> Log:
 
 
 def _extended(series: Series, copy: Series, run: Run) -> Series:
-    """A killed job loses the events that it had not flushed, and those may be the bad ones."""
+    """The series with the copy's later steps. A killed job loses events that it had not flushed."""
     if copy.last_step <= series.last_step or series.resumed_at is not None:
         return series
     if not all(_agreements(copy, series, skip_bad=True)):

@@ -43,7 +43,7 @@ class Header(NamedTuple):
 
 
 class CsvLog:
-    """`head` is the first lines, which show how the numbers are written. They are taken again."""
+    """Reads CSV. `head` is the first lines, which show the notation. They are fed again."""
 
     def __init__(
         self, header: Header, head: Sequence[Line], path: str, watched: Globs, scratch: IO[bytes]
@@ -73,7 +73,7 @@ class CsvLog:
         return self._table.runs(name, scratch, growing=growing)
 
     def _take_quoted(self, line: Line) -> None:
-        """A cell in quotes may span lines, but a torn row may also lack its last quote."""
+        """Join the lines of a quoted cell, allowing for a torn row that lacks its last quote."""
         separator = self._header.separator
         is_row = False
         if self._open and not _ends_in_quotes(line.text, separator):
@@ -162,7 +162,7 @@ def _exported_runs(names: list[str]) -> dict[str, dict[int, str]]:
 
 
 def _ends_in_quotes(text: str, separator: str) -> bool:
-    """Only a quote at the start of a cell opens one: 5" is five inches."""
+    """Whether a line ends inside a quoted cell. Only a quote at a cell's start opens one."""
     if not text.count('"') % 2:
         return False
     cell_start = f"(?:^|(?<={re.escape(separator)})) *+"
@@ -179,7 +179,7 @@ def _cells(text: str, separator: str) -> list[str]:
 
 
 def _rows(lines: Sequence[Line], separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not blank, without the empty cells at their ends."""
+    """The rows that are not blank, without the empty cells at their ends."""
     for line in lines:
         # With a wrong separator, a wide row is one cell that is too long.
         with contextlib.suppress(csv.Error):
@@ -200,7 +200,7 @@ def find_header(lines: Sequence[Line]) -> Header | None:
 
 
 def _candidates(lines: Sequence[Line], separator: str) -> Iterator[tuple[tuple[int, ...], Header]]:
-    """The rows without numbers that could head the next row with some, each after its merit."""
+    """The rows without numbers that could be the header, each after its score."""
     above: list[tuple[int, list[str]]] = []
     for number, row in _rows(lines, separator):
         if not any(map(is_number, row)):
@@ -234,7 +234,7 @@ def _notation(head: Sequence[Line], header: Header) -> Notation:
 
 
 def title_of(path: str) -> str:
-    """TensorBoard puts the tag of a download into the name of the file, or nowhere."""
+    """The tag in the name of a file that was downloaded from TensorBoard."""
     name = os.path.splitext(os.path.basename(path).removesuffix(".gz"))[0]
     found = re.fullmatch(r"run[-_].*?[-_]tag[-_](.+)", name)
     return found[1] if found else UNNAMED

@@ -39,7 +39,7 @@ class Problem(NamedTuple):
 
 @dataclass(slots=True)
 class FoundLogs:
-    """The runs can be read until the next look."""
+    """The result of one search. Its runs can be read until the next search."""
 
     runs: list[Run]
     problems: list[Problem]
@@ -52,7 +52,7 @@ class FoundLogs:
 
 
 class LogFinder:
-    """`growing` says that the files are still being written."""
+    """Finds and reads the logs at some paths. `growing` files are still being written."""
 
     def __init__(self, paths: Sequence[str], watched: Globs, *, growing: bool) -> None:
         self._paths = paths
@@ -76,7 +76,7 @@ class LogFinder:
     def look(
         self, progress_bar: Callable[[int], AbstractContextManager[Progress]]
     ) -> FoundLogs | None:
-        """None if no file has changed since the last look."""
+        """Read what is new. Returns None if no file has changed."""
         problems: list[Problem] = []
         found = {path: self._list(path, problems) for path in self._paths}
         files = {file.path: file for listed in found.values() for file in listed}
@@ -120,7 +120,7 @@ class LogFinder:
         return FoundLogs(named_runs, problems, not without_runs, lost, has_ended)
 
     def _one_each(self, logs: list[Log], files: dict[str, File]) -> dict[str, Log]:
-        """By name. A file that the user named is reported, whatever else tells the same."""
+        """One log for each run, sorted by name. A file that the user named is always kept."""
         named = {path for path, file in files.items() if file.named}
         found = without_copies([log for log in logs if log.path not in named], self._watched)
         runs: dict[str, Log] = {}
@@ -160,7 +160,7 @@ class LogFinder:
     def _read_events(
         self, directories: dict[str, list[File]], problems: list[Problem], progress: Progress
     ) -> list[Log]:
-        """A run of which a file cannot be read gets no verdict."""
+        """Read the event files. A run with a file that cannot be read gets no verdict."""
         logs = {}
         for directory, files in directories.items():
             log = self._event_logs.get(directory)
@@ -225,13 +225,13 @@ def _may_be_log(file: File) -> bool:
 
 
 def _origin(path: str) -> str:
-    """The same for the states of all of a Trainer's checkpoints."""
+    """A key that is the same for the states of all checkpoints of one Trainer."""
     state = _CHECKPOINT_STATE.fullmatch(path)
     return f"{state[1]}checkpoint-*/{state[2]}" if state else path
 
 
 def _latest_checkpoints(files: list[File]) -> list[File]:
-    """Each Hugging Face checkpoint repeats the history of those before it."""
+    """Drop all but the latest Trainer checkpoint, since each repeats the earlier history."""
     in_order = sorted(files, key=lambda file: natural_order(file.path.replace("kept-", "")))
     return list({_origin(file.path): file for file in in_order}.values())
 
@@ -253,7 +253,7 @@ def _joined_metrics(by_file: Iterable[list[Log]]) -> list[Log]:
 
 
 def _without_wandbs_own(logs: list[Log]) -> list[Log]:
-    """Below a run file, W&B keeps the console output and other copies, with steps of their own."""
+    """Drop the console output and other copies that W&B keeps below a run file."""
     folders = {log.folder for log in logs if log.source is LogKind.WANDB}
     return [
         log

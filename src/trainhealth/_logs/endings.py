@@ -31,7 +31,7 @@ _PATTERNS = {
     r"|srun: error: .* (Killed|Aborted|Segmentation)|exited on signal|Error executing job",
     "error": r"(^|[\]:)|] )([a-z_]\w*\.)*([A-Z]\w*)?(Error|Exception)(: |:?$)"
     r"|^[a-z_][\w.]*\.[A-Z]\w+: ",
-    "resumed": r"Training goes on at step \d",
+    "resumed": r"Training continues at step \d",
     "summary": r"train_runtime|`Trainer.fit` stopped|\d epochs completed in",
     "done": r"(?i:training (is |has )?(complete|finished|done)|(finished|done) training)",
 }

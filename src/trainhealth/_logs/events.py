@@ -107,7 +107,7 @@ class EventLog:
                     self._slowdown = self._paces[tag].observe(event.step, event.wall_time)
 
     def as_run(self, scratch: IO[bytes]) -> Run:
-        """A copy that may be changed. What has to be copied goes into `scratch`."""
+        """The run, as a copy that may be changed. What has to be copied goes into `scratch`."""
         series = {tag: values.with_earlier_passes(scratch) for tag, values in self._series.items()}
         return replace(self.run, scratch=scratch, series=series, notes=self.notes())
 
@@ -204,7 +204,7 @@ class _TagSeries(Series):
         self._size_at_resume = 0
 
     def expect_resume(self) -> None:
-        """The next value is of another file, or follows a purge."""
+        """Note that the next value is from another file, or follows a purge."""
         self._size_at_resume = len(self)
 
     def abandon(self, step: int) -> None:
@@ -229,7 +229,7 @@ class _TagSeries(Series):
 
 
 class _Counters:
-    """A counter is written when it grows, but also when a resume sets it back."""
+    """Tells a bad-value counter that has grown from one that a resume has set back."""
 
     def __init__(self) -> None:
         #: The step and the value that each was last written with.

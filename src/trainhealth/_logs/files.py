@@ -50,7 +50,7 @@ class ScratchError(Exception):
 
 
 class Scratch(tempfile.SpooledTemporaryFile[bytes]):
-    """Where series wait. Its errors are not to be taken for those of the log that is being read."""
+    """The temporary file that holds series. Its errors are kept apart from those of the logs."""
 
     def __init__(self) -> None:
         super().__init__(_SCRATCH_IN_MEMORY_BYTES)
@@ -89,7 +89,7 @@ class File:
         return os.path.basename(self.path)
 
     def holds_events(self) -> bool:
-        """TensorBoard goes by the name. A file that the user named may have been renamed."""
+        """Whether it is an event file: by its name or, if the user named it, by its content."""
         if "tfevents" in self.name:
             return True
         if not self.named:
@@ -99,7 +99,7 @@ class File:
 
     @contextlib.contextmanager
     def open_unpacked(self) -> Iterator[io.BufferedIOBase]:
-        """Reading raises `EOFError` where a compressed file is cut off."""
+        """Open it, decompressed. Reading raises `EOFError` where a compressed file is cut off."""
         with self.open() as stream:
             is_packed = stream.read(2) == _GZIP_SIGNATURE
             stream.seek(0)
@@ -154,7 +154,7 @@ class Pipe:
         return False
 
     def file(self, *, wait: bool) -> File:
-        """What has come so far, once something has. With `wait`, all that will."""
+        """The input so far, once there is some. With `wait`, all of the input."""
         self._thread.join(None if wait else 0.1)
         while not self._size and self._thread.is_alive():
             self._thread.join(0.1)
@@ -270,7 +270,7 @@ def _remote_files(url: str) -> list[File]:
 
 @contextlib.contextmanager
 def _remote_errors() -> Iterator[None]:
-    """Each store has exceptions of its own, for a missing driver or missing credentials, say."""
+    """Turn any store's own exceptions, as for a missing driver or credentials, into ours."""
     try:
         yield
     except (InputError, ScratchError, MemoryError):
@@ -280,7 +280,7 @@ def _remote_errors() -> Iterator[None]:
 
 
 def read_up_to(stream: io.BufferedIOBase, size: int) -> bytes:
-    """`read` would lose what a compressed file holds before the place where it is cut off."""
+    """Read up to a size. `read` would lose what a compressed file holds before it is cut off."""
     data = b""
     try:
         while len(data) < size and (more := stream.read1(size - len(data))):

@@ -51,7 +51,7 @@ class _Reader(Protocol):
     def feed(self, data: bytes) -> None: ...
 
     def finish(self) -> None:
-        """No more is to come."""
+        """Take note that the file has ended."""
 
     def runs(self, name: str, scratch: IO[bytes], *, growing: bool) -> list[Run]: ...
 
@@ -75,7 +75,7 @@ class _Lines:
 
 
 class FileLog:
-    """A file other than an event file. One that was only come across must look like a log."""
+    """Reads any file but an event file. One that the user did not name must look like a log."""
 
     def __init__(self, watched: Globs, scratch: IO[bytes], *, growing: bool) -> None:
         self._watched, self._scratch, self._growing = watched, scratch, growing
@@ -99,7 +99,7 @@ class FileLog:
             raise self._error
 
     def logs(self, file: File, scratch: IO[bytes]) -> list[Log]:
-        """What has to be copied goes into `scratch`."""
+        """The runs read so far. What has to be copied goes into `scratch`."""
         if (reader := self._reader) is None:
             return []
         format = reader.format if isinstance(reader, _Lines) else reader
@@ -218,7 +218,7 @@ class FileLog:
     def _line_format(
         self, file: File, head: list[Line], is_whole: bool, scratch: IO[bytes]
     ) -> LineFormat | None:
-        """None for a JSON document."""
+        """Choose the reader for a text file. None for a JSON document."""
         name = file.name.lower().removesuffix(".gz")
         text = "\n".join(line.text for line in head)
         if is_json_lines(head, name):
@@ -252,7 +252,7 @@ def _is_console_line(header: Header) -> bool:
 
 
 def _is_settings(header: Header, head: Sequence[Line]) -> bool:
-    """A column of values beside one of names, which do not repeat as tags do."""
+    """Whether a table lists settings: values beside names that do not repeat as tags do."""
     names = [name for name in header.names if name]
     if len(names) != 2 or not find_name(names[1:], VALUE_NAMES):
         return False

@@ -23,7 +23,7 @@ _VALUE = r"""(?:"\s*:\s*(?P<nested>[\[{])|",\ ?"|[\s"':=(\[|-]+(?:[-+.]?\d|nan|i
 def is_log(
     file: File, start: bytes, stream: io.BufferedIOBase, watched: Globs, *, growing: bool
 ) -> bool:
-    """By a watched name with values at its start, its middle or its end."""
+    """Whether a watched name shows with values at the file's start, middle or end."""
     if watched.match(file.name):
         return bool(start.strip())
     name, words = file.name.lower(), _words(watched)
@@ -58,7 +58,7 @@ def _samples(file: File, start: bytes, stream: io.BufferedIOBase) -> bytes:
 
 
 def _mentions(stream: io.BufferedIOBase, words: list[str], start: bytes) -> bool:
-    """Warnings can fill all samples of a console log, so it is searched to its end."""
+    """Whether one of the `words` is anywhere in the file. Warnings can fill all samples."""
     stream.seek(0)
     decoder = decoder_for(start)
     while data := read_up_to(stream, _SAMPLE_BYTES):

@@ -110,7 +110,7 @@ def parse_line(line: Line) -> Any:
 
 
 def document_text(data: bytes) -> str:
-    """Without a Markdown fence, which comes along with text copied from a chat."""
+    """The JSON without a Markdown fence, which comes with text that is copied from a chat."""
     text = decode(data).rstrip("\0")  # a power cut can leave zeros where the last lines were to go
     return re.sub(r"(?m)^```\w*", "", text) if text.lstrip().startswith("```") else text
 
@@ -138,7 +138,7 @@ def _refusal(error: json.JSONDecodeError, line: int) -> InputError:
 
 
 class JsonLines:
-    """One row a line. `title` is the tag for values that have no name of their own."""
+    """Reads JSON with one row a line. `title` is the tag for values that have no name."""
 
     def __init__(self, title: str, watched: Globs, scratch: IO[bytes]) -> None:
         self._table = Table(watched, scratch, title=title)
@@ -355,7 +355,7 @@ def _is_flat(items: list[Any]) -> bool:
 
 
 def _is_point(item: Any) -> bool:
-    """`[step, value]`, or `[wall time, step, value]` as TensorBoard and tensorboardX export it."""
+    """Whether it is `[step, value]`, or `[wall time, step, value]` as TensorBoard exports it."""
     if not (isinstance(item, list) and len(item) in (2, 3) and _is_flat(item)):
         return False
     return type(item[-2]) is int or (type(item[-2]) is float and item[-2].is_integer())

@@ -32,7 +32,7 @@ class LineFormat(Protocol):
     def take(self, line: Line) -> None: ...
 
     def runs(self, name: str, scratch: IO[bytes], *, growing: bool) -> list[Run]:
-        """Those in the lines so far. What has to be copied goes into `scratch`."""
+        """The runs in the lines so far. What has to be copied goes into `scratch`."""
 
 
 def check_is_text(start: bytes) -> None:
@@ -45,7 +45,7 @@ def check_is_text(start: bytes) -> None:
 
 
 class LineReader:
-    """A carriage return ends a line too, but only counts as one in a file without line feeds."""
+    """Splits bytes into lines. A carriage return gets a line number only without line feeds."""
 
     def __init__(self, start: bytes) -> None:
         """`start` is enough of the file to show its encoding."""

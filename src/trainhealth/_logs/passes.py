@@ -61,7 +61,7 @@ class StepCounter:
         self._has_begun = False
 
     def place(self, step: int, epoch: int | None, total: int = 0) -> int:
-        """`total` is the number of steps in this epoch, if the log gives it."""
+        """The step counted from the run's start. `total` is the epoch's length, if it is known."""
         # A progress bar shows the next epoch's number beside the last step of the one before.
         is_stale = step == self._last != self._first
         if epoch is not None and epoch != self._epoch and not is_stale:
@@ -128,7 +128,7 @@ def runs_of(
 
 
 def numbered(runs: list[Run]) -> list[Run]:
-    """The passes of one file, which all have its name so far."""
+    """The passes of one file, each with its number in its name."""
     if len(runs) < 2:
         return runs
     first, *later = runs
@@ -192,7 +192,7 @@ def _sorted(track: Track, scratch: IO[bytes]) -> Iterator[Point]:
 
 
 def _held(track: Track) -> Iterator[Point]:
-    """A value whose step goes back is put at the highest step so far."""
+    """The points, with any step that goes back raised to the highest step so far."""
     return accumulate(track, lambda last, point: (max(last[0], point[0]), point[1]))
 
 
@@ -241,7 +241,7 @@ def _notes(fresh: list[bool]) -> list[str]:
 def _distribute(
     tag: str, track: Track, leads: list[_Pass], fresh: list[bool], runs: list[Run]
 ) -> None:
-    """Each pass of `track` goes where the pass of the loss with the same number went."""
+    """Add each pass of `track` to the run that has the same pass of the loss."""
     points, run, offset = iter(track), -1, 0
     passes = _passes(track)
     for number, stretch in enumerate(passes):

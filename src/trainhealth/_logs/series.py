@@ -35,7 +35,7 @@ def is_bad(value: float) -> bool:
 
 
 def all_good(values: Sequence[float]) -> bool:
-    """A quick test. It may say False of values that are merely huge."""
+    """Whether all values are finite, by a quick test that may also say False of huge ones."""
     return abs(sum(values)) < TOO_LARGE / 2
 
 
@@ -69,7 +69,7 @@ class Series:
         return chain.from_iterable(zip(*block, strict=True) for block in self.blocks())
 
     def add(self, step: int, value: float) -> None:
-        """A step that goes back is a resume, as it is to TensorBoard. One that repeats is not."""
+        """Append a value. A step that goes back is a resume, as in TensorBoard; a repeat is not."""
         if step < self.last_step:
             self.abandon(step)
         elif len(self._steps) >= _BLOCK_POINTS:
@@ -183,7 +183,7 @@ class Run:
         return self.series[tag]
 
     def as_judged(self) -> dict[str, Series]:
-        """The series. What the watchdog was given stands for what was logged under its tag."""
+        """The series, where the watchdog's values replace those logged under the same tag."""
         return self.series | self.updates
 
     def ends(self) -> dict[str, int]:
@@ -198,7 +198,7 @@ class Run:
             self.stop = None
 
     def tags(self) -> list[str]:
-        """Those that have, or had, numbers to judge."""
+        """The tags that have, or had, numbers to judge."""
         return [
             *(tag for tag, series in self.as_judged().items() if series.is_scalar and series),
             *self.counts,

@@ -56,7 +56,7 @@ def plain_name(name: str) -> str:
 
 
 def find_name(names: Iterable[str], wanted: Sequence[str]) -> str | None:
-    """The user's own `step` comes before a tracker's `_step`."""
+    """Find a column by its usual names. The user's `step` comes before a tracker's `_step`."""
     spelled = {plain_name(name): name for name in sorted(names, key=lambda name: name[:1] != "_")}
     return next((spelled[name] for name in wanted if name in spelled), None)
 
@@ -72,12 +72,12 @@ class SkippedLines:
         self._first_cause = self._streak_cause = ""
 
     def foreign(self, line: int) -> None:
-        """A line that is plainly no row, such as a stray print."""
+        """Count a line that is plainly not a row, such as a stray print."""
         self._foreign += 1
         self._first_foreign = self._first_foreign or line
 
     def misfit(self, line: int, cause: str) -> None:
-        """A line that was meant to be a row. `cause` names it."""
+        """Count a line that was meant to be a row, but does not fit because of `cause`."""
         if self._misfits and line == self._last_misfit + 1:
             self._in_a_row += 1
         else:
@@ -88,7 +88,7 @@ class SkippedLines:
             raise InputError(self._streak_cause)
 
     def notes(self, rows: int) -> list[str]:
-        """Raises if there are too few `rows` to call the misfits strays."""
+        """Notes on the skipped lines. Raises if they are too many for this number of `rows`."""
         if self._misfits and 2 * self._misfits >= rows:
             raise InputError(self._first_cause)
         notes = []
@@ -106,7 +106,7 @@ class SkippedLines:
 
 
 class _Columns(NamedTuple):
-    """The names of those that are no tags."""
+    """The names of the columns that are not tags."""
 
     step: str | None
     epoch: str | None
@@ -174,7 +174,7 @@ class Table:
         self._texts: dict[str, str] = {}
 
     def add(self, row: Row, number: int, *, may_be_cut: bool = False) -> None:
-        """The table keeps `row`, and changes it."""
+        """Add a row. The table keeps it, and changes it."""
         self._cells += len(row) + 1
         if self._columns:
             self._take(self._columns, row, number, may_be_cut)
@@ -186,7 +186,7 @@ class Table:
             self._spill()
 
     def runs(self, name: str, scratch: IO[bytes], *, growing: bool = False) -> list[Run]:
-        """Those so far. What has to be copied goes into `scratch`."""
+        """The runs so far. What has to be copied goes into `scratch`."""
         columns = self._columns or (self._settle() if self._head else None)
         self._spill()
         notes = self.skipped.notes(sum(part.rows for part in self._parts.values()))
@@ -239,7 +239,7 @@ class Table:
         return columns
 
     def _step_column(self, rows: list[Row], names: Iterable[str]) -> str | None:
-        """Of several, one that the rows with watched values have."""
+        """Choose the column of the steps: one that the rows with watched values have."""
         watched = [name for name in names if self._watched.match(name)]
         judged = [
             row for row in rows if not all(_is_blank(row.get(name)) for name in watched)
@@ -283,7 +283,7 @@ class Table:
         self._note_blanks(part.blanks, row, step, has_watched)
 
     def _part_of(self, columns: _Columns, row: Row) -> _Part:
-        """A row that does not say belongs where the row before did."""
+        """The part that a row belongs to: by default, that of the row before."""
         if columns.dividers:
             labels = zip(columns.dividers, self._labels, strict=True)
             self._labels = tuple(_label(row.pop(name, None)) or last for name, last in labels)
@@ -297,7 +297,7 @@ class Table:
         return self._parts[self._labels]
 
     def _step_of(self, columns: _Columns, row: Row, part: _Part) -> int:
-        """A row without a step belongs to that of the row before."""
+        """The step of a row: by default, that of the row before."""
         if columns.epoch and (epoch := self._epoch_in(row.pop(columns.epoch, None))) is not None:
             part.epoch = int(epoch)
         if not columns.step:
@@ -346,7 +346,7 @@ class Table:
         return entry
 
     def _meet_text(self, tag: str, cell: object, number: int, has_numbers: bool) -> None:
-        """A watched column may hold text, such as the name of the loss, but not among numbers."""
+        """Handle text in a watched column. It may be a name, but not among numbers."""
         if not is_watched(tag, self._watched):
             return
         cause = f"{quoted(tag)} is {_shown(cell)}, which is no number"
@@ -424,11 +424,11 @@ class Table:
 
 
 class _TornRow(Exception):
-    """The message is the cause."""
+    """A row that cannot be read. The message is the cause."""
 
 
 def _divides(rows: list[Row], name: str, axis: str | None) -> bool:
-    """Not if it is a measurement, such as a matrix's rank, or changes in the course of one run."""
+    """Whether a column divides the file into runs, unlike a measurement or a value that varies."""
     labels = [_label(row.get(name)) for row in rows]
     if any(re.fullmatch(r"-?\d*\.\d+(e.*)?", label) for label in labels):
         return False
@@ -446,7 +446,7 @@ def _divides(rows: list[Row], name: str, axis: str | None) -> bool:
 
 
 def _label(cell: object) -> str:
-    """pandas writes the integers of a column that has gaps as 2.0."""
+    """A cell as the label of a run. pandas writes 2 as 2.0 in a column that has gaps."""
     return "" if cell is None else re.sub(r"^(\d+)\.0$", r"\1", str(cell))
 
 

@@ -74,7 +74,7 @@ class WandbLog:
         self._data, self._offset = self._data[done:], self._offset + done
 
     def finish(self) -> None:
-        """A record that is cut off is normal: its run was killed."""
+        """Ignore a last record that is cut off: its run was killed."""
 
     def runs(self, name: str, scratch: IO[bytes], *, growing: bool) -> list[Run]:
         runs = self._table.runs(name, scratch, growing=growing)
@@ -115,7 +115,7 @@ class WandbLog:
 
 
 def _history_row(record: bytes) -> Row:
-    """Empty for records of other kinds."""
+    """The values in a history record. Empty for records of other kinds."""
     history = next((content for number, content in _fields(record) if number == _HISTORY), b"")
     row: dict[str, Any] = {}
     step = None

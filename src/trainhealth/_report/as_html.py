@@ -37,7 +37,7 @@ _LEGEND = {
 
 
 def save_html(diagnoses: Sequence[Diagnosis], problems: Sequence[Problem], path: str) -> None:
-    """In `report --html a.csv b.csv` the name was forgotten, so only a page is ever replaced."""
+    """Write the page. Only a page is replaced: `--html a.csv b.csv` must not destroy a log."""
     if os.path.isfile(path):
         with open(path, "rb") as file:
             if (start := file.read(64).lstrip()) and not start.startswith(b"<"):
@@ -159,7 +159,7 @@ def _charts(diagnosis: Diagnosis, steps: StepAxis) -> str:
 
 
 def _layer_charts(diagnosis: Diagnosis, steps: StepAxis) -> str:
-    """The layers that were named first. If none was, the whole model."""
+    """Charts of the layers that alerts named first, or else of the whole model."""
     alerts = sorted(
         (alert for alert in diagnosis.alerts if alert.kind == "layer"),
         key=lambda alert: alert.onset,
@@ -176,7 +176,10 @@ def _layer_charts(diagnosis: Diagnosis, steps: StepAxis) -> str:
 
 
 def _marks(diagnosis: Diagnosis, tag: str, *, is_main: bool) -> list[Mark]:
-    """Only the main chart has labels. A loss that is logged twice spikes under one tag only."""
+    """The marks on one tag's chart. Only the main chart has labels.
+
+    Only the main chart has labels. A loss that is logged twice spikes under one tag only.
+    """
     marks = []
     if (onset := diagnosis.summary.onset) is not None:
         marks.append(Mark("onset", onset, f"onset: step {onset}", printable(diagnosis.reason)))
@@ -214,7 +217,7 @@ def _section(heading: str, body: str) -> str:
 
 
 def _table(head: Sequence[str], rows: Sequence[Sequence[str]], limit: int = _ROWS_SHOWN) -> str:
-    """The cells are HTML."""
+    """An HTML table. The cells must already be escaped."""
     lines = ["".join(f"<th>{name}</th>" for name in head)]
     lines += ["".join(f"<td>{cell}</td>" for cell in row) for row in rows[:limit]]
     if len(rows) > limit:

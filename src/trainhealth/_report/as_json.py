@@ -13,7 +13,7 @@ VERSION = 1
 
 
 def to_json(diagnoses: list[Diagnosis], problems: list[Problem], *, indent: int | None) -> str:
-    """ASCII, so that it suits any encoding and holds no control codes."""
+    """The report as JSON in ASCII, which suits any encoding and holds no control codes."""
     report = {
         "version": VERSION,
         "runs": [_run(diagnosis) for diagnosis in diagnoses],

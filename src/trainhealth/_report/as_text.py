@@ -60,7 +60,7 @@ def describe_alert(run: str, alert: Detection) -> str:
 
 
 def resume_advice(diagnosis: Diagnosis) -> str:
-    """Empty unless it is known where the trouble began."""
+    """Where to resume from. Empty unless it is known where the trouble began."""
     trouble, last_healthy = diagnosis.summary.trouble, diagnosis.last_healthy_step
     if not (trouble and trouble.tag):
         return ""

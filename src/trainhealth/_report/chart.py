@@ -73,7 +73,7 @@ class ValueAxis:
         return math.log10(value) if self._is_log else value
 
     def share(self, value: float) -> float:
-        """From 0 at the bottom of the chart to 1 at its top."""
+        """A value's height: from 0 at the bottom of the chart to 1 at its top."""
         value = self._linear(min(max(value, -_HUGE), _HUGE))
         span = self._high - self._low
 
@@ -96,7 +96,7 @@ class ValueAxis:
 
 
 def _round_numbers(low: float, high: float, count: int, *, whole: bool = False) -> list[float]:
-    """At most about `count` of them in a range."""
+    """Round numbers for the ticks in a range, at most about `count` of them."""
     rough = max((high - low) / count, 1 if whole else 1e-300)
     unit = 10.0 ** math.floor(math.log10(rough))
     stride = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
@@ -120,7 +120,7 @@ def chart(
     height: int,
     onset: int | None,
 ) -> Chart:
-    """The values before `onset` set the scale. Each pixel column shows its lowest and highest."""
+    """Draw one series. The values before `onset` set the scale."""
     columns = thinned(series, steps.first, steps.last, _COLUMNS)
     bottom = height - _BOTTOM
     parts: list[str] = []
@@ -227,14 +227,14 @@ def _bad_values(columns: Sequence[Column], bottom: int) -> Iterator[str]:
 
 
 def _placed(columns: Sequence[Column]) -> list[tuple[int, Column]]:
-    """Those that hold a value, each with its x."""
+    """The columns that hold a value, each with its x."""
     return [
         (_LEFT + index, column) for index, column in enumerate(columns) if column.good or column.bad
     ]
 
 
 def _marks(marks: Sequence[Mark], steps: StepAxis, bottom: int) -> Iterator[str]:
-    """The earlier in the list, the better a mark's claim to a label."""
+    """Draw the marks. Where labels would overlap, the earlier mark in the list keeps its own."""
     taken: list[tuple[float, float]] = []
     drawn = set()
     for mark in marks:

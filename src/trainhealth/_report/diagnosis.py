@@ -34,7 +34,7 @@ _STORED_KINDS: tuple[Kind, ...] = ("nan", "posinf", "neginf", "overflow")
 
 @dataclass(frozen=True, slots=True)
 class Overrides:
-    """The flags of `report`. Where one is not given, the run's own watchdog had the say."""
+    """The flags of `report`. For one that is not given, the run's own setting is used."""
 
     tags: tuple[str, ...] | None = None
     patience: int | None = None
@@ -70,7 +70,7 @@ class Overrides:
         return analyzer
 
     def watched_tags(self, run: Run) -> list[str]:
-        """Those whose values are replayed."""
+        """The tags whose values are replayed."""
         return list(filter(self.analyzer_for(run).follows, run.tags()))
 
     def overrule(self, stop: LoggedStop) -> bool:
@@ -202,7 +202,7 @@ def _counted_rollbacks(run: Run) -> list[Detection]:
 
 
 def _as_ended(ending: Ending, summary: Summary, reason: str, step: int) -> tuple[Summary, str]:
-    """What the values show stands, if it is as bad. `reason` is "" if there are none."""
+    """The verdict and reason for a job that did not finish. `reason` is "" if it logged no loss."""
     how = "was killed" if ending.kind == "killed" else ending.kind
     text = f"The job {how}{'' if reason else ' before any loss was logged'}: {ending.text}"
     advice = ending.checkpoint and f"Last good checkpoint: '{ending.checkpoint}'."
@@ -219,9 +219,9 @@ def _as_ended(ending: Ending, summary: Summary, reason: str, step: int) -> tuple
 
 
 def _without_survived_losses(run: Run, stop: LoggedStop | None) -> Run:
-    """Before there was a journal, Lightning's callback logged its loss only when it was bad.
+    """The run without the isolated bad losses in a Lightning log that has no journal.
 
-    Those values were not in a row, unless they are the streak at which it stopped the run.
+    Such a log has only the bad losses. They were not in a row, unless they stopped the run.
     """
     series = run.series.get(_LIGHTNING_LOSS)
     if run.settings or not series or not all(is_bad(x) for _, x in series):
@@ -260,7 +260,7 @@ def _judge(
 
 
 def _was_never_finite(curves: list[Curve]) -> bool:
-    """Each value of such a log may stand for an epoch, so patience has no meaning for it."""
+    """Whether no loss was ever finite. Patience does not apply: a value may be a whole epoch."""
     losses = [curve for curve in curves if curve.summary.role in DECIDING]
     return (
         bool(losses)
@@ -290,7 +290,7 @@ def _reason(summary: Summary, analyzer: RunAnalyzer) -> str:
 
 
 def _judge_counts(tag: str, counts: Counts, patience: int) -> Curve:
-    """Counts have no order, so they can prove a streak but not always rule one out."""
+    """Judge a tag by its counts, which can prove a streak but not always rule one out."""
     bad = counts.nan + counts.posinf + counts.neginf
     first, last = counts.first_step, counts.last_step
     text = f"{quoted(tag)} was non-finite in {bad:,} of {counted(counts.total, 'value')}"
@@ -319,7 +319,7 @@ def _went_on(run: Run, tags: Iterable[str], stop: LoggedStop) -> bool:
 
 
 def _as_stopped(stop: LoggedStop, summary: Summary, reason: str) -> tuple[Summary, str]:
-    """The run's own watchdog may have known more: other ranks, or what came before a resume."""
+    """The verdict on a run that its watchdog stopped, which may have known more than the log."""
     if trouble := stop.reason:
         health: Health = "diverged" if trouble.cause == "divergence" else "dead"
         reason = f"{trouble.message} The run's watchdog stopped it."
@@ -373,7 +373,7 @@ def _bad_values(tag: str, series: Series) -> BadTag | None:
 
 
 def _bad_counts(tag: str, counts: Counts) -> BadTag | None:
-    """Counts do not say which kind came first, so the commonest stands for all."""
+    """The bad values that counts show. The commonest kind stands for the first."""
     numbers = {kind: getattr(counts, kind) for kind in _STORED_KINDS}
     if not any(numbers.values()) or counts.first_step is None or counts.last_step is None:
         return None
@@ -382,7 +382,7 @@ def _bad_counts(tag: str, counts: Counts) -> BadTag | None:
 
 
 def _survival_notes(run: Run, bad_tags: list[BadTag], curves: list[Curve]) -> list[str]:
-    """Whether a healthy run's bad values are safe to ignore."""
+    """A note on whether a healthy run's bad values are safe to ignore."""
     watched = {curve.summary.tag for curve in curves}
     still_bad = [
         bad.tag
@@ -395,7 +395,7 @@ def _survival_notes(run: Run, bad_tags: list[BadTag], curves: list[Curve]) -> li
 
 
 def _role_notes(curves: list[Curve]) -> list[str]:
-    """Where a tag's role has kept its trouble from being the run's."""
+    """Notes on trouble that does not decide the verdict, because of its tag's role."""
     summaries = [curve.summary for curve in curves]
     notes = [
         _role_note(summary, summary.trouble)

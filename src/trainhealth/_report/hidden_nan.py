@@ -15,7 +15,7 @@ _MAX_SPELLED_OUT = 100
 
 
 def gradient_norms(run: Run) -> dict[str, Series]:
-    """By the name of its loss: `grad_norm` for `loss`, and `train/grad_norm` for `train/loss`."""
+    """The gradient norms, by the tag of their loss: `train/grad_norm` under `train/loss`."""
     names = {tag: tag.lower().rpartition("/") for tag in run.series}
     norms = {
         folder: run.series[tag]

@@ -38,7 +38,7 @@ class Column:
 
 
 def thinned(series: Series, first_step: int, last_step: int, width: int) -> list[Column]:
-    """Each column keeps the whole range of its values, so that no spike falls between two."""
+    """Group values into columns. Each keeps its whole range, so that no spike is lost."""
 
     def place(step: int) -> int:
         return _column_of(step, first_step, last_step, width)

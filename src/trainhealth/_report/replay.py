@@ -19,7 +19,7 @@ _SNAPSHOT, _HAPPENS = 0.0, 1.0
 def replay(
     judged: dict[str, Series], run: Run, analyzer: RunAnalyzer, progress: Progress
 ) -> list[Detection]:
-    """Returns the latest `MAX_ALERTS` alerts, among which are those of the run's own events."""
+    """Judge the values. Returns the latest `MAX_ALERTS` alerts, with the run's own events."""
     tags = sorted(judged, key=lambda tag: tag not in run.metrics)  # as a callback gives them
     streams: list[Iterable[_Item]] = [
         chain.from_iterable(_blocks(place, judged[tag], progress)) for place, tag in enumerate(tags)

@@ -100,7 +100,7 @@ class Detection:
 
 
 def known_fields(kind: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a dataclass that `saved` has. JSON has made lists of their tuples."""
+    """The fields of a dataclass that `saved` has, with JSON's lists as tuples again."""
     known = {field.name: saved[field.name] for field in fields(kind) if field.name in saved}
     return {
         name: tuple(value) if isinstance(value, list) else value for name, value in known.items()

@@ -27,7 +27,7 @@ _SCALER_STEPS = 24
 
 
 def _plain(rule: Any) -> dict[str, Any]:
-    """`asdict`, less the deep copy of each number, which a rollback's snapshots would feel."""
+    """`asdict` without the deep copy of each number, which would slow a rollback's snapshots."""
 
     def copied(value: Any) -> Any:
         if not isinstance(value, list):
@@ -57,7 +57,7 @@ class Detector:
         self.alerts = AlertCounts()
 
     def pass_over(self, value: float, step: int) -> bool:
-        """Take the next value in place of `observe`, if it is one that can be no news."""
+        """The fast path of `observe`, for a value that cannot change the verdict."""
         return False
 
     def observe(self, value: float, step: int, ranks: Collection[int] = ()) -> Detection | None:
@@ -117,7 +117,7 @@ class Detector:
 
     @property
     def divergence(self) -> Detection | None:
-        """The one from which the series has not recovered."""
+        """The divergence from which the series has not recovered, if there is one."""
         return self.troubles.get("divergence")
 
     @property
@@ -179,7 +179,7 @@ class Detector:
 
 
 class LossDetector(Detector):
-    """For a loss of any kind."""
+    """Judges a loss of any kind."""
 
     _RULES = ("runaway", "zeros", "fall", "stall", "frozen", "data_change")
 
@@ -256,7 +256,7 @@ class LossDetector(Detector):
         return fall or (self.stall.observe(self.tag, base, step) if is_young else None)
 
     def _observe_moving_target(self, value: float, step: int) -> Detection | None:
-        """It grows with the reward, so past the best reward it is held to the size it had then."""
+        """Judge a loss that grows with the reward: past the best reward, by its size then."""
         if not value:
             return None  # a group whose rewards are all equal says nothing of the loss's size
         is_held = abs(value) > self.runaway.usual and self._leeway().is_reward_past_best
@@ -275,7 +275,7 @@ class LossDetector(Detector):
     def _choose(
         self, trends: TrendRule, detection: Detection | None, runaway: Detection | None
     ) -> Detection | None:
-        """Both rules may speak of one value. It is the level that says when all is well again."""
+        """Choose between two rules' detections of one value. The level decides on recovery."""
         if runaway and runaway.kind == "divergence":
             return runaway
         is_over = runaway and runaway.kind == "recovered" and trends.trend.diverged_at is None
@@ -318,7 +318,7 @@ class LossDetector(Detector):
 
 
 class RewardDetector(Detector):
-    """For the reward of RL. Its trouble is a collapse, and never a non-finite value."""
+    """Judges the reward of RL, which can collapse. Non-finite values do not count."""
 
     _RULES = ("reward",)
 
@@ -340,7 +340,7 @@ class RewardDetector(Detector):
 
 
 class StatisticDetector(Detector):
-    """For what is no loss, and is trouble only if it explodes."""
+    """Judges a value that is not a loss, and is trouble only if it explodes."""
 
     _RULES: ClassVar[tuple[str, ...]] = ("runaway",)
 

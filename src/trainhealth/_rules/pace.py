@@ -38,7 +38,7 @@ class Standstill:
 
     @property
     def share(self) -> float:
-        """How much of its time it has used up. From 1 on, the job hangs."""
+        """The share of its allowed time that the standstill has used. From 1 on, the job hangs."""
         patience = _PATIENCE_WHILE_COMPUTING if 2 * self._computing > self._seconds else 1
         return self._seconds / min(patience * self.limit, self.deadline)
 
@@ -47,7 +47,10 @@ class Standstill:
         self.silence, self._places = 0.0, set()
 
     def note_silence(self, seconds: float, place: int, effort: Effort) -> None:
-        """Work gets to new places, or runs between known ones. A loop of retries does neither."""
+        """Count time without a step, unless the job is at work.
+
+        Work gets to new places, or runs between known ones. A loop of retries does neither.
+        """
         has_moved = place not in self._places or (place != self._place and effort != "idle")
         if effort == "excused" or (self._places and has_moved):
             self._longest = max(self._longest, self._seconds)
@@ -71,7 +74,7 @@ class Pace:
         self.usual = self._before = 0.0
 
     def observe(self, step: int, time: float) -> str | None:
-        """Returns the sentence on a slowdown, once for each."""
+        """Take a step and its time. Returns a message when a slowdown begins."""
         (first_step, first_time), last_step, self._last_step = self._start, self._last_step, step
         if step < last_step or time < first_time:
             self._start, self._readings = (step, time), 0

@@ -30,7 +30,7 @@ _PAST_BEST = 0.75
 
 @dataclass(slots=True)
 class Reward:
-    """The fields are its whole state, and a stored format."""
+    """Detects the collapse of a reward. The fields are its whole state, and a stored format."""
 
     count: int = 0
     first_step: int = 0

@@ -76,7 +76,7 @@ _PLAIN_IN_REWARD = re.compile(rf"{_PLAIN}|rewards?|returns?|rew|total|ep|episod(
 
 @lru_cache(maxsize=4096)
 def guess(tag: str) -> Role:
-    """By the name alone. One that says nothing is taken for a term of the loss."""
+    """A tag's role by its name alone. A name that says nothing is taken for a term of the loss."""
     if tag.startswith("layers/"):  # `watch` writes these, and a module may have any name
         return "other"
     words = _words(tag)
@@ -106,7 +106,7 @@ def evident_losses(tags: Iterable[str]) -> tuple[tuple[str, Role], ...]:
 
 
 def is_named_a_loss(tag: str) -> bool:
-    """False for a tag that only sits in a folder of losses, as any statistic may."""
+    """Whether "loss" is in the tag's own name, and not only in the name of its folder."""
     return "loss" in tag.removesuffix("/mean").rpartition("/")[2].lower()
 
 
@@ -155,7 +155,7 @@ class Roles:
         self._has_evaluation = False
 
     def for_next_run(self) -> "Roles":
-        """It keeps what names have told, since each is asked about only once."""
+        """Fresh roles that keep what the names have shown, since each is examined only once."""
         roles = copy.copy(self)
         roles.updated, roles.metrics = set(self.updated), set(self.metrics)
         roles.total = None
@@ -206,7 +206,7 @@ class Roles:
         return bool(is_named) and not _REWARD_STATISTIC.search(words)
 
     def _rank_of_reward(self, tag: str) -> tuple[int, ...]:
-        """The user's comes first, then the training's, and a total before its terms."""
+        """A sort key: the user's reward first, then the training's, and totals before terms."""
         details = sum(not _PLAIN_IN_REWARD.fullmatch(word) for word in _words(tag).split())
         return not self.stated(tag), self.named(tag) != "reward", details, len(tag)
 

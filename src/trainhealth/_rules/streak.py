@@ -47,7 +47,7 @@ class Stretch:
 
 
 class StreakRule:
-    """Is given only the non-finite values, so that a healthy one costs nothing here.
+    """Detects streaks. It gets only the non-finite values, so a healthy one costs nothing.
 
     A streak gives "stopped" once, however long it lasts. Returning streaks give "nonfinite" once,
     until the series has been finite for longer than they had been going on.
@@ -63,7 +63,7 @@ class StreakRule:
     def observe(
         self, value: float, step: int, position: int, ranks: Collection[int]
     ) -> Detection | None:
-        """`position` counts all values of the series, the finite ones too."""
+        """Take a non-finite value. `position` counts all values, the finite ones too."""
         streak, episode = self.streak, self.episode
         # A step that goes back after a stop is a new attempt, from a checkpoint.
         if not streak or position != streak.end + 1 or (self._stopped and step < streak.last_step):

@@ -147,7 +147,7 @@ class Baseline:
 
     @property
     def is_improving(self) -> bool:
-        """Whether the latest value is the lowest of late, and below the best level."""
+        """Whether the latest value is the recent minimum, and below the best level."""
         return self.count > 2 and self.ordered[0] == self.recent[-1] < self.best
 
     def follow(self, value: float) -> None:
@@ -262,7 +262,7 @@ class Trend:
 
 
 class TrendRule:
-    """Is given the finite values of one loss."""
+    """Detects spikes, divergence and recovery in the finite values of one loss."""
 
     __slots__ = ("_leeway", "_sensitivity", "_tag", "baseline", "trend")
 
@@ -279,7 +279,7 @@ class TrendRule:
         return self.trend.very_high > 0 or self.trend.away > _CALM
 
     def pass_over(self, value: float) -> bool:
-        """Move the level alone, if this is a value that needs no more. Most are."""
+        """The fast path: only update the level, if the value is an ordinary one."""
         base, trend = self.baseline, self.trend
         if base is None or base.count < _LONG or base.count % _STRIDE == _STRIDE - 1:
             return False
@@ -351,7 +351,7 @@ class TrendRule:
             self.baseline = base
 
     def _is_mean_filling(self, base: Baseline, value: float, step: int) -> bool:
-        """A running mean from 0 first rises by about its first value at each step, then by less."""
+        """Whether the rise is that of a running mean from 0: by its first value, then by less."""
         trend, gap = self.trend, max(1, step - base.first_step)
         slope = (value - base.level) / gap
         if trend.filling_slope:
@@ -390,7 +390,7 @@ class TrendRule:
         return False
 
     def _may_heal(self, base: Baseline, now: float, step: int) -> bool:
-        """Whether to wait. A solved loss may briefly give back its progress."""
+        """Whether to wait before alerting: a loss near zero may rise briefly."""
         progress, began = base.progress, self.trend.left_at
         is_brief = step - began < min(_SOLVED_STEPS, began - base.first_step)
         leeway = self._leeway()

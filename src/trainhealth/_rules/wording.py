@@ -23,7 +23,7 @@ def facts(detection: Detection) -> list[str]:
 
 
 def context(detection: Detection) -> list[str]:
-    """Those of the facts that are not about its own values."""
+    """The facts that are not about the tag's own values."""
     gauges = {"learning rate": detection.learning_rate, "gradient norm": detection.gradient_norm}
     lines = [_changes(gauges), _changes({"KL": detection.kl, "entropy": detection.entropy})]
     if detection.is_at_resume:
@@ -88,7 +88,7 @@ def alert_text(
     lines = [detection.message, *facts(detection)]
     is_passing = detection.kind == "nonfinite" and detection.cause == "nonfinite"
     if handled:
-        lines.append("It will be rolled back unless it heals.")
+        lines.append("It will be rolled back unless it recovers.")
     elif detection.kind == "stalled" or not (is_passing or detection.resume_before_step is None):
         is_too_fast = detection.cause == "divergence" and not detection.is_at_resume
         rate = ", with a lower learning rate" if is_too_fast else ""

@@ -61,7 +61,7 @@ def connect(
 
 
 class GlooConnection:
-    """`dist.new_group` would need every rank of the job to take part, members or not."""
+    """Connects the ranks through gloo. `dist.new_group` would need non-members to take part."""
 
     def __init__(self, store: Any, rank: int, count: int, size: int, timeout: timedelta) -> None:
         c10d: Any = dist
@@ -98,7 +98,7 @@ class GlooConnection:
 
 
 class StoreConnection:
-    """Takes five or six requests a rank, and leaves nothing in the store."""
+    """Connects the ranks through the job's store, at five or six requests a rank."""
 
     def __init__(self, store: Any, rank: int, count: int, timeout: timedelta) -> None:
         self._store = store

@@ -113,12 +113,12 @@ class WatchdogCore:
             self.postponed, self._values_since_postponed = stop, 0
 
     def raise_postponed(self) -> None:
-        """For when no step of the guard's will come."""
+        """Raise the stop that was waiting for a guard's next step, when none will come."""
         if self.postponed:
             self.stop(self.postponed)
 
     def levels(self) -> Levels:
-        """For `roll_back`. A value that is still held is left out, so nothing waits."""
+        """The state for `roll_back`. A value that is still held is left out, so nothing waits."""
         with self._queue.lock:
             return self._analyzer.levels()
 
@@ -188,7 +188,7 @@ class WatchdogCore:
 
     @property
     def guarded_tags(self) -> set[str]:
-        """Those under which guards report their own steps. Each guard adds its own."""
+        """The tags under which guards report their own steps. Each guard adds its own."""
         return self._analyzer.roles.guarded
 
     def note_skip(self) -> None:
@@ -351,7 +351,7 @@ class WatchdogCore:
             return self._queue.states[tag].analyzer.detector_of(tag)
 
     def reward_detector(self) -> Detector | None:
-        """That of the run's reward, if it logs one. Its onsets tell which checkpoint to keep."""
+        """The detector of the run's reward, if any. Its onsets say which checkpoint to keep."""
         with self._queue.lock:
             return self._analyzer.reward
 
@@ -436,7 +436,7 @@ class WatchdogCore:
 
 
 def _error_for(detection: Detection, advice: str) -> TrainingHealthError:
-    """`advice` takes the place of the message's usual last line."""
+    """The error to raise for a detection. `advice` replaces the message's usual last line."""
     tag, first_step, step = detection.tag, detection.first_step, detection.step
     is_divergence = detection.cause == "divergence"
     usual = wording.resume_advice(detection)

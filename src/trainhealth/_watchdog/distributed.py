@@ -53,7 +53,7 @@ class RankSyncError(Exception):
 
 
 class RankSync:
-    """One rank's part. It connects at the first vote, so making it is not a collective."""
+    """Lets the ranks vote on each value. It connects at the first vote, not when it is made."""
 
     def __init__(self, group: "dist.ProcessGroup", timeout: float | None) -> None:
         if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
@@ -114,7 +114,7 @@ class RankSync:
             self._failure = (
                 f"The job has lost {name_ranks([self.ranks[peer] for peer in lost])} after step "
                 f"{step}: look for the cause there.\n"
-                f"That came to light on rank {self.ranks[self._rank]}, because {cause}."
+                f"It was noticed on rank {self.ranks[self._rank]}, because {cause}."
             )
             self.failure_hooks(RankSyncError(self._failure, tag, step, self.claim_alert(), "crash"))
         return self._failure is not None
@@ -194,7 +194,7 @@ class RankSync:
 
 
 def timeout_of(group: Any) -> timedelta:
-    """What the user allowed the group's own collectives, which torch has no public way to ask."""
+    """The timeout of the group's own collectives, which torch does not make public."""
     try:
         timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
     except (AttributeError, IndexError, RuntimeError):

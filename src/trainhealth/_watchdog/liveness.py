@@ -45,7 +45,7 @@ _interrupted: "dict[Liveness, set[AttachedWriter]]" = {}
 
 
 class Liveness:
-    """One watchdog's watch over the process that trains. The arguments are `Watchdog`'s."""
+    """Watches the training process for hangs, slowdowns and crashes. See `Watchdog`."""
 
     def __init__(self, dispatcher: AlertDispatcher, max_silence: float | None, hang: str) -> None:
         self._dispatcher, self._max_silence, self._hang = dispatcher, max_silence, hang
@@ -83,7 +83,7 @@ class Liveness:
                     threading.Thread(None, _watch, THREAD, arguments, daemon=True).start()
 
     def enlist(self, sync: RankSync | None = None) -> None:
-        """Answer for a crash from now on, in place of this thread's earlier runs, as in a sweep."""
+        """Report crashes from now on, in place of this thread's earlier runs, as in a sweep."""
         for earlier in () if self._has_begun else list(_current):
             if not earlier._training or earlier._training.thread is threading.current_thread():
                 earlier._training = None
@@ -97,7 +97,7 @@ class Liveness:
             at_worker_exit(_at_exit)
 
     def note_end(self) -> None:
-        """Training is over. If an exception has ended it, the exit shows whether it is a crash."""
+        """Stop watching. If an exception ended training, the exit shows whether it was a crash."""
         self._training = None
         with self._taking:
             self._take_steps()
@@ -111,7 +111,7 @@ class Liveness:
             self._dispatcher.record(ending_entry("finished"), self._step)
 
     def note_exit(self, error: BaseException) -> None:
-        """`error` ends the process. A rank says so itself, since a launcher kills the others."""
+        """Report the error that ends this process, before a launcher kills the other ranks."""
         self.note_end()
         cause = printable(shortened(traceback.format_exception_only(error)[0].strip(), 500))
         is_crash, checkpoint = not isinstance(error, KeyboardInterrupt), self.last_checkpoint()
@@ -169,7 +169,9 @@ class Liveness:
         self._step, self._tag = max(trained, default=(self._step, self._tag))
         if steps and self._is_hung:
             self._is_hung, silence = False, duration(self._standstill.silence)
-            self._announce("recovered", f"Training goes on at step {self._step}, after {silence}.")
+            self._announce(
+                "recovered", f"Training continues at step {self._step}, after {silence}."
+            )
         if steps:
             self._standstill.note_step()
         return bool(steps)
@@ -203,7 +205,7 @@ class Liveness:
             os._exit(124)  # as `timeout` does
 
     def _announce(self, kind: AlertKind, text: str) -> None:
-        """Every rank logs it. Of those that have sinks, the first calls them."""
+        """Send an alert. Every rank logs it, and the first that has sinks calls them."""
         to_sinks = True
         if self._dispatcher.sinks and self._peers:
             votes = self._sync if kind == "crash" else None  # whose survivors may alert too

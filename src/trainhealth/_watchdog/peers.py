@@ -21,7 +21,7 @@ _STORE_SECONDS = 10.0
 
 
 class Status(NamedTuple):
-    """Of a rank. The defaults are for one whose notes have stopped."""
+    """What a rank is doing. The defaults are for one that has stopped publishing."""
 
     text: str = "not responding: frozen, killed or cut off."
     #: The higher, the likelier it is to hold up the others.
@@ -33,7 +33,7 @@ class Status(NamedTuple):
 
 
 def within(seconds: float, work: Callable[[], Any], otherwise: Any = None) -> Any:
-    """The result of `work`, which may need a lock or a server that is part of the hang."""
+    """Run `work` with a timeout, since it may need a lock or a server that is part of the hang."""
     results = [otherwise]
 
     def run() -> None:
@@ -67,7 +67,7 @@ class Peers:
         within(_STORE_SECONDS, lambda: self._store.set(str(self.rank), note))
 
     def statuses(self, max_age: float) -> dict[int, Status]:
-        """Of the ranks that have a watchdog."""
+        """The status of each rank that has a watchdog."""
         found = {}
 
         def read() -> None:

@@ -91,7 +91,7 @@ class UpdateQueue:
         return _settle(tag_state)
 
     def after_fork(self) -> None:
-        """The lock's owner does not exist in the child, and held values are the parent's."""
+        """Replace the lock, whose owner is not in the child, and drop the parent's held values."""
         self.lock = threading.RLock()
         self._inbox.clear()
         self._busy = False

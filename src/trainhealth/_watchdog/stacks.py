@@ -54,7 +54,7 @@ class Place:
 
 
 class TrainingThread:
-    """The thread that makes this object."""
+    """Observes the thread that has made this object, from another thread."""
 
     def __init__(self) -> None:
         self.thread = threading.current_thread()
@@ -69,13 +69,13 @@ class TrainingThread:
                 break
 
     def place(self) -> Place | None:
-        """None once its program has ended."""
+        """Where the thread is now. None once its program has ended."""
         top = sys._current_frames().get(self.thread.ident or 0)
         stack = list(traceback.walk_stack(top)) if top else []
         return Place(stack) if any(frame.f_code is self._program for frame, _ in stack) else None
 
     def effort(self, place: Place, seconds: float) -> Effort:
-        """Since the last call, `seconds` ago."""
+        """How hard it has worked since the last call, `seconds` ago."""
         cpu, moved = time.process_time(), 0
         with suppress(OSError):  # the thread has just ended, or this is not Linux
             cpu = cpu if self._clock is None else time.clock_gettime(self._clock)

@@ -18,7 +18,7 @@ _VERSION = 2
 
 
 class TagState:
-    """`held` is the value given at `step`, for as long as it has not been judged."""
+    """One tag's state. `held` is the value of `step`, until it has been judged."""
 
     __slots__ = ("analyzer", "held", "journal", "step", "tag")
 
@@ -59,7 +59,7 @@ class TagState:
 
 
 class TagStates(dict[str, TagState]):
-    """By tag, made on first use, and never more than `MAX_TAGS`."""
+    """The states by tag, made on first use, and never more than `MAX_TAGS`."""
 
     def __init__(self, settings: Settings) -> None:
         self.analyzer = RunAnalyzer(settings)

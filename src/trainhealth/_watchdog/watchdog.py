@@ -24,17 +24,26 @@ if TYPE_CHECKING:
 class Watchdog:
     """Stops a run whose loss stays NaN or infinite, and alerts when a loss spikes or diverges.
 
-    It also alerts when the job hangs, slows down or crashes.
-    Give it to a `SummaryWriter`, or call `update` yourself.
+    It also alerts when the job hangs, slows down or crashes. Give it to a `SummaryWriter`, or call
+    `update` yourself.
+
+    Writers that share a watchdog share its state. A closed writer gets no more alerts, and a new
+    one whose steps begin again, in another directory, starts afresh. At most 10,000 tags are
+    followed; past that, those with the fewest values are forgotten, with a warning. A pickled or
+    deep-copied watchdog keeps its settings, sinks and state, but not its group.
 
     Args:
         patience: `NonFiniteLossError` is raised on this many non-finite values of a tag in a row.
         tags: A glob or globs, in any letter case, for the scalars that a writer feeds it. By
             default each is judged by its role; those that other globs name are judged as the loss.
+            The learning rate, gradient norm, loss scale, reward, KL and entropy are always
+            followed. If nothing matches, one warning lists the tags that were seen.
         divergence: "alert" on spikes and divergence; also "raise" `DivergenceError` on
             divergence; or "ignore" both.
         alerts: Callables that are given each `Alert`, such as a `Webhook`.
-        group: A process group whose ranks all call `update`, and all stop together.
+        group: A process group whose ranks all call `update`, and all stop together. Each update
+            is one all-gather of 48 bytes a rank, on gloo connections of its own. Where gloo cannot
+            connect (see GLOO_SOCKET_IFNAME), the ranks vote through the job's store, more slowly.
         sensitivity: 2 reacts to half the rise that the default needs, 0.5 to twice that rise.
         run: The run's name in alerts. By default the writer's directory, or the script's name.
         timeout: Seconds to wait for the other ranks. By default the group's own time-out.
@@ -85,7 +94,12 @@ class Watchdog:
     def update(self, loss: object, step: Any = None, tag: str = "loss") -> None:
         """Judge a loss: a number, or a one-element array or tensor on any device.
 
-        `tag` need not match `tags`. Without a `step`, it is the tag's last step plus one, from 0.
+        Anything else is a `ValueError`. `tag` need not match `tags`, and a streak of non-finite
+        values stops the run whatever its role. The default `step` is the tag's last plus one, from
+        0. It is thread-safe. Under `torch.compile` it breaks the graph, but does not recompile.
+
+        A streak raises once, so that a handler can log, save and close. A new streak starts after
+        a finite value, or when the step goes back.
         """
         if muted_threads and is_muted():
             return
@@ -112,7 +126,7 @@ class Watchdog:
         return self._core.is_healthy()
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data for a checkpoint. It holds no setting and no sink, and raises no verdict."""
+        """Plain data for a checkpoint or JSON, without settings or sinks. Never raises."""
         return self._core.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -28,7 +28,7 @@ _IDLE_AFTER = 1000
 
 
 class WatchdogLink:
-    """To the watchdog, this is the writer: it implements `AttachedWriter`."""
+    """Connects a writer to its watchdog. It implements `AttachedWriter`."""
 
     def __init__(self, recorder: Recorder, watchdog: Watchdog | None) -> None:
         self.recorder = recorder
