@@ -46,7 +46,7 @@ CRASHES = {
     "before the time limit": (traceback(OOM) + CANCELLED.format("TIME LIMIT"), OOM),
     "after an ignored one": (IGNORED + traceback("OSError: a") + traceback(OOM), OOM),
     "cut off": ("Traceback (most recent call last):\n", "Traceback"),
-    "the kernel's": ("run.sh: line 4:  811 Killed    python a.py\n", "811 Killed"),
+    "the kernel's": ("run.sh: line 4:  811\xa0Killed    python a.py\n", "811 Killed"),
     "a cgroup's": ("slurmstepd: error: Detected 1 oom_kill event in StepId=7.0\n", "oom_kill"),
     "a segfault": ("Segmentation fault (core dumped)\n", "Segmentation fault"),
     "only the launcher's": (LAUNCHER, "ChildFailedError"),

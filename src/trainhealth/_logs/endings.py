@@ -14,7 +14,7 @@ _PATTERNS = {
     "chained": r"During handling of the above|was the direct cause of",
     "kill": r"\*\*\* .*CANCELLED|job killed: walltime|TERM_(RUNLIMIT|OWNER)|^(\^C|Terminated$)"
     r"|(^|: |Detected )KeyboardInterrupt\b|got signal: (1|2|15)\b|death signal"
-    r"|by signal: (Terminated|Interrupt|Hangup)|: line \d+: +\d+ Terminated",
+    r"|by signal: (Terminated|Interrupt|Hangup)|: line \d+: \d+ Terminated",
     "timeout": r"collective operation timeout|No training step for \d|DataLoader timed out"
     r"|Timed out (waiting|after) \d+ ?\w+ (for|waiting)|wait timeout after \d",
     "traceback": r"Traceback \(most recent call last\)",
@@ -23,7 +23,7 @@ _PATTERNS = {
     r"\b(stop(ping|ped)?|abort(ing|ed)?|exit(ing)?|terminat(ing|ed)|quitting)\b"
     r"|\b(stopping|aborting|exiting|terminating)\b[^=:]{0,40}\b(nan|non-?finite)\b"
     r"|oom.kill event|exceeded (job )?memory limit|task \d+: out of memory|core dumped\)"
-    r"|^(segmentation fault|bus error|aborted|killed)(: \d+)?$)|: line \d+: +\d+ Killed"
+    r"|^(segmentation fault|bus error|aborted|killed)(: \d+)?$)|: line \d+: \d+ Killed"
     r"|(CUDA|HIP) (out of memory|[Ee]rror:)|Fatal Python error|\] Check failed|TERM_MEMLIMIT",
     "signal": r"failed \(exitcode: -(2|15)\)|srun: error: .* Terminated$",
     "failure": r"terminate called|^backtrace \(|ChildFailedError|failed \(exitcode: -?[1-9]"
@@ -77,7 +77,7 @@ class EndingReader:
 
     def take(self, line: str) -> bool:
         """Read a line. Returns False if lines like it say nothing about an ending."""
-        line = line.strip(" \t│")
+        line = " ".join(line.split()).strip("│ ")
         signs = [sign for sign, pattern in _SIGNS.items() if pattern.search(line)]
         if not signs or (signs[0] == "remark" and "error" not in signs):
             return False

@@ -75,13 +75,14 @@ def _page(diagnoses: Sequence[Diagnosis], problems: Sequence[Problem]) -> Iterat
 
 def _index(diagnoses: Sequence[Diagnosis]) -> str:
     """A row for each run, and their losses in one chart."""
-    rows, losses = [], []
+    rows = []
+    losses: list[tuple[Series, str, str, int | None]] = []
     for number, run in enumerate(diagnoses):
         loss = run.curves[0].series if run.curves else None
         step, value = next(loss.backwards(loss.last_step)) if loss else (None, None)
         rollbacks = sum(alert.kind == "rollback" for alert in run.alerts)
         cells = [run.ending, step, value and f"{value:.4g}", run.skipped, rollbacks or None]
-        cells += [run.summary.onset, run.summary.resume_before_step]
+        cells += [run.summary.onset if run.curves else None, run.summary.resume_before_step]
         link = f'<a href="#run-{number}">{_escaped(run.name)}</a>'
         if loss and len(losses) < _RUNS_OVERLAID:
             colour = f"hsl({(210 + 137 * len(losses)) % 360} 70% 48%)"  # each far from the last

@@ -4,13 +4,23 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from .._counts import Counts, Kind, kind_of
 from .._globs import Globs
 from .._logs.passes import is_loss
-from .._logs.series import UNNAMED, Ending, LoggedStop, Progress, Run, Series, all_good, is_bad
+from .._logs.series import (
+    UNNAMED,
+    Ending,
+    LoggedStop,
+    Point,
+    Progress,
+    Run,
+    Series,
+    all_good,
+    is_bad,
+)
 from .._rules import wording
 from .._rules.analyzer import HEALTHS, Health, RunAnalyzer, Summary
 from .._rules.detection import BadStretch, Cause, Detection
@@ -180,7 +190,7 @@ def diagnose(run: Run, overrides: Overrides, progress: Progress) -> Diagnosis:
     )
     if ending and ending.kind != "finished" and not stop:
         summary, reason = _as_ended(ending, summary, reason if curves else "", last_healthy or 0)
-    skips = [int(count) for _, count in run.series.get("guard/skipped", ()) if not is_bad(count)]
+    skips = [int(count) for _, count in _metric(run, "guard/skipped") if not is_bad(count)]
     gauges = (analyzer.roles.gauges.get(role, "") for role in ("learning_rate", "gradient_norm"))
     return Diagnosis(
         *(run.name, summary, reason, curves, alerts, bad_tags, last_healthy, checkpoint, notes),
@@ -191,9 +201,14 @@ def diagnose(run: Run, overrides: Overrides, progress: Progress) -> Diagnosis:
     )
 
 
+def _metric(run: Run, *names: str) -> Iterable[Point]:
+    """The values of one of a guard's metrics. A tracker may have put a prefix before its name."""
+    return next((series for tag, series in run.series.items() if tag.lower().endswith(names)), ())
+
+
 def _counted_rollbacks(run: Run) -> list[Detection]:
     """The rollbacks in a log without a journal, where the loop has logged `Guard.metrics()`."""
-    counts = pairwise(run.series.get("guard/rollbacks") or run.series.get("rollback/count", ()))
+    counts = pairwise(chain([(0, 0.0)], _metric(run, "guard/rollbacks", "rollback/count")))
     return [
         Detection("rollback", "", step - 1, step, f"Rolled back by step {step}.")
         for (_, before), (step, count) in counts
