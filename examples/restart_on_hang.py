@@ -54,9 +54,11 @@ def train(checkpoint):
     for samples.epoch in range(first_epoch, 4):
         for inputs, targets in guard.track(loader):
             optimizer.zero_grad()
-            torch.nn.functional.mse_loss(model(inputs), targets).backward()
+            loss = torch.nn.functional.mse_loss(model(inputs), targets)
+            loss.backward()
             optimizer.step()
         if dist.get_rank() == 0:
+            print(f"epoch {samples.epoch} loss {loss.item():.4f}")
             torch.save((samples.epoch + 1, model.state_dict()), checkpoint)
     guard.remove()
     print(f"Rank {dist.get_rank()} finished, having begun at epoch {first_epoch}.")

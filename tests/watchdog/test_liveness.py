@@ -307,3 +307,22 @@ def test_skipped_steps_are_progress_and_a_removed_guard_has_finished(job, tmp_pa
         assert not job.is_watched()
         writer.flush()
         assert only_run(tmp_path)["ending"] == "finished"
+
+
+def test_torchrun_restarts_the_example_after_its_hang(tmp_path):
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--nproc-per-node",
+        "2",
+        "--max-restarts",
+        "1",
+    ]
+    with open(tmp_path / "job.out", "w") as output:
+        command = [sys.executable, *launch, ROOT / "examples/restart_on_hang.py", tmp_path]
+        subprocess.run(command, stdout=output, stderr=output, timeout=200, check=True)
+    text = (tmp_path / "job.out").read_text()
+    assert re.search(r"Rank 1 is waiting for the DataLoader.*\[97, 99, 101, 103\]", text)
+    assert "Rank 1 finished, having begun at epoch 2." in text
+    assert only_run(tmp_path / "job.out")["ending"] is None
