@@ -46,7 +46,7 @@ CRASHES = {
     "before the time limit": (traceback(OOM) + CANCELLED.format("TIME LIMIT"), OOM),
     "after an ignored one": (IGNORED + traceback("OSError: a") + traceback(OOM), OOM),
     "cut off": ("Traceback (most recent call last):\n", "Traceback"),
-    "the kernel's": ("run.sh: line 4:  811 Killed    python a.py\n", "811 Killed"),
+    "the kernel's": ("run.sh: line 4:  811\xa0Killed    python a.py\n", "811 Killed"),
     "a cgroup's": ("slurmstepd: error: Detected 1 oom_kill event in StepId=7.0\n", "oom_kill"),
     "a segfault": ("Segmentation fault (core dumped)\n", "Segmentation fault"),
     "only the launcher's": (LAUNCHER, "ChildFailedError"),
@@ -128,7 +128,7 @@ def test_the_console_output_of_a_run_that_protect_stopped(tmp_path):
         import sys; sys.path.insert(0, {str(ROOT / "tests")!r}); sys.stdout = sys.stderr
         from support.rollback_toys import Loop, nan_weight
         loop = Loop(False)
-        loop.after_step = lambda loss: loop.step % 10 or print(f"step {{loop.step}} loss {{loss:.4f}}")
+        loop.after_step = lambda x: loop.step % 10 or print("step", loop.step, "loss", x.item())
         loop.run(200, {{103: nan_weight}})
     """
     run = only_run(saved(tmp_path, "job.out", run_code(job, check=False).stderr))

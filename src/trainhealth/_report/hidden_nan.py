@@ -15,7 +15,7 @@ _MAX_SPELLED_OUT = 100
 
 
 def gradient_norms(run: Run) -> dict[str, Series]:
-    """By the name of its loss: `grad_norm` for `loss`, and `train/grad_norm` for `train/loss`."""
+    """The gradient norms, by the tag of their loss: `train/grad_norm` under `train/loss`."""
     names = {tag: tag.lower().rpartition("/") for tag in run.series}
     norms = {
         folder: run.series[tag]
@@ -49,7 +49,7 @@ def unmasked(losses: Series, norms: Series) -> Iterator[Point]:
     for step, loss in losses:
         if step == next_hidden and loss == 0:
             first = step if last_step is None else last_step + 1
-            yield from ((it, math.nan) for it in range(first, step)[:_MAX_SPELLED_OUT])
+            yield from ((hidden, math.nan) for hidden in range(first, step)[:_MAX_SPELLED_OUT])
             next_hidden, loss = next(hidden, None), math.nan
         yield step, loss
         last_step = step

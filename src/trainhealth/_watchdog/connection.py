@@ -46,7 +46,7 @@ def connect(
             cause = explain(error)
         slack = _CONNECT_ATTEMPTS * patience if gloo_store else timedelta()
         causes = through_store.all_gather(cause.encode(), slack)
-        if failed := [member for member, it in zip(ranks, causes, strict=True) if it]:
+        if failed := [member for member, cause in zip(ranks, causes, strict=True) if cause]:
             if rank == 0:
                 log.warning(
                     "The watchdog could not open gloo connections on %s, because %s. The ranks "
@@ -61,7 +61,7 @@ def connect(
 
 
 class GlooConnection:
-    """`dist.new_group` would need every rank of the job to take part, members or not."""
+    """Connects the ranks through gloo. `dist.new_group` would need non-members to take part."""
 
     def __init__(self, store: Any, rank: int, count: int, size: int, timeout: timedelta) -> None:
         c10d: Any = dist
@@ -98,7 +98,7 @@ class GlooConnection:
 
 
 class StoreConnection:
-    """Takes five or six requests a rank, and leaves nothing in the store."""
+    """Connects the ranks through the job's store, at five or six requests a rank."""
 
     def __init__(self, store: Any, rank: int, count: int, timeout: timedelta) -> None:
         self._store = store
@@ -109,7 +109,7 @@ class StoreConnection:
 
     def all_gather(self, data: bytes, slack: timedelta = timedelta()) -> list[bytes]:
         self._round += 1
-        lines, written, read = (f"{self._round}/{it}" for it in ("lines", "written", "read"))
+        lines, written, read = (f"{self._round}/{name}" for name in ("lines", "written", "read"))
         self._store.append(lines, f"{self._rank}:{data.hex()}\n")
         self._count_in(written)
         self._store.wait([f"{written}/all"], self._timeout + slack)
