@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from support.events import read_scalars
-from support.processes import ROOT
+from support.processes import ROOT, run_python
 from trainhealth import SummaryWriter, Watchdog
 
 
@@ -47,3 +47,10 @@ def test_ignite_stops_and_has_saved_the_counts(run):
     writer = SummaryWriter(write_to_disk=False, watchdog=Watchdog())
     writer.load_state_dict(torch.load("checkpoints/checkpoint_16.pt")["writer"])
     assert writer.counts()["loss"].total == 16
+
+
+def test_a_killed_job_resumes_with_its_counts(tmp_path):
+    launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command = [*launch, ROOT / "examples" / "preemptible.py", tmp_path]
+    assert run_python(*command, "--kill-at=90", check=False).returncode == 1
+    assert run_python(*command).stdout == "Began at step 80. Skipped in all attempts: 1.\n"

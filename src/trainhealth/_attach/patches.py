@@ -55,7 +55,7 @@ class Patches:
         register_optimizer_step_post_hook(after_step)
         _wrap(torch.optim.Optimizer, "__init__", self._init_optimizer)
         _wrap(torch.autograd, "backward", self._backward)
-        _wrap(torch.amp.GradScaler, "scale", self._scale)
+        _wrap(torch.amp.GradScaler, "scale", self._scale_loss)
         _wrap(torch.amp.GradScaler, "step", self._step_scaler)
         _wrap(torch.jit._recursive, "create_script_module", _script)
         if self._options.protect:
@@ -74,7 +74,7 @@ class Patches:
         if is_recorded:
             loops.after_backward()
 
-    def _scale(self, scale: Any, scaler: Any, outputs: Any) -> Any:
+    def _scale_loss(self, scale: Any, scaler: Any, outputs: Any) -> Any:
         scaled = scale(scaler, outputs)
         if scaled is not outputs and not sys.modules["torch"].compiler.is_compiling():
             self._loops().note_scaled(scaler, outputs, scaled)

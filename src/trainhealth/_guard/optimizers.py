@@ -158,10 +158,10 @@ class StepWrappers:
 
     def _wrap_scaler(self, scaler: GradScaler) -> None:
         self._wrappers.wrap(scaler, "step", self._scaler_step)
-        self._wrappers.wrap(scaler, "scale", self._scale)
+        self._wrappers.wrap(scaler, "scale", self._scale_loss)
         self._wrappers.wrap(scaler, "__getstate__", _state_without_wrappers)
 
-    def _scale(self, scale: Callable[[Any], Any], outputs: Any) -> Any:
+    def _scale_loss(self, scale: Callable[[Any], Any], outputs: Any) -> Any:
         scaled = scale(outputs)
         if isinstance(scaled, torch.Tensor) and not torch.compiler.is_compiling():
             self.note_scaled(outputs, scaled)

@@ -154,9 +154,8 @@ def _charts(diagnosis: Diagnosis, steps: StepAxis) -> str:
     keys = "".join(
         f'<li class="{kind}">{text}</li>' for kind, text in _LEGEND.items() if kind in kinds
     )
-    return "\n".join(
-        drawn_chart.svg for drawn_chart in charts
-    ) + f'<ul class="legend">{keys}</ul>\n' * bool(keys)
+    legend = f'<ul class="legend">{keys}</ul>\n' if keys else ""
+    return "\n".join(drawn_chart.svg for drawn_chart in charts) + legend
 
 
 def _layer_charts(diagnosis: Diagnosis, steps: StepAxis) -> str:
@@ -177,7 +176,7 @@ def _layer_charts(diagnosis: Diagnosis, steps: StepAxis) -> str:
 
 
 def _marks(diagnosis: Diagnosis, tag: str, *, is_main: bool) -> list[Mark]:
-    """The marks on one tag's chart. Only the main chart has labels.
+    """The marks on one tag's chart.
 
     Only the main chart has labels. A loss that is logged twice spikes under one tag only.
     """

@@ -33,7 +33,7 @@ class Column:
         if good:
             self.low, self.high = min(self.low, *good), max(self.high, *good)
             count = self.good + len(good)
-            mean = self.mean * (self.good / count) + sum(column / count for column in good)
+            mean = self.mean * (self.good / count) + sum(value / count for value in good)
             self.mean, self.good = min(max(mean, self.low), self.high), count
 
 
