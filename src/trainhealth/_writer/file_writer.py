@@ -4,8 +4,7 @@ Frameworks send protos of their own through the first. Subclasses assign and cha
 """
 
 import weakref
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -14,41 +13,12 @@ from torch.utils.tensorboard import FileWriter
 from .._events.encode import ScalarStyle
 from .._events.records import frame
 from .._events.sanitize import chart_of, sanitize_value
-from .._fs import StrPath
 from .._muting import is_muted
-from .._values.media import Encoded
-from .encoder import SubRun
+from .intake import Intake
 from .recorder import Recorder
-from .watchdog_link import WatchdogLink
 
 # These describe the run. They are not values of a tag, and are not counted.
 _DESCRIPTIONS = ("hparams", "custom_scalars")
-
-
-class Intake(Protocol):
-    """The way into a `SummaryWriter` that its own `add_` methods take."""
-
-    log_dir: StrPath
-    _link: WatchdogLink
-    _recorder: Recorder
-
-    def _stamp(self, step: Any, walltime: Any) -> tuple[int, float]: ...
-
-    def _add_scalar(
-        self,
-        tag: str,
-        style: ScalarStyle,
-        where: SubRun | None,
-        given: object,
-        step: Any,
-        walltime: Any,
-    ) -> None: ...
-
-    def _add_summary(
-        self, tag: object, given: object, step: Any, walltime: Any, build: Callable[[str], Encoded]
-    ) -> None: ...
-
-    def _refuse(self, tag: str, given: object, step: Any, error: Exception) -> None: ...
 
 
 class FileWriters:

@@ -1,0 +1,86 @@
+"""`SummaryWriter`'s methods for histograms."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._muting import is_muted
+from .._values import summaries
+from .._values.histogram import DEFAULT_BINS, read_histogram, read_histograms
+from .._values.tensors import Unusable, eager, weights_and_gradients
+from .encoder import tag_text
+from .intake import Intake
+
+
+class HistogramMethods(Intake):
+    default_bins = DEFAULT_BINS
+
+    @eager
+    def add_histogram(
+        self,
+        tag: str,
+        values: Any,
+        global_step: Any = None,
+        bins: Any = "tensorflow",
+        walltime: float | None = None,
+        max_bins: int | None = None,
+    ) -> None:
+        """Log the histogram of the finite elements. The default bins never wait for a GPU."""
+        if is_muted():
+            return
+        tag = tag_text(tag)
+        if isinstance(bins, str) and bins == "tensorflow":
+            bins = self.default_bins
+        try:
+            step, seconds = self._stamp(global_step, walltime)
+            reading = read_histogram(values, None if bins is DEFAULT_BINS else bins, max_bins)
+        except Exception as error:
+            self._refuse(tag, values, global_step, error)
+        else:
+            self._recorder.histogram(tag, reading, step, seconds)
+
+    @eager
+    def add_model_histograms(self, model: torch.nn.Module, global_step: Any) -> None:
+        """Log `weights/<name>` for each parameter, and `gradients/<name>` for each that has one.
+
+        On a GPU, all of them cross to the host in one copy, and nothing is waited for.
+        """
+        if is_muted():
+            return
+        tensors = {tag_text(tag): it for tag, it in weights_and_gradients(model).items()}
+        try:
+            step, seconds = self._stamp(global_step, None)
+        except Unusable as error:
+            self._refuse("weights", model, global_step, error)
+            return
+        readings = read_histograms(list(tensors.values()))
+        for (tag, tensor), reading in zip(tensors.items(), readings, strict=True):
+            if isinstance(reading, Exception):
+                self._refuse(tag, tensor, step, reading)
+            else:
+                self._recorder.histogram(tag, reading, step, seconds)
+
+    @eager
+    def add_histogram_raw(
+        self,
+        tag: str,
+        min: Any,
+        max: Any,
+        num: Any,
+        sum: Any,
+        sum_squares: Any,
+        bucket_limits: Any,
+        bucket_counts: Any,
+        global_step: Any = None,
+        walltime: float | None = None,
+    ) -> None:
+        """Log a computed histogram. Bad buckets are dropped, and bad statistics estimated."""
+        statistics = (min, max, num, sum, sum_squares)
+        build = partial(
+            summaries.histogram_raw,
+            statistics=statistics,
+            limits=bucket_limits,
+            counts=bucket_counts,
+        )
+        self._add_summary(tag, bucket_counts, global_step, walltime, build)
