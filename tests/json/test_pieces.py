@@ -94,7 +94,7 @@ def test_one_odd_cell_in_a_table_of_numbers(copier, odd):
 
 def test_a_history_that_grows_before_it_is_written_is_saved_as_it_was(copier, monkeypatch):
     history, write = [0.5], dump._dump
-    monkeypatch.setattr(dump, "_dump", lambda *it: history.append(nan) or write(*it))
+    monkeypatch.setattr(dump, "_dump", lambda *args: history.append(nan) or write(*args))
     assert dumps({"loss": history}) == '{"loss":[0.5]}'
 
 

@@ -56,7 +56,9 @@ def test_workers_lose_nothing_and_repeat_nothing(tmp_path):
     assert written == {"parent": each[:2], "fork": each, "spawn": each, "pool": each, "own": each}
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda writer: pickle.loads(pickle.dumps(writer))]
+)
 def test_a_copy_has_the_state_and_a_file_of_its_own(tmp_path, duplicate):
     with SummaryWriter(
         tmp_path, history="*", watchdog=Watchdog(patience=2), purge_step=0

@@ -125,7 +125,7 @@ def test_a_file_system_that_is_slow_but_never_hangs_costs_bounded_memory(
     with SummaryWriter(tmp_path, timeout=0.2) as writer:
         with monkeypatch.context() as slow:
             write = disk.write
-            slow.setattr(disk, "write", lambda *it: time.sleep(0.02) or write(*it))
+            slow.setattr(disk, "write", lambda *args: time.sleep(0.02) or write(*args))
             writer.add_scalars("many", dict.fromkeys(range(200), 1.0))
             writer.flush()  # gives up long before the last of them
             for step in range(6):

@@ -140,15 +140,15 @@ class Logging(RuleBasedStateMachine):
         for run in {path.parent for path in self.root.rglob("*tfevents*")}:
             events = read_events(run)
             for value in (value for event in events for value in event.summary.value):
-                it, parts = value.histo, value.tag.split("/")
-                stored = [value.simple_value, it.min, it.max, it.sum, it.sum_squares]
-                assert np.isfinite([*stored, *it.bucket, *it.bucket_limit]).all()
-                assert sum(it.bucket) == it.num
+                histo, parts = value.histo, value.tag.split("/")
+                stored = [value.simple_value, histo.min, histo.max, histo.sum, histo.sum_squares]
+                assert np.isfinite([*stored, *histo.bucket, *histo.bucket_limit]).all()
+                assert sum(histo.bucket) == histo.num
                 if parts[0] == "nonfinite":
                     key = ("/".join(parts[1:-1]), parts[-1])
                     found[key] = max(found[key], value.simple_value)
                 else:
-                    found["g/k" if parts[0] == "g" else parts[0], "good"] += it.num or 1
+                    found["g/k" if parts[0] == "g" else parts[0], "good"] += histo.num or 1
         return found
 
 

@@ -34,7 +34,9 @@ def fetch(url, tmp_path):
 def test_events_go_up_in_batches_into_one_object(url, fetch, monkeypatch):
     filesystem, uploads = fsspec.filesystem("s3"), []
     upload = filesystem.pipe_file
-    monkeypatch.setattr(filesystem, "pipe_file", lambda *it: uploads.append(it) or upload(*it))
+    monkeypatch.setattr(
+        filesystem, "pipe_file", lambda *args: uploads.append(args) or upload(*args)
+    )
     with SummaryWriter(url) as writer:
         for step in range(1000):
             writer.add_scalar("x", step, step)
@@ -66,7 +68,7 @@ def test_the_number_of_objects_goes_by_size_and_not_by_uploads(memory, tmp_path,
     for run, tag in [(tmp_path, "x"), (tmp_path / "a_b", "a")]:
         assert read_scalars(run) == {tag: [(step, step) for step in range(300)]}
         assert 2 < len(event_files(run)) < 7
-    assert max(it.stat().st_size for it in tmp_path.rglob("*tfevents*")) < 4100
+    assert max(path.stat().st_size for path in tmp_path.rglob("*tfevents*")) < 4100
 
 
 @pytest.mark.parametrize(("arrives", "objects"), [(False, 4), (True, 1)])
@@ -99,7 +101,7 @@ def test_closing_sends_no_large_object_again(memory, tmp_path):
         writer.flush()
         writer.add_scalar("x", 1.0)
     download()
-    assert [it.stat().st_size > 1000 for it in event_files(tmp_path)] == [True, False]
+    assert [path.stat().st_size > 1000 for path in event_files(tmp_path)] == [True, False]
 
 
 def test_events_go_up_by_themselves_after_flush_secs(url, fetch):

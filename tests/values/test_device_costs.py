@@ -65,8 +65,10 @@ def test_what_fails_on_the_device_is_done_on_the_host(device, tmp_path, logged, 
         writer.add_histogram("h", values, 3)
         assert len(device.queue) == 2, "the device is used again when it can be"
     written = read_histograms(tmp_path)
-    assert [(step, it.num, it.max) for step, it in written["h"]] == [(n, 2, 2) for n in range(4)]
-    assert [it.max for _, it in written["weights/weight"]] == [model.weight.max()] * 2
+    assert [(step, histo.num, histo.max) for step, histo in written["h"]] == [
+        (n, 2, 2) for n in range(4)
+    ]
+    assert [histo.max for _, histo in written["weights/weight"]] == [model.weight.max()] * 2
     assert writer.counts()["h"] == Counts(12, nan=4, first_step=0, last_step=3)
     (warning,) = (line for line in logged() if "NaN" not in line)
     assert f"{error.__name__}: no room" in warning
@@ -114,7 +116,9 @@ def test_the_memory_of_a_logged_tensor_is_retained(device, writer):
     writer.add_scalar("x", scalar)
     writer.add_histogram("h", values)
     writer.add_model_histograms(model, 0)
-    assert {it.data_ptr() for it in (scalar, values, *model.parameters())} <= set(device.retained)
+    assert {tensor.data_ptr() for tensor in (scalar, values, *model.parameters())} <= set(
+        device.retained
+    )
 
 
 @pytest.mark.parametrize("on_device", [False, True])

@@ -34,7 +34,7 @@ def reduce(request, monkeypatch):
 def on_device(device, tensors):
     rows = cuda.reduce(device, tensors)
     device.run()
-    return [it.assemble() for it in rows]
+    return [row.assemble() for row in rows]
 
 
 def assert_reduces(reduction, tensor, precision=1e-12):

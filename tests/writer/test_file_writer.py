@@ -143,7 +143,9 @@ def test_a_figure_goes_through_a_subclasss_add_image(tmp_path):
     assert [step for step, _ in read_values(tmp_path)["train/plot"]] == [3]
 
 
-@pytest.mark.parametrize("flush", [lambda it: it.flush(), lambda it: it.file_writer.flush()])
+@pytest.mark.parametrize(
+    "flush", [lambda writer: writer.flush(), lambda writer: writer.file_writer.flush()]
+)
 @pytest.mark.parametrize("has_arrived", [False, True])
 def test_an_assigned_file_writer_makes_nothing_wait_for_the_gpu(
     tmp_path, device, flush, has_arrived
@@ -161,7 +163,7 @@ def test_an_assigned_file_writer_makes_nothing_wait_for_the_gpu(
 
 class DroppingItsLock(SummaryWriter):
     def __getstate__(self):
-        return {name: it for name, it in vars(self).items() if name != "lock"}
+        return {name: value for name, value in vars(self).items() if name != "lock"}
 
 
 class DeletingItsLock(SummaryWriter):

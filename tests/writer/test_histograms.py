@@ -215,8 +215,12 @@ def test_model_histograms_cover_weights_and_gradients(anywhere, writer, tmp_path
     writer.flush()
 
     named = list(model[:4].named_parameters())
-    expected = {f"weights/{name}": it.detach() for name, it in named}
-    expected |= {f"gradients/{name}": it.grad.to_dense() for name, it in named if it.requires_grad}
+    expected = {f"weights/{name}": weight.detach() for name, weight in named}
+    expected |= {
+        f"gradients/{name}": weight.grad.to_dense()
+        for name, weight in named
+        if weight.requires_grad
+    }
     written = read_histograms(tmp_path)
     assert written.keys() == expected.keys()
     for tag, tensor in expected.items():
@@ -235,13 +239,13 @@ def test_model_histograms_cover_weights_and_gradients(anywhere, writer, tmp_path
         ((0.5, 2, 3, 4, 6, [-INF, 1, INF], [0, 1, 2]), {}),
     ],
 )
-def test_a_raw_histogram_is_mended(writer, tmp_path, raw, counts):
+def test_a_raw_histogram_is_repaired(writer, tmp_path, raw, counts):
     writer.add_histogram_raw("h", *raw, 1)
     writer.flush()
-    ((_, it),) = read_histograms(tmp_path)["h"]
-    assert (it.num, list(it.bucket)) == (3, [0, 1, 2])
-    assert 0 <= it.min <= it.sum / 3 <= it.max <= 2
-    assert np.isfinite([it.sum_squares, *it.bucket_limit]).all()
+    ((_, histogram),) = read_histograms(tmp_path)["h"]
+    assert (histogram.num, list(histogram.bucket)) == (3, [0, 1, 2])
+    assert 0 <= histogram.min <= histogram.sum / 3 <= histogram.max <= 2
+    assert np.isfinite([histogram.sum_squares, *histogram.bucket_limit]).all()
     assert read_scalars(tmp_path) == {f"nonfinite/h/{k}": [(1, n)] for k, n in counts.items()}
 
 

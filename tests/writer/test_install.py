@@ -15,7 +15,7 @@ PROGRAM = """
     from trainhealth import SummaryWriter as Ours, Watchdog
 
     seen, warnings, original = {}, [], SummaryWriter
-    logging.getLogger("trainhealth").addFilter(lambda it: warnings.append(it.getMessage()))
+    logging.getLogger("trainhealth").addFilter(lambda line: warnings.append(line.getMessage()))
     seen["importing patches"] = board.SummaryWriter is Ours or len(sys.meta_path) != FINDERS
 
     library = sys.modules["library"] = types.ModuleType("library")
@@ -33,7 +33,7 @@ PROGRAM = """
     import tensorboardX
     names = [SummaryWriter, library.Board, board.SummaryWriter, board.writer.SummaryWriter]
     names += [tensorboardX.SummaryWriter, tensorboardX.global_writer.SummaryWriter]
-    seen["replaced"] = [it is Ours for it in [*names, original]]
+    seen["replaced"] = [kind is Ours for kind in [*names, original]]
     seen["loader"] = type(tensorboardX.__loader__).__name__
     seen["subclasses"] = [issubclass(Early, Ours), issubclass(InUse, Ours), warnings[:]]
     in_use.add_hparams({"lr": 1}, {"best": 1})

@@ -149,7 +149,9 @@ def test_a_hyperparameter_is_a_finite_number_or_text(writer, tmp_path):
     writer.flush()
     ((_, start),) = read_values(tmp_path / "trial")["_hparams_/session_start_info"]
     saved = HParamsPluginData.FromString(start.metadata.plugin_data.content).session_start_info
-    assert {key: it.string_value or it.number_value for key, it in saved.hparams.items()} == {
+    assert {
+        key: value.string_value or value.number_value for key, value in saved.hparams.items()
+    } == {
         "nan": "nan",
         "inf": "-inf",
         "huge": str(10**400),

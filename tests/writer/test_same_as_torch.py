@@ -77,6 +77,14 @@ def test_each_method_has_torchs_signature_and_adds_only_keywords(name):
     assert all(p.kind is p.KEYWORD_ONLY and p.default is not p.empty for p in ours[len(theirs) :])
 
 
+def test_every_public_method_and_property_of_ours_has_a_docstring():
+    members = inspect.getmembers(SummaryWriter, lambda x: callable(x) or isinstance(x, property))
+    inherited = list(vars(tensorboard.SummaryWriter).values())
+    ours = {name: member for name, member in members if name[0] != "_" and member not in inherited}
+    assert {"add_scalar", "events_lost"} <= ours.keys()
+    assert [name for name, member in ours.items() if not member.__doc__] == []
+
+
 def test_it_is_a_torch_writer_with_the_same_attributes(tmp_path):
     with tensorboard.SummaryWriter(str(tmp_path)) as theirs, SummaryWriter(str(tmp_path)) as ours:
         assert isinstance(ours, tensorboard.SummaryWriter)

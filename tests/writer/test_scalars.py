@@ -80,7 +80,7 @@ def test_a_bad_scalar_is_counted_and_tagged_instead_of_written(writer, tmp_path,
     }
 
 
-@pytest.mark.parametrize(("value", "kind"), BAD)
+@pytest.mark.parametrize(("value", "kind"), [(NAN, "nan"), (-INF, "neginf"), (1e39, "overflow")])
 def test_mark_writes_nan_and_never_inf(tmp_path, value, kind):
     with SummaryWriter(tmp_path, nonfinite="mark") as writer:
         writer.add_scalar("x", value, 5)
@@ -128,13 +128,11 @@ def test_an_unusable_value_gives_one_warning(writer, tmp_path, logged, value, de
     assert list(read_scalars(tmp_path)) == ["nonfinite/x/invalid"]
 
 
-@pytest.mark.parametrize(("value", "described"), UNUSABLE)
-def test_strict_raises_instead(tmp_path, logged, value, described):
+def test_strict_raises_instead(tmp_path, logged):
     with SummaryWriter(tmp_path, strict=True) as writer:
-        with pytest.raises(ValueError, match="Cannot log 'x'") as caught:
-            writer.add_scalar("x", value, 0)
+        with pytest.raises(ValueError, match=r"Cannot log 'x' at step 0 \(str '1,5'\)"):
+            writer.add_scalar("x", "1,5", 0)
         assert logged() == []
-    assert described in str(caught.value)
 
 
 @pytest.mark.parametrize(

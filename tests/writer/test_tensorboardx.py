@@ -69,7 +69,9 @@ def test_a_batch_of_rgba_images_has_the_same_pixels(tmp_path):
         with kind(directory) as writer:
             writer.add_images("a", batch)
             writer.add_images("a", list(batch.transpose(0, 2, 3, 1)), dataformats="HWC")
-        files = (io.BytesIO(it.image.encoded_image_string) for _, it in read_values(directory)["a"])
+        files = (
+            io.BytesIO(value.image.encoded_image_string) for _, value in read_values(directory)["a"]
+        )
         return [np.asarray(Image.open(file)).tolist() for file in files]
 
     theirs = pixels(tensorboardX.SummaryWriter, str(tmp_path / "theirs"))
@@ -86,7 +88,7 @@ def test_every_argument_of_the_constructor_may_be_positional(tmp_path):
 def test_scalar_dict_holds_what_the_export_will(writer, tmp_path):
     for step in range(2):
         writer.add_scalars("a", {"b": 3.0}, step, 5.0)
-        assert writer.scalar_dict == {f"{tmp_path}/a/b": [[5.0, it, 3.0] for it in range(step + 1)]}
+        assert writer.scalar_dict == {f"{tmp_path}/a/b": [[5.0, at, 3.0] for at in range(step + 1)]}
     writer.add_scalars("a", {"b": 3.0})
     writer.scalar_dict = {}
     writer.add_scalars("a", {"c": 4.0}, 2, 5.0)

@@ -39,7 +39,8 @@ def track_events(monkeypatch):
 
     def note(self, event, step=None, walltime=None):
         seen.extend(
-            (self.get_logdir(), it.tag, step, it.simple_value) for it in event.summary.value
+            (self.get_logdir(), value.tag, step, value.simple_value)
+            for value in event.summary.value
         )
 
     before(monkeypatch, torch_writer.FileWriter, "add_event", note)
@@ -59,12 +60,12 @@ def program(kind, directory):
 
 def test_a_tracker_that_reads_files_learns_each_directory_and_finds_one_file(directories, tmp_path):
     program(torch_writer.SummaryWriter, tmp_path / "theirs")
-    theirs = [it.replace("theirs", "ours") for it in directories]
+    theirs = [path.replace("theirs", "ours") for path in directories]
     directories.clear()
     threads = threading.active_count()
     program(SummaryWriter, tmp_path / "ours")
     assert directories == theirs
-    assert [len(event_files(it)) for it in directories] == [1] * 4
+    assert [len(event_files(path)) for path in directories] == [1] * 4
     assert threading.active_count() <= threads
 
 
@@ -95,7 +96,7 @@ def test_a_late_tracker_gets_counters_and_alerts_but_no_nan_and_no_journal(monke
         writer.add_scalar("loss", 2.0, 1)
         with pytest.raises(NonFiniteLossError):
             writer.file_writer.add_summary(torch_writer.scalar("loss", math.nan), 2)
-        assert [it[1:] for it in seen] == [
+        assert [call[1:] for call in seen] == [
             ("loss", 1, 2.0),
             ("nonfinite/loss/nan", 2, 1.0),
             ("alerts/stopped/text_summary", 2, 0.0),
@@ -120,7 +121,9 @@ def test_a_tracker_that_reads_files_makes_nothing_wait_for_the_gpu(directories, 
 def test_patches_on_the_methods_of_torchs_writer_are_called(monkeypatch, tmp_path):
     calls = []
     for name in ("add_scalar", "add_hparams"):
-        before(monkeypatch, torch_writer.SummaryWriter, name, lambda _, *it: calls.append(it[:3]))
+        before(
+            monkeypatch, torch_writer.SummaryWriter, name, lambda _, *args: calls.append(args[:3])
+        )
     with SummaryWriter(tmp_path) as writer:
         writer.add_scalar("loss", torch.tensor(0.5), 7)
         writer.add_hparams({"lr": 0.1}, {"best": torch.tensor(1.0), "bad": None}, run_name="hp")

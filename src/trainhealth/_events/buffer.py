@@ -1,4 +1,4 @@
-"""Records on their way to the files of all of a writer's runs, in a bounded buffer.
+"""A bounded buffer of the records that wait to be written, for all of a writer's runs.
 
 `put` belongs to the producers, one at a time, and touches no file. `write` belongs to the
 background thread. They share no lock, so a hung file system cannot block a producer: records pass
@@ -17,7 +17,7 @@ from .._text import printable, quoted
 from .destination import Destination, Urgency
 from .files import EventFile, FileNames
 
-#: Past this, producers wait for a working file system, and give up events on a broken one.
+#: Past this, producers wait for a working file system, and drop events on a broken one.
 BUFFER_BYTES = 32 << 20
 #: Beyond the buffer, for the alerts and counters that say what went wrong.
 RESERVE_BYTES = 1 << 20
@@ -26,13 +26,13 @@ MAX_RUNS = 10_000
 #: What the growing objects of all remote runs may add up to. Past it, the largest are complete.
 HELD_BYTES = 32 << 20
 
-_OVERHEAD = 100  # the memory that a waiting record takes besides its own bytes
+_RECORD_OVERHEAD = 100  # the memory that a waiting record takes besides its own bytes
 _BATCH_BYTES = 1 << 20
 _REMOTE_BATCH_BYTES = 16 << 20
 #: When the process may be about to end, no more than this is sent again.
 _URGENT_HELD_BYTES = 1 << 20
-# Waiting does not mend a name that the file system refuses.
-_HOPELESS = {errno.EEXIST, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EILSEQ}
+# Retrying does not fix a name that the file system refuses.
+_PERMANENT_ERRORS = {errno.EEXIST, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EILSEQ}
 
 
 @dataclass(slots=True)
@@ -64,9 +64,9 @@ class EventBuffer:
         #: The bytes that `put` has ever taken.
         self.accepted = 0
         self._refused = 0
-        self._retired = 0
+        self._released = 0
         self._abandoned = 0
-        self._overdue = 0  # until `_retired` reaches this, the file system counts as broken
+        self._overdue = 0  # until `_released` reaches this, the file system counts as broken
         #: When the file operation that is under way began.
         self.busy_since: float | None = None
         self.failing = False
@@ -85,10 +85,10 @@ class EventBuffer:
     # For the producers.
 
     def put(self, run: str, record: bytes, reserve: int = 0) -> None:
-        if self.accepted - self._retired > BUFFER_BYTES + reserve and self.broken:
+        if self.accepted - self._released > BUFFER_BYTES + reserve and self.broken:
             self._refused += 1
             return
-        self.accepted += len(record) + _OVERHEAD
+        self.accepted += len(record) + _RECORD_OVERHEAD
         self._incoming.append((run, record))
 
     # For any thread.
@@ -100,7 +100,7 @@ class EventBuffer:
 
     @property
     def full(self) -> bool:
-        return self.accepted - self._retired > BUFFER_BYTES
+        return self.accepted - self._released > BUFFER_BYTES
 
     @property
     def empty(self) -> bool:
@@ -118,20 +118,20 @@ class EventBuffer:
 
     @property
     def broken(self) -> bool:
-        return self.failing or self.hung or self._retired < self._overdue
+        return self.failing or self.hung or self._released < self._overdue
 
     @property
     def lost(self) -> int:
-        """The events that have been given up."""
+        """How many events were dropped."""
         return self._refused + self._abandoned
 
     @property
     def unwritten(self) -> int:
-        """The events that still wait."""
+        """How many events are still waiting."""
         return len(self._incoming) + sum(map(_unwritten, list(self._backlogs.values())))
 
     def note_timeout(self) -> None:
-        """A wait was in vain. If the buffer is still full, it takes no more until it has room."""
+        """Warn that a wait timed out. A full buffer then drops events until it has room."""
         self._overdue = self.accepted - BUFFER_BYTES
         self._warn_of_delay("slow", f"it takes over {self._destination.timeout:g} s")
 
@@ -144,14 +144,14 @@ class EventBuffer:
         self.warn_once(
             cause,
             f"Cannot write events to {quoted(self._destination.root)}: {reason}. "
-            f"Training goes on; up to {BUFFER_BYTES >> 20} MB of events wait for the file system.",
+            f"Training continues, and up to {BUFFER_BYTES >> 20} MB of events wait in memory.",
         )
 
     # For the background thread.
 
     def write(self, urgency: Urgency) -> None:
         """Write what has been put so far, if it is due. What fails is kept for the next call."""
-        backlog = self.accepted - self._retired
+        backlog = self.accepted - self._released
         if self.empty or not self._pace.due(time.monotonic(), urgency, backlog, self._held):
             return
         if urgency is Urgency.NOW:
@@ -172,10 +172,10 @@ class EventBuffer:
             self._warn_of_delay(getattr(error, "errno", None) or type(error), _reason(error))
 
     def end(self) -> None:
-        """Give up what `write` left over. Later records go to new files, and purge nothing."""
+        """Drop what `write` left over. Later records go to new files, and purge nothing."""
         for backlog in self._backlogs.values():
             self._abandoned += _unwritten(backlog)
-            self._retired += _weight(backlog.batch) + _weight(backlog.records)
+            self._released += _memory_of(backlog.batch) + _memory_of(backlog.records)
         self._backlogs, self._files, self._purge_step, self.failing = {}, {}, None, False
         self._has_forgotten, self._held = False, 0
         self._names.renew()
@@ -206,7 +206,7 @@ class EventBuffer:
             try:
                 backlog.file.append(b"".join(backlog.batch))
             except Exception as error:  # remote file systems raise their own kinds
-                if not (run and getattr(error, "errno", None) in _HOPELESS):
+                if not (run and getattr(error, "errno", None) in _PERMANENT_ERRORS):
                     return error
                 self._abandoned += len(backlog.batch)
                 self.warn_once("name", f"Cannot create the run {quoted(run)}: {_reason(error)}.")
@@ -214,7 +214,7 @@ class EventBuffer:
                 self.busy_since = None
             if time.monotonic() - started > self._destination.timeout / 4:
                 backlog.file.release()  # a slow link: it must not grow until it times out
-            self._retired += _weight(backlog.batch)
+            self._released += _memory_of(backlog.batch)
             backlog.batch = []
         del self._backlogs[run]
         return None
@@ -232,7 +232,7 @@ class EventBuffer:
 
     def _on_loss(self, path: str) -> None:
         self.warn_once(
-            "loss", f"{quoted(path)} was deleted or changed. Logging goes on in a new file."
+            "loss", f"{quoted(path)} was deleted or changed. Logging continues in a new file."
         )
 
 
@@ -242,8 +242,8 @@ def _take(records: deque[bytes], limit: int) -> list[bytes]:
     return [records.popleft() for _ in range(min(len(ends) + 1, len(records)))]
 
 
-def _weight(records: Collection[bytes]) -> int:
-    return sum(map(len, records)) + _OVERHEAD * len(records)
+def _memory_of(records: Collection[bytes]) -> int:
+    return sum(map(len, records)) + _RECORD_OVERHEAD * len(records)
 
 
 def _unwritten(backlog: _Backlog) -> int:

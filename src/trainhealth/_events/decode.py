@@ -1,4 +1,4 @@
-"""The number in a summary value, in each of the ways in which writers encode it."""
+"""Reading the numbers in a summary value, however its writer encoded them."""
 
 import struct
 from array import array
@@ -40,9 +40,10 @@ def worst_in(value: Any) -> float:
 
 
 def half_numbers(tensor: Any) -> list[float]:
-    """TensorFlow stores each element's 16 bits, and torch the 32 bits of the same number.
+    """Decode the elements of a float16 or bfloat16 `TensorProto`.
 
-    No float32 with an upper half of zeros is a half but 0, so the bits show which it is.
+    TensorFlow stores each element's 16 bits, and torch the 32 bits of the same number. The bits
+    show which: no 16-bit float but 0 has an upper half of zeros as a float32.
     """
     content = tensor.tensor_content
     patterns = array("H", content[: len(content) // 2 * 2]) if content else tensor.half_val

@@ -15,7 +15,7 @@ from .files import EventFile, FileNames, LocalFile, NoFile, RemoteFile
 _RETRY_SECONDS = 0.25
 _REMOTE_RETRY_SECONDS = 5.0
 _REMOTE_BATCH_BYTES = 8 << 20
-#: Frameworks flush after every log call. So many flushes upload at once, then one an interval.
+#: Frameworks flush after every log call. This many upload immediately, then one an interval.
 _FLUSH_BURST = 8
 _FLUSH_INTERVAL = 10.0
 #: Uploads are spaced so that sending a growing object again takes this many bytes a second.
@@ -48,7 +48,7 @@ class Pace:
         self._retry_at = -math.inf
 
     def due(self, now: float, urgency: Urgency, backlog: int, held: int = 0) -> bool:
-        """`backlog` bytes wait, and `held` more would be sent again with them."""
+        """Whether to write now. `backlog` bytes wait, and `held` would be sent again with them."""
         return urgency > Urgency.ROUTINE or now >= self._retry_at
 
     def failed(self, now: float) -> None:
@@ -56,7 +56,7 @@ class Pace:
 
 
 class RemotePace(Pace):
-    """For an object store, where each write is a request that sends the whole object."""
+    """Spaces out uploads to an object store, where each write sends the whole object."""
 
     retry_seconds = _REMOTE_RETRY_SECONDS
 
@@ -90,7 +90,7 @@ class Destination:
     root: str
     suffix: str
     flush_secs: float
-    #: Seconds after which a wait for the file system is given up.
+    #: Seconds after which a wait for the file system times out.
     timeout: float
     enabled: bool
 
@@ -99,7 +99,7 @@ class Destination:
         return self.enabled and local_path(self.root) is None
 
     def directory(self, run: str) -> str:
-        """`run` is "" for the root, or comes from `run_name`."""
+        """Return the directory of `run`, which is "" for the root or comes from `run_name`."""
         return f"{self.root.rstrip('/')}/{run}" if run else self.root
 
     def file(

@@ -1,4 +1,4 @@
-"""Events as bytes.
+"""Encoding events as bytes.
 
 Scalars and histograms are the hot paths, so their protobuf wire format is written directly; field
 numbers are those of TensorBoard's event.proto and summary.proto. A *body* is the part of an Event
@@ -47,7 +47,7 @@ PLAIN = ScalarStyle()
 
 
 class Histogram(NamedTuple):
-    """`limits[i]` is the right edge of the bucket that holds `counts[i]` elements."""
+    """A finished histogram. `limits[i]` is the right edge of the bucket with `counts[i]`."""
 
     min: float
     max: float
@@ -83,7 +83,7 @@ def record(body: bytes, step: int, walltime: float) -> bytes:
 
 
 def scalar_prefix(tag: str, style: ScalarStyle = PLAIN) -> bytes:
-    """A scalar's body is this, which is the same at every step, and then `style.pack(value)`."""
+    """Encode the constant start of a scalar's body. `style.pack(value)` completes it."""
     metadata = SummaryMetadata(display_name=style.name, summary_description=style.description)
     zero = style.pack(0)
     if style.as_tensor:
@@ -112,7 +112,7 @@ def histogram_body(tag: str, histogram: Histogram) -> bytes:
 
 
 def plugin_text_body(tag: str, plugin: str, text: str) -> bytes:
-    """A string tensor, which TensorBoard shows only if it has that plugin."""
+    """Encode text as a string tensor, which TensorBoard shows only if it has `plugin`."""
     metadata = _field(1, _field(1, plugin.encode()))
     tensor = bytes((0x08, DT_STRING)) + _field(8, text.encode())
     return _value_body(tag, _field(9, metadata) + _field(8, tensor))
@@ -129,7 +129,7 @@ def file_header(purge_step: int | None = None) -> bytes:
         Event(wall_time=now, file_version="brain.Event:2", source_metadata={"writer": SOURCE})
     ]
     if purge_step is not None:
-        # Twice, because TensorBoard's Python loader takes the first START of a run for its birth.
+        # Twice, because TensorBoard's Python loader ignores the first START of a run.
         start = SessionLog(status=SessionLog.START)
         events += 2 * [Event(wall_time=now, step=purge_step, session_log=start)]
     return b"".join(frame(event.SerializeToString()) for event in events)

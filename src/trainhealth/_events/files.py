@@ -43,7 +43,7 @@ class FileNames:
         self.renew()
 
     def renew(self) -> None:
-        """Take an ending that no file has yet."""
+        """Choose a name ending that no file has yet."""
         # Readers go through files in name order, hence the padding.
         self._ending = f".{socket.gethostname()}.{os.getpid()}.{next(_serial):06}{self._suffix}"
         self._earliest = self.new()
@@ -57,7 +57,7 @@ class FileNames:
 
 
 class LocalFile:
-    """One growing file, and its successors if it is deleted or changed behind our back.
+    """One growing file, and its successors if it is deleted or changed by someone else.
 
     A partial record followed by another makes TensorBoard lose the rest of the file, and so does
     truncating it. So a batch that failed midway is completed where it stopped.
@@ -77,7 +77,7 @@ class LocalFile:
         *,
         resumes: bool,
     ) -> None:
-        """With `resumes`, go on in the writer's file in this directory, if it has one."""
+        """With `resumes`, append to the writer's file in this directory, if it has one."""
         self._directory = directory
         self._names = names
         self._resumes = resumes
@@ -95,7 +95,7 @@ class LocalFile:
             if self._continue(self.path, batch):
                 return
             self._on_loss(self.path)
-            self._names.renew()  # a server that has read a name does not read it anew
+            self._names.renew()  # a server that has read a name does not read it again
             self.path = None
         self._header, self._size, self.stored = file_header(self._purge_step), 0, 0
         self.path = self._create()
@@ -152,7 +152,7 @@ class RemoteFile:
     """An object that grows by being uploaded again, since an object store cannot append.
 
     An object for each batch would make thousands a day. TensorBoard keeps each one open, and
-    silently leaves out those past its limit of descriptors. Merging them later is no way out:
+    silently leaves out those past its limit of descriptors. Merging them later does not help:
     a running TensorBoard erases a tag's later points when it reads the earlier ones again.
     """
 
@@ -179,7 +179,7 @@ class RemoteFile:
             self._create(batch)
 
     def _extend(self, url: str, batch: bytes) -> bool:
-        """False if that failed, as it does in a bucket that allows no overwriting."""
+        """Upload the object again with `batch`. False if that fails, or is forbidden."""
         content = self._content + batch
         try:
             with replacing(url) as file:
@@ -218,7 +218,7 @@ def _remote_size(url: str) -> int | None:
 
 
 class NoFile:
-    """For `write_to_disk=False`."""
+    """Discards its events, for `write_to_disk=False`."""
 
     stored = held = 0
     path: str | None = None

@@ -32,7 +32,7 @@ def header(length: int) -> bytes:
 
 
 def frame(payload: bytes) -> bytes:
-    """A serialized `Event`, as it stands in the file."""
+    """Add the length and checksums to a serialized `Event`."""
     return header(len(payload)) + payload + FOOTER.pack(masked_crc(payload))
 
 
@@ -64,7 +64,7 @@ class RecordReader:
     tail_is_damaged: bool = False
 
     def batches(self, file: BinaryIO) -> Iterator[list[bytes]]:
-        """Yield the payloads of a file that stands at `offset`, about a chunk at a time."""
+        """Yield the payloads of a file positioned at `offset`, about a chunk at a time."""
         data, base, at = b"", self.offset, 0  # data[0] lies at `base` in the file
         ended = False
         self.tail_is_damaged = False
@@ -120,7 +120,7 @@ def starts_with_record(data: bytes) -> bool:
 
 
 def _whole_records(data: bytes, at: int) -> tuple[list[bytes], int]:
-    """The payloads of the sound records that follow one another from `at`, and where they end."""
+    """The payloads of the valid records that follow one another from `at`, and where they end."""
     batch: list[bytes] = []
     lengths: dict[bytes, int] = {}  # a file has few different headers, so each is checked once
     header_size, footer_size, read_footer = HEADER.size, FOOTER.size, FOOTER.unpack_from

@@ -1,7 +1,7 @@
 """Counting the elements that cannot be stored, and sanitizing summaries that are already encoded.
 
 Afterwards every number in the summary is finite. The elements behind a histogram are gone by now,
-so what they spoiled is estimated from the buckets.
+so its non-finite statistics are estimated from the buckets.
 """
 
 import math
@@ -45,7 +45,7 @@ def storable_along(array: NDArray[Any], axis: int) -> NDArray[np.bool_]:
 
 
 def count_values(*arrays: NDArray[Any], limit: float = FLOAT32_OVERFLOW) -> ValueCounts:
-    """One counts for all the arrays together."""
+    """Count the elements of all the arrays together, and the bad ones by kind."""
     bad = np.concatenate([array[~storable(array, limit)] for array in arrays])
     return ValueCounts.of(
         sum(array.size for array in arrays),
@@ -69,7 +69,7 @@ _CHARTS = {
 
 
 class Sanitized(NamedTuple):
-    """What became of one value of a summary."""
+    """The result of sanitizing one value of a summary."""
 
     tag: str
     value_counts: ValueCounts
@@ -99,7 +99,7 @@ def sanitize_summary(summary: Any) -> list[Sanitized]:
 def sanitize_value(value: Any) -> Sanitized:
     """Sanitize a `Summary.Value` in place. Unless it is `kept`, it must not be written."""
     if value.HasField("simple_value"):
-        return _judge_scalar(value.tag, value.simple_value)
+        return _sanitize_scalar(value.tag, value.simple_value)
     if value.HasField("histo"):
         return _sanitize_histogram(value.tag, value.histo)
     if value.tensor.dtype not in (*_FLOAT_FIELDS, *HALF_TYPES):
@@ -108,7 +108,7 @@ def sanitize_value(value: Any) -> Sanitized:
     chart = chart_of(value)
     # TensorFlow may give a tag's metadata only with its first value.
     if numbers.size == 1 and (chart == "scalars" or not (chart or value.tensor.tensor_shape.dim)):
-        return _judge_scalar(value.tag, float(numbers[0]))
+        return _sanitize_scalar(value.tag, float(numbers[0]))
     value_counts = count_values(
         numbers, limit=FLOAT32_OVERFLOW if chart == "histograms" else math.inf
     )
@@ -126,7 +126,7 @@ def _numbers(tensor: Any) -> NDArray[Any]:
     return np.array(getattr(tensor, field), dtype)
 
 
-def _judge_scalar(tag: str, number: float) -> Sanitized:
+def _sanitize_scalar(tag: str, number: float) -> Sanitized:
     good = math.isfinite(number)
     value_counts = ONE if good else ValueCounts(1, {kind_of(number): 1})
     return Sanitized(tag, value_counts, number, kept=good, changed=not good)
@@ -156,7 +156,7 @@ def _sanitize_histogram(tag: str, histo: Any) -> Sanitized:
     causes = causes or [x for x in (*counts[~storable(counts)], *sums) if not math.isfinite(x)][:1]
     missing = histo.num - kept.sum()
     missing = missing if abs(missing) < 2**53 else 0  # or it is no count of anything
-    bad = _share(int(missing), causes or ([math.nan] if not good.all() else []))
+    bad = _attribute_missing(int(missing), causes or ([math.nan] if not good.all() else []))
     value_counts = ValueCounts(int(kept.sum()) + sum(bad.values()), bad)
     if not (kept > 0).any():
         return Sanitized(tag, value_counts, None, kept=False, changed=True)
@@ -164,7 +164,7 @@ def _sanitize_histogram(tag: str, histo: Any) -> Sanitized:
     return Sanitized(tag, value_counts, None, kept=True, changed=True)
 
 
-def _share(missing: int, causes: list[float]) -> dict[Kind, int]:
+def _attribute_missing(missing: int, causes: list[float]) -> dict[Kind, int]:
     """Blame the missing elements on the first cause. Each cause proves one element at least."""
     bad = dict.fromkeys(map(kind_of, causes), 1)
     if causes:

@@ -1,4 +1,4 @@
-"""What each kind of object stands for in JSON. One level at a time: the walk does the rest.
+"""Converting each kind of object to its JSON form, one level at a time. The walk does the rest.
 
 Tensors of one device, dtype and shape are stacked where they are, and cross to the host together.
 """
@@ -31,7 +31,7 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 
 class Unread(NamedTuple):
-    """A strided tensor, fit for `read_all`."""
+    """A strided tensor that `read_all` will read later."""
 
     tensor: Any
 
@@ -100,14 +100,14 @@ def _read(tensors: list[Any]) -> list[Any]:
 
 
 class Pairs(list[tuple[Any, Any]]):
-    """The items of a mapping. As a dict, keys that it keeps apart might merge."""
+    """The items of a mapping, as a list: a dict might merge keys that the mapping keeps apart."""
 
 
 _SIMPLE = frozenset({type(None), bool, float, str, list, tuple, dict, Pairs, Unread})
 
 
 def simplified(value: object) -> Any:
-    """None, a bool, int, float, str, list, tuple, dict, `Pairs` or `Unread`. Items are kept.
+    """Convert the outer level of a value to an int or one of the `_SIMPLE` types.
 
     Raises `NoJsonForm`, or whatever the object's own methods raise.
     """
@@ -194,7 +194,7 @@ def _in_order(items: Set[Any]) -> list[Any]:
 
 
 def key_text(key: object) -> str:
-    """A key as the standard library spells it, and a tuple as Python does. Raises as above."""
+    """Spell a key as `json` does, and a tuple as Python does. Raises as `simplified` does."""
     simple = simplified(key)
     if isinstance(simple, str):
         return simple
@@ -212,7 +212,7 @@ def key_text(key: object) -> str:
 
 
 def as_text(value: object) -> str:
-    """The last resort, which never raises."""
+    """Return an object's text, as a last resort. Never raises."""
     if type(value) is int and is_too_long(value):
         return hex(value)
     for show in (str, repr):

@@ -12,7 +12,7 @@ from .numbers import NONFINITE_NAMES, Nonfinite, format_integer, names_for
 from .plain import Spelling, plain_copy
 from .walk import MAX_DEPTH, Walk
 
-# The same strings to any other reader, but `loads` revives only the spelling without an escape.
+# The same strings to any other reader, but `loads` converts only the spelling without an escape.
 _ESCAPES = {name: orjson.Fragment(f'"\\u{ord(name[0]):04x}{name[1:]}"') for name in NONFINITE_NAMES}
 _STRING_PIECE = 1 << 16
 # In bytes: more than orjson reserves for any piece, plus the text written between two checks.
@@ -27,9 +27,14 @@ def dumps(
     indent: int | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Strict JSON for anything that `sanitize` takes; `loads` brings NaN and Inf back.
+    """Return strict JSON for anything that `sanitize` accepts. `loads` restores NaN and Inf.
 
-    `indent` is a number of spaces for each level; without it the text is one line.
+    A string that reads "NaN", "Infinity" or "-Infinity" is escaped, so that it loads as a string.
+
+    Args:
+        nonfinite: "string" writes NaN and Inf as those three strings, and "null" as null.
+        indent: Spaces for each level. By default the text is one line.
+        sort_keys: Whether to sort each object's keys.
     """
     return b"".join(_encode(obj, nonfinite, indent, sort_keys)).decode()
 
@@ -42,9 +47,14 @@ def save_json(
     indent: int | None = None,
     sort_keys: bool = False,
 ) -> None:
-    """Write what `dumps` gives to a local file or an fsspec URL, atomically and durably.
+    """Write what `dumps` returns to a local file or an fsspec URL, as UTF-8 and atomically.
 
-    Missing directories are created. A save that fails leaves the old file as it was.
+    A failed save raises and keeps the old file. Locally, the file and its directory are synced, `~`
+    is expanded, missing directories are created, a symbolic link is followed and permissions are
+    kept. Other hard links keep the old content. A pipe or device is written to directly.
+
+    On S3, Google Cloud Storage and Azure a save is one upload. On other file systems it is an
+    upload and a move, and is as atomic as that move.
     """
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"save_json(obj, path) needs a path or a URL, not {type(path).__name__}")
@@ -64,13 +74,13 @@ def _encode(obj: object, nonfinite: Nonfinite, indent: int | None, sort_keys: bo
     if (whole := plain_copy(obj, MAX_DEPTH, spelling)) and (text := _dump(whole[0], options)):
         return [_reindented(text, indent)]
     encoder = _Encoder(options, indent)
-    walked = Walk(spelling, encoder.encode_run, sort_keys=sort_keys).run(obj)
+    walked = Walk(spelling, encoder.encode_piece, sort_keys=sort_keys).run(obj)
     encoder.add(walked, b"" if indent is None else b"\n")
     return encoder.parts
 
 
 def _dump(plain: object, options: int) -> bytes:
-    """Empty for data with a lone surrogate, which is too rare to look for in every string."""
+    """Encode with orjson. Returns nothing for a lone surrogate, too rare to check for first."""
     try:
         return orjson.dumps(plain, option=options)
     except orjson.JSONEncodeError:
@@ -84,7 +94,7 @@ class _EncodedItems(NamedTuple):
 
 
 class _Encoder:
-    """Encodes the plain runs during a walk, and then joins them with the values between.
+    """Encodes the plain pieces during a walk, and then joins them with the values between.
 
     What it keeps are copies, since a result of orjson holds on to all the room that it reserved.
     """
@@ -95,12 +105,12 @@ class _Encoder:
         self._indent = indent
         self._until_check = 0
 
-    def encode_run(self, plain: object) -> _EncodedItems | None:
+    def encode_piece(self, plain: object) -> _EncodedItems | None:
         text = self._dump(plain)
         return _EncodedItems(text[1:-1].rstrip(b"\n")) if text else None
 
     def add(self, value: Any, margin: bytes) -> None:
-        """`margin` starts a line at the value's level. Without an indent it is empty."""
+        """Append a value's text. `margin` starts a line at its level, or is empty for one line."""
         kind = type(value)
         if kind is list or kind is dict:
             self._add_container(value, margin)
@@ -140,7 +150,7 @@ class _Encoder:
         self.parts.append(b'"')
 
     def _dump(self, plain: object) -> bytes:
-        """Raise `MemoryError` when the address space runs low, before orjson can crash on it."""
+        """Encode a piece. Raises `MemoryError` when address space is low, or orjson could crash."""
         if self._until_check <= 0:
             self._until_check = _CHECK_EVERY
             try:
@@ -153,7 +163,7 @@ class _Encoder:
 
 
 def _reindented(data: bytes, indent: int | None) -> bytes:
-    """From two spaces a level, the only width that orjson has."""
+    """Change the indentation from two spaces, the only width that orjson has."""
     if indent is None or indent == 2:
         return data
     # Tabs count the levels meanwhile. Inside a string, neither they nor newlines are ever raw.

@@ -24,9 +24,10 @@ codecs.register_error(_OR_CP1252, lambda error: _as_cp1252(cast(UnicodeDecodeErr
 def loads(data: str | bytes | bytearray | memoryview) -> Any:
     """Parse JSON, turning "NaN", "Infinity" and "-Infinity" back into floats.
 
-    Keys stay strings, and so do strings that were strings when `dumps` wrote them. Also accepts
-    bare NaN and Infinity, a byte-order mark, UTF-16 and UTF-32. Raises `ValueError` for anything
-    else that is not JSON: `json.JSONDecodeError` where there is a position to give.
+    Keys stay strings, and so do strings that `dumps` escaped. Also accepts bare NaN and Infinity, a
+    byte-order mark, UTF-16, UTF-32 and Windows-1252. Raises `ValueError` for invalid JSON, integers
+    of over 100,000 digits and nesting beyond Python's recursion limit. That is a
+    `json.JSONDecodeError` where there is a position to give.
     """
     if isinstance(data, bytes | bytearray | memoryview):
         data = decoder_for(bytes(data[:4])).decode(bytes(data), final=True)
@@ -52,7 +53,10 @@ def _parse(text: str) -> Any:
 
 
 def load_json(path: StrPath) -> Any:
-    """Read a local file or an fsspec URL as `loads` does. Errors name the file."""
+    """Read a local file or an fsspec URL as `loads` does. Errors name the file.
+
+    A caching URL, such as `simplecache::s3://...`, keeps returning the cached copy.
+    """
     data = _read(path)
     name = printable(os.fsdecode(path))
     try:
@@ -79,7 +83,7 @@ def decode(data: bytes) -> str:
 
 
 def decoder_for(start: bytes) -> codecs.IncrementalDecoder:
-    """For the UTF-8, UTF-16 or UTF-32 that begins with `start`. Other bytes are Windows-1252."""
+    """Return a decoder for the Unicode that `start` begins. Invalid bytes are Windows-1252."""
     return codecs.getincrementaldecoder(json.detect_encoding(start))(_OR_CP1252)
 
 

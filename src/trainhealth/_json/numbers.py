@@ -1,4 +1,4 @@
-"""How numbers are spelled that JSON, or Python's `str` and `int`, cannot take."""
+"""Spelling NaN and Inf, which JSON lacks, and integers too long for `str` and `int`."""
 
 from decimal import Decimal
 from typing import Literal, TypeAlias

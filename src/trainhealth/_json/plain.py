@@ -25,11 +25,11 @@ except ImportError:
 else:
     HAS_COPIER = True
 
-#: The most that a piece may weigh. A value weighs 1, and so do these many characters of a string
+#: The most that a piece may weigh. A value weighs 1, and so do this many characters of a string
 #: or of a key.
 MAX_WEIGHT = 8192
 _CHARACTERS, _KEY_CHARACTERS = 16, 48
-#: A run that is not plain is cut down to this many items, which are then walked one by one.
+#: A piece that is not plain is cut down to this many items, which are then walked one by one.
 _FEW = 8
 #: The Python copier takes several frames a level, so it leaves deeper data to the walk.
 _PYTHON_LEVELS = 16
@@ -60,13 +60,13 @@ class Spelling(NamedTuple):
         return self.names[1 if number > 0 else 2 if number < 0 else 0]
 
 
-def runs(
+def pieces(
     size: int, piece: Callable[[slice], object], levels: int, spelling: Spelling
 ) -> Iterator[tuple[range, Any]]:
-    """Cut a container of `size` items into runs. Each comes with its `plain_copy`, or with None.
+    """Cut a container of `size` items into pieces, each with its `plain_copy` or None.
 
-    `piece` makes a container of some of the items. Runs grow while their items are plain and light,
-    and shrink around those that are not.
+    `piece` makes a container of some of the items. Pieces grow while their items are plain and
+    light, and shrink around those that are not.
     """
     start, length = 0, _FEW * _FEW
     while start < size:
@@ -94,7 +94,7 @@ def plain_copy(value: object, levels: int, spelling: Spelling) -> tuple[Any, int
     copier = _PythonCopier(spelling, converters)
     try:
         return copier.copy(value, min(levels, _PYTHON_LEVELS)), copier.room
-    except _Unfit:
+    except _NotPlain:
         return None
 
 
@@ -106,12 +106,12 @@ def _converters(numpy: object) -> dict[type, type]:
     return mappings | {kind: plain for kind, plain in scalars.items() if kind}
 
 
-class _Unfit(Exception):
+class _NotPlain(Exception):
     pass
 
 
 class _PythonCopier:
-    """One `plain_copy`. Scalars and flat rows get no call of their own, which would cost most."""
+    """Makes one `plain_copy`. Scalars and flat rows are handled inline, as calls cost most."""
 
     def __init__(self, spelling: Spelling, converters: dict[type, type]) -> None:
         self.room = MAX_WEIGHT - 1  # any other value is weighed with its container
@@ -135,23 +135,23 @@ class _PythonCopier:
             return value
         if kind in self._converters:
             return self.copy(self._converters[kind](value), levels)
-        raise _Unfit
+        raise _NotPlain
 
     def _copy_items(self, items: Any, levels: int, may_share: bool) -> list[Any]:
         self._weigh(len(items))
         if levels < 0:
-            raise _Unfit
+            raise _NotPlain
         out = list(items)
         if len(out) > _FEW and type(out[0]) is float and countOf(map(type, out), float) == len(out):
             for_nan, for_posinf, for_neginf = self._spelling.names
             name = {inf: for_posinf, -inf: for_neginf}.get
             return [x if isfinite(x) else for_nan if x != x else name(x) for x in out]
-        if not (may_share and levels and len(out) > _FEW and self._mend_table(out, levels)):
-            self._mend_items(out, levels, may_share)
+        if not (may_share and levels and len(out) > _FEW and self._copy_table(out, levels)):
+            self._copy_each(out, levels, may_share)
         return out
 
-    def _mend_table(self, rows: list[Any], levels: int) -> bool:
-        """For rows of numbers, all of one length, with no loop in Python. False for other items."""
+    def _copy_table(self, rows: list[Any], levels: int) -> bool:
+        """Copy equally long rows of numbers with no Python loop. False for other items."""
         if type(rows[0]) not in _ROWS or not _ROWS.issuperset(map(type, rows)):
             return False
         width, *other_widths = set(map(len, rows))
@@ -172,8 +172,8 @@ class _PythonCopier:
             rows[index] = self.copy(rows[index], levels)
         return True
 
-    def _mend_items(self, out: list[Any], levels: int, may_share: bool) -> None:
-        """Put each item's copy in its place."""
+    def _copy_each(self, out: list[Any], levels: int, may_share: bool) -> None:
+        """Replace each item by its copy."""
         spell, escapes = self._spelling.of, self._spelling.escapes
         has_light_keys = self._light_keys.issuperset
         room = left = self.room if levels else -1  # for the cells of flat rows
@@ -193,7 +193,7 @@ class _PythonCopier:
                 continue
             left -= len(item)
             if left < 0:
-                raise _Unfit
+                raise _NotPlain
             finite = True
             for cell in cells:
                 if type(cell) is float:
@@ -226,19 +226,19 @@ class _PythonCopier:
 
     def _copy_dict(self, members: dict[Any, Any], levels: int) -> dict[str, Any]:
         if len(members) > self.room:
-            raise _Unfit
+            raise _NotPlain
         members = members.copy()  # or another thread could part the keys from their values
         values = self._copy_items(members.values(), levels, may_share=False)
         out = dict(zip(map(self._name, members), values, strict=True))
         if len(out) < len(values):
-            raise _Unfit
+            raise _NotPlain
         return out
 
     def _name(self, key: object) -> str:
         if type(key) is int and _MIN_INT <= key <= _MAX_INT:
             return str(key)
         if type(key) is not str:
-            raise _Unfit
+            raise _NotPlain
         if len(key) < _KEY_CHARACTERS:
             self._light_keys.add(key)
         else:
@@ -248,4 +248,4 @@ class _PythonCopier:
     def _weigh(self, weight: int) -> None:
         self.room -= weight
         if self.room < 0:
-            raise _Unfit
+            raise _NotPlain

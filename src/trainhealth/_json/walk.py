@@ -1,6 +1,6 @@
-"""From any object to plain data.
+"""Converting any object to plain data.
 
-Runs of items that are plain already take the fast path in `plain`; the rest is walked item by item.
+Pieces that are already plain take the fast path in `plain`; the rest is walked item by item.
 
 Only a broken structure raises: a cycle, colliding keys or nesting past `MAX_DEPTH`. A value that
 cannot be converted becomes text instead, and the walk ends with one warning about all of those.
@@ -15,7 +15,7 @@ from .._log import log
 from .._text import printable, quoted, shortened
 from .convert import NoJsonForm, Pairs, Unread, as_text, key_text, read_all, simplified
 from .numbers import Nonfinite, names_for
-from .plain import Spelling, runs
+from .plain import Spelling, pieces
 
 #: Within the 254 levels that orjson writes, and within Python's stack at two frames a level.
 MAX_DEPTH = 200
@@ -57,19 +57,24 @@ def _step(key: str | int) -> str:
 
 
 def sanitize(obj: object, *, nonfinite: Nonfinite = "string") -> Any:
-    """A copy of `obj` made only of dicts with str keys, lists, str, int, finite floats, bool, None.
+    """Return a copy made only of dicts with str keys, lists, str, int, finite floats, bool, None.
 
-    NaN and Inf become "NaN", "Infinity" and "-Infinity", or None with `nonfinite="null"`. An object
-    with no JSON form becomes text, with a warning that gives its path. Raises `ValueError`, with
-    the path, for a cycle, for keys that collide as strings and for nesting beyond 200 levels.
+    NaN and Inf become "NaN", "Infinity" and "-Infinity", or None with `nonfinite="null"`.
+
+    An object with no JSON form becomes text, with a warning that gives its path. So do bytes,
+    complex numbers, decimals, iterators (which are not consumed), meta and uninitialized tensors,
+    sharded and partial DTensors, sparse tensors and ranges of over 2**24 elements, and integers of
+    over 100,000 digits (in hexadecimal).
+
+    Raises `ValueError` for a cycle, keys that collide as strings, or more than 200 levels.
     """
     return Walk(Spelling(names_for(nonfinite), {})).run(obj)
 
 
 class Walk:
-    """One conversion.
+    """Converts one object to plain data.
 
-    `encode` turns a plain run of items, as a list or a dict, into one object that takes the place
+    `encode` turns a plain piece, as a list or a dict, into one object that takes the place
     of the first of them. It may decline with None, and then the items are walked one by one.
     """
 
@@ -102,7 +107,7 @@ class Walk:
         try:
             value = simplified(original)
         except Exception as error:
-            value = self._give_up(original, place, error)
+            value = self._save_as_text(original, place, error)
 
         kind = type(value)
         if kind is float:
@@ -121,20 +126,20 @@ class Walk:
         values = read_all([tensor for *_, tensor in self._waiting])
         for (out, key, place, tensor), value in zip(self._waiting, values, strict=True):
             if isinstance(value, Exception):
-                value = self._give_up(tensor, place, value)
+                value = self._save_as_text(tensor, place, value)
             self._put(out, key, place, value)
 
     def _list(self, items: Sequence[Any], owner: object, place: Place) -> list[Any]:
         depth = _enter(owner, place)
         out: list[Any] = []
         items = list(items)  # another thread may change the original meanwhile
-        for run, plain in self._runs(len(items), items.__getitem__, place):
+        for indices, plain in self._pieces(len(items), items.__getitem__, place):
             if plain and self._encode is None:
                 out += plain
             elif plain and self._encode and (encoded := self._encode(plain)):
                 out.append(encoded)
             else:
-                for index in run:
+                for index in indices:
                     out.append(None)
                     self._put(out, len(out) - 1, Place(place, owner, index, depth), items[index])
         return out
@@ -147,21 +152,21 @@ class Walk:
         def piece(part: slice) -> dict[str | int, Any]:
             return dict(zip(keys[part], values[part], strict=True))
 
-        for run, plain in self._runs(len(keys), piece, place):
+        for indices, plain in self._pieces(len(keys), piece, place):
             if plain and self._encode is None:
                 out |= plain
             elif plain and self._encode and (encoded := self._encode(plain)):
                 out[next(iter(plain))] = encoded
             else:
-                for index in run:
+                for index in indices:
                     name = str(keys[index])
                     self._put(out, name, Place(place, owner, name, depth), values[index])
         return out
 
-    def _runs(
+    def _pieces(
         self, size: int, piece: Callable[[slice], object], place: Place
     ) -> Iterator[tuple[range, Any]]:
-        return runs(size, piece, MAX_DEPTH - place.depth, self._spelling)
+        return pieces(size, piece, MAX_DEPTH - place.depth, self._spelling)
 
     def _columns(
         self, members: dict[Any, Any] | Pairs, place: Place
@@ -187,9 +192,9 @@ class Walk:
         try:
             return key_text(key)
         except Exception:
-            return self._give_up(key, place, NoJsonForm("a key"))
+            return self._save_as_text(key, place, NoJsonForm("a key"))
 
-    def _give_up(self, value: object, place: Place, error: Exception) -> str:
+    def _save_as_text(self, value: object, place: Place, error: Exception) -> str:
         self._as_text_count += 1
         if (group := (type(value), place.names())) not in self._as_text:
             why = as_text(error).partition("\n")[0]
@@ -215,7 +220,7 @@ def _has_simple_keys(members: dict[Any, Any]) -> bool:
 
 
 def _enter(container: object, place: Place) -> int:
-    """The depth of a container's items, if it is fit to be entered."""
+    """Return the depth of a container's items, or raise for a cycle or too deep nesting."""
     for outer in place.ancestry():
         if outer.owner is container:
             raise ValueError(f"JSON cannot hold a cycle: {place} refers back to {outer.parent}")

@@ -24,7 +24,7 @@ from .tensors import Unusable, real_array
 Encoded: TypeAlias = tuple[Any, ValueCounts]
 
 
-def filled_array(value: object) -> NDArray[Any]:
+def nonempty_array(value: object) -> NDArray[Any]:
     array = real_array(value)
     if not array.size:
         raise Unusable("it is empty")
@@ -32,7 +32,7 @@ def filled_array(value: object) -> NDArray[Any]:
 
 
 def blackened(array: NDArray[Any], channel_axis: int = -1) -> NDArray[Any]:
-    """Pixels with a bad channel as black. The floats that remain are clipped to what shows."""
+    """Set pixels with a bad channel to black, and clip the other floats to [0, 1]."""
     if array.dtype.kind != "f":
         return array
     good = storable(array).all(channel_axis if channel_axis >= 0 else (), keepdims=True)
@@ -40,7 +40,7 @@ def blackened(array: NDArray[Any], channel_axis: int = -1) -> NDArray[Any]:
 
 
 def image(tag: str, value: object, layout: str) -> Encoded:
-    array = filled_array(value)
+    array = nonempty_array(value)
     layout = layout.upper()
     if isinstance(value, list | tuple) and array.ndim == len(layout) + 1:
         layout = "N" + layout  # tensorboardX takes a list of images in the layout of one
@@ -53,7 +53,7 @@ def _picture(array: NDArray[Any], layout: str) -> NDArray[Any]:
     pixels = blackened(array, layout.find("C"))
     if len(layout) == 4 and pixels.shape[channels := layout.find("C")] == 4:
         # torch's grid takes no alpha channel, though tensorboardX's does.
-        colors, alpha = (convert_to_HWC(it, layout) for it in np.split(pixels, [3], channels))
+        colors, alpha = (convert_to_HWC(part, layout) for part in np.split(pixels, [3], channels))
         return np.dstack([colors, alpha[..., 0]])
     return np.asarray(convert_to_HWC(pixels, layout))
 
@@ -61,7 +61,7 @@ def _picture(array: NDArray[Any], layout: str) -> NDArray[Any]:
 def image_with_boxes(
     tag: str, value: object, box_tensor: object, rescale: float, layout: str, labels: Any
 ) -> Encoded:
-    array, boxes = filled_array(value), real_array(box_tensor)
+    array, boxes = nonempty_array(value), real_array(box_tensor)
     _require_layout(array, layout)
     boxes = boxes if boxes.size else boxes.reshape(0, 4)
     if boxes.ndim != 2 or boxes.shape[1] < 4:
@@ -86,8 +86,8 @@ def figure(tag: str, figures: Any, close: bool) -> Encoded:
 
 
 def video(tag: str, value: object, fps: float, layout: str) -> Encoded:
-    """An animated GIF. Pillow writes it: torch's encoder needs a moviepy older than 2.0."""
-    array = filled_array(value)
+    """Encode clips as a GIF with Pillow, since torch's encoder needs moviepy before 2.0."""
+    array = nonempty_array(value)
     _require_layout(array, layout)
     if sorted(layout.upper()) != sorted("NTCHW") or not fps > 0:
         raise Unusable("a video needs the axes N, T, C, H and W, and a positive fps")
@@ -106,8 +106,8 @@ def video(tag: str, value: object, fps: float, layout: str) -> Encoded:
 def audio(
     tag: str, value: object, sample_rate: int, warn_once: Callable[[str, str], None]
 ) -> Encoded:
-    """16-bit WAV: mono, or stereo from an array of shape (samples, 2) as in tensorboardX."""
-    array = filled_array(value)
+    """Encode 16-bit WAV: mono, or stereo from the shape (samples, 2) as in tensorboardX."""
+    array = nonempty_array(value)
     samples = np.atleast_1d(array.squeeze())
     if samples.ndim != 1 and samples.shape[1:] != (2,):
         raise Unusable("audio needs the shape (samples,) or (samples, 2)")
@@ -152,11 +152,11 @@ class Embedding(NamedTuple):
 def embedding(
     mat: object, labels: Any, images: object, header: Any
 ) -> tuple[Embedding, ValueCounts]:
-    matrix = filled_array(mat)
+    matrix = nonempty_array(mat)
     if matrix.ndim != 2:
         raise Unusable("an embedding needs the shape (points, dimensions)")
     rows = np.flatnonzero(storable_along(matrix, 1))
-    pixels = None if images is None else filled_array(images)
+    pixels = None if images is None else nonempty_array(images)
     for name, part in (("labels", labels), ("images", pixels)):
         if part is not None and len(part) != len(matrix):
             raise Unusable(f"it has {len(part)} {name} for {len(matrix)} points")

@@ -37,7 +37,7 @@ def read_scalar(value: object) -> float | PendingValue:
 
 
 def _read_text(text: str | bytes) -> float:
-    """torch's writer takes "0.25", and so programs log `f"{loss:.4f}"`."""
+    """Parse a number: torch's writer takes "0.25", so programs log `f"{loss:.4f}"`."""
     try:
         return float(text)
     except ValueError:
@@ -68,7 +68,7 @@ def read_step(step: Any) -> int:
 
 
 def read_walltime(walltime: Any) -> float:
-    """Seconds since the epoch. A NaN here would make TensorBoard lose the rest of the file."""
+    """Read finite seconds since the epoch. After a NaN, TensorBoard loses the rest of the file."""
     try:
         seconds = float(walltime)
     except Exception:

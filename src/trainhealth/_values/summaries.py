@@ -13,7 +13,7 @@ from torch.utils.tensorboard import summary as encoders
 
 from .._events.sanitize import count_values, sanitize_summary, storable, storable_along
 from .._text import encodable
-from .media import Encoded, filled_array
+from .media import Encoded, nonempty_array
 from .tensors import TooLarge, Unusable, dense, local_tensor, real_array, real_number, widened
 
 # The dtypes for which torch's encoder has a field.
@@ -24,7 +24,7 @@ _ENCODABLE = (
 
 
 def tensor(tag: str, value: object) -> Encoded:
-    """The tensor as it is, or if it has bad elements, the others in one dimension."""
+    """Encode a tensor. Bad elements are dropped, and the rest is then flattened."""
     whole, numbers = _encodable(value)
     limit = sys.float_info.max if numbers.itemsize > 8 else math.inf  # long doubles are narrowed
     value_counts = count_values(numbers, limit=limit)
@@ -67,7 +67,7 @@ def histogram_raw(tag: str, statistics: tuple[Any, ...], limits: object, counts:
 def pr_curve(
     tag: str, labels: object, predictions: object, thresholds: int, weights: object
 ) -> Encoded:
-    columns = [filled_array(labels), filled_array(predictions)]
+    columns = [nonempty_array(labels), nonempty_array(predictions)]
     if columns[0].shape != columns[1].shape:
         raise Unusable(f"its labels have the shape {columns[0].shape}")
     if weights is not None:
@@ -87,7 +87,7 @@ def pr_curve(
 
 def pr_curve_raw(tag: str, rows: tuple[object, ...], thresholds: int) -> Encoded:
     """The curve without the thresholds at which any of its six rows is bad."""
-    table = np.stack([filled_array(row) for row in rows])
+    table = np.stack([nonempty_array(row) for row in rows])
     value_counts = count_values(table)
     good = storable_along(table, 0)
     if not good.any():
@@ -101,10 +101,12 @@ def pr_curve_raw(tag: str, rows: tuple[object, ...], thresholds: int) -> Encoded
 
 
 def mesh(tag: str, vertices: object, colors: object, faces: object, config: Any) -> Encoded:
-    """A bad vertex is dropped with its colour and its faces. A bad colour becomes black."""
-    points = filled_array(vertices)
-    paint, triangles = (None if part is None else real_array(part) for part in (colors, faces))
-    parts = [part for part in (points, paint, triangles) if part is not None]
+    """Encode meshes. A bad vertex is dropped with its colour and faces; a bad colour is black."""
+    points = nonempty_array(vertices)
+    vertex_colors, triangles = (
+        None if part is None else real_array(part) for part in (colors, faces)
+    )
+    parts = [part for part in (points, vertex_colors, triangles) if part is not None]
     if any(part.ndim != 3 for part in parts):
         raise Unusable("vertices, colors and faces each need the shape (meshes, N, 3)")
     value_counts = count_values(*parts)
@@ -112,12 +114,14 @@ def mesh(tag: str, vertices: object, colors: object, faces: object, config: Any)
         good = storable_along(points, 2)
         if not good.any():
             return None, value_counts
-        if paint is not None:
-            paint = _keep(np.where(storable(paint).all(2, keepdims=True), paint, 0), good)
+        if vertex_colors is not None:
+            vertex_colors = _keep(
+                np.where(storable(vertex_colors).all(2, keepdims=True), vertex_colors, 0), good
+            )
         if triangles is not None:
             triangles = _renumber(triangles, good)
         points = _keep(points, good)
-    plain = (x if x is None else x.astype(np.float64) for x in (points, paint, triangles))
+    plain = (x if x is None else x.astype(np.float64) for x in (points, vertex_colors, triangles))
     return encoders.mesh(tag, next(plain), next(plain), next(plain), config), value_counts
 
 

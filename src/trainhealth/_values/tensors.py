@@ -1,6 +1,6 @@
-"""From any tensor, array or list to a plain one, or to the reason why that cannot be done.
+"""Converting any tensor, array or list to a plain one, or saying why that is impossible.
 
-Also the search for NaN and Inf in tensors of any layout, which waits for their device.
+Also searching for NaN and Inf in tensors of any layout, which waits for their device.
 """
 
 import functools
@@ -43,7 +43,7 @@ def describe(value: object) -> str:
 
 
 def require(holds: bool, name: str, expected: str, value: object) -> None:
-    """Refuse an argument of the wrong type."""
+    """Raise `TypeError` for the argument `name`, unless the condition holds."""
     if not holds:
         raise TypeError(f"{name} must be {expected}, got {describe(value)}")
 
@@ -75,7 +75,7 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _is_packed(tensor: torch.Tensor) -> bool:
-    """bitsandbytes packs weights into a tensor of any dtype, whose numbers then mean nothing."""
+    """Whether bitsandbytes has packed weights into it, so that its numbers mean nothing."""
     return getattr(tensor, "quant_state", None) is not None
 
 
@@ -178,7 +178,7 @@ def eager(function: _Function) -> _Function:
 
 
 def is_plain_float(tensor: torch.Tensor) -> bool:
-    """Whether every operation can be expected to take it as it is."""
+    """Whether it is an ordinary dense float tensor, which every operation accepts."""
     is_dense = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
     return is_dense and tensor.dtype in _PLAIN_FLOATS and not tensor.is_nested
 
@@ -209,7 +209,7 @@ def elements(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def one_number(loss: torch.Tensor) -> torch.Tensor:
-    """A snapshot of the loss, which the user may go on to change in place."""
+    """Copy the loss as one number, its mean. The user may later change the original in place."""
     values = elements(loss)
     dtype = wide(values.dtype)
     return values.mean(dtype=dtype) if values.ndim else values.to(dtype, copy=True)
@@ -217,7 +217,7 @@ def one_number(loss: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def wide(dtype: torch.dtype) -> torch.dtype:
-    """float32 at least: a sum in 16 bits overflows or rounds."""
+    """Promote a dtype to float32 at least: a sum in 16 bits overflows or rounds."""
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -237,7 +237,7 @@ def bad_kinds(tensor: torch.Tensor) -> tuple[Kind, ...]:
 
 
 def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
-    """Read each tensor once, and wait once for each device and dtype."""
+    """Whether all elements are finite. Waits once for each device and dtype."""
     groups = defaultdict(list)
     for tensor in tensors:
         is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
@@ -266,13 +266,15 @@ def weights_and_gradients(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """`weights/<name>` and `gradients/<name>`, for those that have elements here."""
     named = list(model.named_parameters())
     return {
-        **{f"weights/{name}": it for name, it in named if _has_elements(it)},
-        **{f"gradients/{name}": it.grad for name, it in named if _has_elements(it.grad)},
+        **{f"weights/{name}": weight for name, weight in named if _has_elements(weight)},
+        **{
+            f"gradients/{name}": weight.grad for name, weight in named if _has_elements(weight.grad)
+        },
     }
 
 
 def _has_elements(tensor: torch.Tensor | None) -> TypeGuard[torch.Tensor]:
-    """Not so a lazy parameter, or a shard of which this rank holds nothing."""
+    """Whether this rank holds any elements. A lazy parameter or an empty shard has none."""
     if tensor is None or torch.nn.parameter.is_lazy(tensor):
         return False
     return bool(getattr(tensor, "_local_tensor", tensor).numel())

@@ -1,4 +1,4 @@
-"""Pending values: small results on their way from a GPU to the host.
+"""Copying small results from a GPU to the host without waiting.
 
 A copy is queued on the current stream of the tensor's GPU, which makes it a snapshot, into a pinned
 slot filled with a sentinel. The value has arrived when no word of the slot is the sentinel any
@@ -34,7 +34,7 @@ _POLL_SECONDS = 50e-6
 
 
 class Transport(Hashable, Protocol):
-    """The way from one type of device to the host."""
+    """Copies tensors from one type of device to the host."""
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Host memory that the device can reach without making the host wait."""
@@ -84,7 +84,7 @@ _warned_of: set[Transport] = set()
 
 
 def _forget_pool() -> None:
-    """Pinned pages need not be mapped in a forked child, which must neither read nor free them."""
+    """Start a new pool in a forked child, which must neither read nor free the pinned pages."""
     global _free
     _retired.append(_free)
     _free = defaultdict(list)

@@ -14,7 +14,7 @@ from .intake import Intake
 
 
 class HistogramMethods(Intake):
-    default_bins = DEFAULT_BINS
+    default_bins: list[float] = DEFAULT_BINS
 
     @eager
     def add_histogram(
@@ -26,7 +26,15 @@ class HistogramMethods(Intake):
         walltime: float | None = None,
         max_bins: int | None = None,
     ) -> None:
-        """Log the histogram of the finite elements. The default bins never wait for a GPU."""
+        """Log the histogram of the finite elements. The default bins never wait for a GPU.
+
+        With the default bins, elements beyond ±1e20 go into outer buckets. Elements outside your
+        own edges are left out, as in torch. Bins that cannot be made for the data are replaced by
+        the default ones, and more than a million are refused.
+
+        Buckets, minimum and maximum are exact. On a GPU the two sums, which TensorBoard does not
+        draw, may have float32's precision, and are estimated if they overflow it.
+        """
         if is_muted():
             return
         tag = tag_text(tag)
@@ -42,9 +50,9 @@ class HistogramMethods(Intake):
 
     @eager
     def add_model_histograms(self, model: torch.nn.Module, global_step: Any) -> None:
-        """Log `weights/<name>` for each parameter, and `gradients/<name>` for each that has one.
+        """Log histograms `weights/<name>` of all parameters, and `gradients/<name>` where present.
 
-        On a GPU, all of them cross to the host in one copy, and nothing is waited for.
+        Each GPU's results reach the host in one copy, which is not waited for.
         """
         if is_muted():
             return

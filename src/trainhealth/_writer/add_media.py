@@ -23,7 +23,7 @@ class MediaMethods(Intake):
         walltime: float | None = None,
         dataformats: str = "CHW",
     ) -> None:
-        """Log an image. A pixel with a bad channel is black."""
+        """Log an image. A pixel with a bad channel is black, and floats are clipped to [0, 1]."""
         build = partial(media.image, value=img_tensor, layout=dataformats)
         self._add_summary(tag, img_tensor, global_step, walltime, build)
 
@@ -73,7 +73,7 @@ class MediaMethods(Intake):
         *,
         dataformats: str = "NTCHW",
     ) -> None:
-        """Log a batch of clips as one animated GIF. A pixel with a bad channel is black."""
+        """Log a batch of clips as one GIF, without moviepy. A pixel with a bad channel is black."""
         build = partial(media.video, value=vid_tensor, fps=fps, layout=dataformats)
         self._add_summary(tag, vid_tensor, global_step, walltime, build)
 
@@ -86,7 +86,7 @@ class MediaMethods(Intake):
         sample_rate: int = 44100,
         walltime: float | None = None,
     ) -> None:
-        """Log a sound, clipped to [-1, 1]. A bad sample is silent."""
+        """Log mono or `(samples, 2)` stereo audio, clipped to [-1, 1]. A bad sample is silent."""
         warn = self._recorder.thread.buffer.warn_once
         build = partial(media.audio, value=snd_tensor, sample_rate=sample_rate, warn_once=warn)
         self._add_summary(tag, snd_tensor, global_step, walltime, build)
@@ -108,7 +108,7 @@ class MediaMethods(Intake):
     def add_tensor(
         self, tag: str, tensor: Any, global_step: Any = None, walltime: float | None = None
     ) -> None:
-        """Log a tensor. If it has bad elements, the others are logged, in one dimension."""
+        """Log a tensor. Bad elements are dropped, and the rest is then flattened."""
         self._add_summary(
             tag, tensor, global_step, walltime, partial(summaries.tensor, value=tensor)
         )
@@ -146,7 +146,7 @@ class MediaMethods(Intake):
         weights: Any = None,
         walltime: float | None = None,
     ) -> None:
-        """Log a computed precision-recall curve. A bad threshold adds no point to it."""
+        """Log a computed precision-recall curve. A bad threshold repeats its neighbour."""
         positives = (true_positive_counts, false_positive_counts)
         rows = (*positives, true_negative_counts, false_negative_counts, precision, recall)
         build = partial(summaries.pr_curve_raw, rows=rows, thresholds=num_thresholds)
@@ -163,7 +163,10 @@ class MediaMethods(Intake):
         global_step: Any = None,
         walltime: float | None = None,
     ) -> None:
-        """Log meshes or point clouds. A bad vertex is dropped with its colour and its faces."""
+        """Log meshes or point clouds.
+
+        A bad vertex is dropped with its colour and its faces. A bad colour is black.
+        """
 
         def build(tag: str) -> Encoded:
             return summaries.mesh(tag, vertices, colors, faces, config_dict)
@@ -180,7 +183,10 @@ class MediaMethods(Intake):
         tag: str = "default",
         metadata_header: Any = None,
     ) -> None:
-        """Log points for the projector. A bad point is dropped with its label and its image."""
+        """Log points for the projector. A bad point is dropped with its label and its image.
+
+        The files are written on the caller's thread. If that fails, the value counts as `invalid`.
+        """
 
         def build(tag: str) -> Encoded:
             points, value_counts = embedding(mat, metadata, label_img, metadata_header)

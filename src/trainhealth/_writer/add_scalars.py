@@ -31,9 +31,10 @@ class ScalarMethods(Intake):
         display_name: str = "",
         summary_description: str = "",
     ) -> None:
-        """Log a number, or a one-element array, tensor or list. Never waits for a GPU.
+        """Log a number, its text, or a one-element array, tensor or list.
 
-        Raises the watchdog's verdict, if this tag is watched.
+        A GPU tensor is not waited for. If the tag is watched, this may raise the watchdog's error.
+        `display_name` and `summary_description` are tensorboardX's.
         """
         style = PLAIN
         if new_style or double_precision or display_name or summary_description:
@@ -50,7 +51,7 @@ class ScalarMethods(Intake):
         global_step: Any = None,
         walltime: float | None = None,
     ) -> None:
-        """Log several scalars to one chart, each in a run of its own and counted as `main/key`."""
+        """Log scalars to one chart, each in the run `main_key` and counted as `main/key`."""
         main = tag_text(main_tag)
         if not hasattr(tag_scalar_dict, "items"):
             self._refuse(main, tag_scalar_dict, global_step, Unusable("it is not a dict"))
@@ -58,7 +59,7 @@ class ScalarMethods(Intake):
         prefix = main.replace("/", "_")
         values = [(tag_text(key), value) for key, value in tag_scalar_dict.items()]
         self._add_each(
-            [(f"{main}/{key}", SubRun(f"{prefix}_{key}", main), it) for key, it in values],
+            [(f"{main}/{key}", SubRun(f"{prefix}_{key}", main), value) for key, value in values],
             global_step,
             walltime,
         )
@@ -74,7 +75,11 @@ class ScalarMethods(Intake):
         *,
         name: str | None = None,
     ) -> None:
-        """Log hyperparameters and their metrics as a run. What is no finite number becomes text."""
+        """Log hyperparameters and their metrics as a run. `name` is tensorboardX's `run_name`.
+
+        A hyperparameter that is not a finite number is written as text. The metrics are counted,
+        but reach neither the watchdog nor a history.
+        """
         if isinstance(hparam_domain_discrete, str):  # tensorboardX: name, global_step
             name, hparam_domain_discrete = hparam_domain_discrete, None
             global_step = run_name if global_step is None else global_step
@@ -90,25 +95,28 @@ class ScalarMethods(Intake):
             self._recorder.forwarder.hparams(hparam_dict, dict(metrics), *arguments)
         for summary in protos:
             RawWriter(self, safe_run_name(run)).add_summary(summary, global_step)
-        scalars = [(tag, SubRun(run, tag, of_hparams=True), it) for tag, it in metrics]
+        scalars = [(tag, SubRun(run, tag, of_hparams=True), value) for tag, value in metrics]
         self._add_each(scalars, global_step, None)
 
     def export_scalars_to_json(self, path: StrPath) -> None:
-        """Save what `add_scalars` has logged since the last export, in tensorboardX's layout."""
+        """Save what `add_scalars` has logged since the last export, as tensorboardX does.
+
+        The file is strict JSON. Up to 500,000 new points are kept, with a warning beyond that.
+        """
         with self._recorder.locked() as encoder:
             table = encoder.exports.table(self.log_dir)
         save_json(table, path)
         table.clear()
 
     def _relative(self, run: str) -> str:
-        """People pass the log directory itself as `run_name`, to keep hyperparameters in it."""
+        """Make a run name relative: people pass the log directory itself as `run_name`."""
         root = self._recorder.destination.root
         return Path(run).relative_to(root).as_posix() if Path(run).is_relative_to(root) else run
 
     def _add_each(
         self, scalars: Iterable[tuple[str, SubRun, Any]], step: Any, walltime: Any
     ) -> None:
-        """Log every scalar at one wall time, and only then raise: a verdict before a refusal."""
+        """Log every scalar at one wall time. Then raise the watchdog's error, or else any other."""
         if walltime is None:
             _, walltime = self._stamp(0, None)
         errors = []

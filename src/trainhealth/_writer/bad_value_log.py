@@ -1,4 +1,4 @@
-"""What the log hears about bad values: enough to act on, however many there are.
+"""Warnings about bad values: enough to act on, and few however many values are bad.
 
 A *round* is the bad values of one step. Lines are queued here and logged by `flush`, outside the
 recorder's lock, since a logging handler may itself write to TensorBoard.
@@ -13,24 +13,24 @@ from .._log import log
 from .._text import counted, quoted, span
 from .counters import TagCounter
 
-_TAGS_A_ROUND = 3
-#: New tags are named in so many rounds, and after that in rounds 32, 64, 128 and so on.
-_FREE_ROUNDS = 16
+_TAGS_PER_ROUND = 3
+#: New tags are named in this many rounds, and after that in rounds 32, 64, 128 and so on.
+_UNLIMITED_ROUNDS = 16
 _TAGS_IN_SUMMARY = 10
 
 
 class BadValueLog:
-    """Makes the warnings about bad values, ever fewer as they go on. `flush` logs them."""
+    """Queues warnings about bad values, less and less often. `flush` logs them."""
 
     def __init__(self) -> None:
         self.lines: deque[str] = deque()
         self._named: set[tuple[str, bool]] = set()
-        self._said: set[str] = set()
+        self._warned_topics: set[str] = set()
         self._since_summary: dict[str, TagCounter] = {}
         self._step: int | None = None
         self._round: set[str] = set()
         self._new_in_round = 0
-        self._rounds_with_news = 0
+        self._rounds_with_new_tags = 0
         self._bad_rounds = 0
         self._round_is_bad = False
         self._reminder_at = 10
@@ -44,8 +44,8 @@ class BadValueLog:
             log.warning("%s", line)
 
     def once(self, topic: str, line: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
+        if topic not in self._warned_topics:
+            self._warned_topics.add(topic)
             self.lines.append(line)
 
     def bad(
@@ -68,13 +68,13 @@ class BadValueLog:
 
     def _announce(self, line: str) -> None:
         self._new_in_round += 1
-        self._rounds_with_news += self._new_in_round == 1
-        rounds = self._rounds_with_news
-        if rounds > _FREE_ROUNDS and rounds.bit_count() > 1:
+        self._rounds_with_new_tags += self._new_in_round == 1
+        rounds = self._rounds_with_new_tags
+        if rounds > _UNLIMITED_ROUNDS and rounds.bit_count() > 1:
             return
-        if self._new_in_round <= _TAGS_A_ROUND:
+        if self._new_in_round <= _TAGS_PER_ROUND:
             self.lines.append(line)
-        elif self._new_in_round == _TAGS_A_ROUND + 1:
+        elif self._new_in_round == _TAGS_PER_ROUND + 1:
             self.lines.append(f"More tags went bad at step {self._step}: see writer.counts().")
 
     def _remind(self, counter: TagCounter) -> None:
@@ -87,7 +87,7 @@ class BadValueLog:
             )
 
     def summarize(self) -> None:
-        """Sum up the tags that have gone bad since the last summary."""
+        """Queue a summary of the tags that have had bad values since the last summary."""
         by_tag, self._since_summary = list(self._since_summary.values()), {}
         if not by_tag:
             return

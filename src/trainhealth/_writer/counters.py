@@ -79,8 +79,9 @@ Saved: TypeAlias = tuple[dict[str, TagCounter], dict[str, History]]
 
 
 class Counters:
+    """Each tag's counter and history. `on_full` is called with the first tag past the limit."""
+
     def __init__(self, on_full: Callable[[str], None]) -> None:
-        """`on_full` is called with the first tag that is past the limit."""
         self.by_tag: dict[str, TagCounter] = {}
         self.histories: dict[str, History] = {}
         self._on_full = on_full
@@ -98,11 +99,13 @@ class Counters:
         return {tag: counter.counts() for tag, counter in self.by_tag.items()}
 
     def bad_stretches(self) -> list[BadStretch]:
-        """The latest of each tag that has had one."""
+        """Return each tag's latest stretch of bad values. An ongoing one has no last step."""
         return [
-            it.stretch._replace(last_step=None) if it.total == it.total_when_bad else it.stretch
-            for it in self.by_tag.values()
-            if it.stretch
+            counter.stretch._replace(last_step=None)
+            if counter.total == counter.total_when_bad
+            else counter.stretch
+            for counter in self.by_tag.values()
+            if counter.stretch
         ]
 
     def state_dict(self) -> dict[str, Any]:
@@ -123,7 +126,10 @@ def read_state(state: Mapping[str, Any]) -> Saved:
             raise ValueError(f"its version, {state['version']}, needs a newer trainhealth")
         return (
             {tag: _counter(tag, saved) for tag, saved in state["counts"].items()},
-            {tag: History(it["steps"], it["values"]) for tag, it in state["histories"].items()},
+            {
+                tag: History(kept["steps"], kept["values"])
+                for tag, kept in state["histories"].items()
+            },
         )
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"it has no key {error}" if isinstance(error, KeyError) else error
@@ -138,7 +144,7 @@ def _counter(tag: str, saved: Mapping[str, Any]) -> TagCounter:
 
 
 def with_counts(metadata: Any, state: dict[str, Any]) -> dict[Any, Any]:
-    """The user's keys and ours. Metadata that was loaded may bring ours back: that is replaced."""
+    """Add `state` to the user's metadata, replacing ours from an earlier save."""
     pairs = members({} if metadata is None else metadata)
     if pairs is None:
         raise TypeError(f"metadata must be a dict or the like, got {describe(metadata)}")

@@ -36,7 +36,7 @@ def tag_text(tag: object) -> str:
 
 
 class Charts:
-    """A tag that holds two kinds of summary breaks both charts, so the second kind gets its own."""
+    """Gives each kind of summary its own tag, since two kinds under one break both charts."""
 
     def __init__(self, warn_once: Callable[[str, str], None]) -> None:
         self._kinds: dict[str, str] = {}
@@ -53,12 +53,12 @@ class Charts:
         self._warn_once(
             "charts",
             f"{quoted(tag)} already holds {owner}, so its {kind} are written as {quoted(renamed)}. "
-            "Other tags that are used for two kinds of summary are treated alike.",
+            "The same applies to any other tag that is used for two kinds of summary.",
         )
         return renamed
 
 
-#: Everyone who calls `add_scalars` pays for this, at 24 bytes a point, so it stops here.
+#: The limit on points kept for export. Every caller of `add_scalars` pays 24 bytes for each.
 MAX_POINTS = 500_000
 
 _POINT = struct.Struct("dqd")
@@ -81,7 +81,7 @@ class Exports:
             self._missed += 1
 
     def table(self, log_dir: StrPath) -> dict[str, list[list[Any]]]:
-        """Each tag's points as wall time, step and value. It is always the same dict."""
+        """Return each tag's points as wall time, step and value, always in the same dict."""
         for tag, data in self._points.items():
             points = self._table.setdefault(os.path.join(log_dir, "") + tag, [])
             points.extend(map(list, _POINT.iter_unpack(data)))
@@ -105,7 +105,7 @@ class SubRun(NamedTuple):
 
     name: str
     tag: str
-    #: A metric of `add_hparams` sums a run up. It is no point of the curve that has its name.
+    #: A metric of `add_hparams` summarizes a run. It is not a point on the curve of that name.
     of_hparams: bool = False
 
 
@@ -122,10 +122,12 @@ class _Series:
 
 
 class EventEncoder:
-    """Counts each value, and turns what is finite in it into a record."""
+    """Counts each value, and turns its finite part into a record.
+
+    `emit` takes a run, a record, and how far the record may overfill the buffer.
+    """
 
     def __init__(self, history: Globs, mark: bool, emit: Callable[[str, bytes, int], None]) -> None:
-        """`emit` takes a run, a record, and how far the record may overfill the buffer."""
         self._history = history
         self._mark = mark
         self.emit = emit
@@ -226,7 +228,7 @@ class EventEncoder:
         return series
 
     def _warn_once(self, topic: str, line: str) -> None:
-        self.bad_values.once(topic, line)
+        self.bad_values.once(topic, line)  # looked up each time, as a fork replaces it
 
     def _warn_of_tags(self, tag: str) -> None:
         self._warn_once(

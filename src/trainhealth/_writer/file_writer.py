@@ -57,28 +57,28 @@ class FileWriters:
             self._by_directory, self._is_assigned = None, False
 
     def flush(self) -> None:
-        if file_writers := self._users():
+        if file_writers := self._user_writers():
             self._recorder.settle()
         for file_writer in file_writers:
             file_writer.flush()
 
     def close(self) -> None:
-        """Close the user's. Later events go to our own file."""
-        if file_writers := self._users():
+        """Close the user's file writers. Later events go to our own file."""
+        if file_writers := self._user_writers():
             self._recorder.replace_file(None)
             self._by_directory, self._is_assigned = None, False
         for file_writer in file_writers:
             file_writer.flush()
             file_writer.close()
 
-    def _users(self) -> list[Any]:
+    def _user_writers(self) -> list[Any]:
         every = [self._recorder.forwarder.replacement, *(self._by_directory or {}).values()]
         own = (RawWriter, type(None))
-        return list({id(it): it for it in every if not isinstance(it, own)}.values())
+        return list({id(each): each for each in every if not isinstance(each, own)}.values())
 
 
 class RawWriter(FileWriter):
-    """Sanitizes and counts like the writer itself. Every inherited `add_` ends in `add_event`."""
+    """A `FileWriter` that sanitizes and counts. Every inherited `add_` ends in `add_event`."""
 
     def __init__(self, writer: Intake, run: str = "") -> None:
         self._writer = writer
@@ -102,9 +102,13 @@ class RawWriter(FileWriter):
         if step is None and event.step:
             step = event.step
         # A file writer of the user's may wrap this one, and bring back what has been counted.
-        is_back = writer._recorder.forwarder.is_forwarding
+        is_counted = writer._recorder.forwarder.is_forwarding
         values = event.summary.value
-        if values and not is_back and not any(chart_of(it) in _DESCRIPTIONS for it in values):
+        if (
+            values
+            and not is_counted
+            and not any(chart_of(value) in _DESCRIPTIONS for value in values)
+        ):
             for value in values:
                 self._add_value(value, step, walltime)
             return
@@ -161,7 +165,7 @@ class RawEventWriter(RawWriter):
 
 
 def _copy_as(kind: Any, message: Any) -> Any:
-    """tensorboardX and TensorFlow have classes of their own for the same messages."""
+    """Copy a proto into our class for it: tensorboardX and TensorFlow have their own."""
     if getattr(getattr(message, "DESCRIPTOR", None), "name", None) != kind.DESCRIPTOR.name:
         raise TypeError(f"Expected a proto of type {kind.__name__}, got {type(message).__name__}")
     return kind.FromString(message.SerializeToString())

@@ -1,4 +1,4 @@
-"""Handing a writer's sanitized events to those who would have had them from torch's writer.
+"""Forwarding sanitized events to experiment trackers, and to a file writer of the user's.
 
 Experiment trackers patch torch's classes. W&B wraps the constructor of `EventFileWriter` to learn a
 directory, and then reads the files. ClearML and MLflow wrap `FileWriter.add_event`, and others the
@@ -32,11 +32,14 @@ from .._events.sanitize import chart_of
 from .._rules import journal
 from .._values.tensors import explain
 
-_STOCK_MODULES = ("torch.utils.tensorboard.writer", "tensorboard.summary.writer.event_file_writer")
+_ORIGINAL_MODULES = (
+    "torch.utils.tensorboard.writer",
+    "tensorboard.summary.writer.event_file_writer",
+)
 
 
 class EventForwarder:
-    """Stands between the encoder and the buffer, for as long as anyone else wants the events."""
+    """Passes events from the encoder to the buffer, and to whoever else wants them."""
 
     def __init__(self, destination: Destination, buffer: EventBuffer) -> None:
         self._destination = destination
@@ -52,7 +55,7 @@ class EventForwarder:
         self._forwarding_on: int | None = None
 
     def is_needed(self) -> bool:
-        """Look for patches. Cheap while nothing has changed."""
+        """Whether anyone else wants events or directories. Cheap while no patch has changed."""
         events: Any = torch_writer.EventFileWriter  # type: ignore[attr-defined]
         methods = (
             events.__init__,
@@ -78,7 +81,7 @@ class EventForwarder:
         return self._forwarding_on == threading.get_ident()
 
     def put(self, run: str, record: bytes, reserve: int = 0) -> None:
-        """As `EventBuffer.put`."""
+        """Buffer a record, as `EventBuffer.put` does, and queue it for `forward`."""
         if run or self.replacement is None:
             self._buffer.put(run, record, reserve)
         if self._takes_events or run not in self._file_writers:
@@ -95,14 +98,14 @@ class EventForwarder:
             try:
                 self._forwarding_on = threading.get_ident()
                 for _ in range(len(self.outbox)):
-                    with self._contained():
+                    with self._warning_on_error():
                         self._send(*self.outbox.popleft())
             finally:
                 self._forwarding_on = None
                 self._forwarding.release()
 
     def hparams(self, hparams: Mapping[str, Any], metrics: Mapping[str, Any], *rest: Any) -> None:
-        """MLflow takes hyperparameters from the call, since events hold them in no plain form."""
+        """Call a patched `add_hparams`: MLflow reads hyperparameters from the call, not events."""
         if self._destination.enabled and _is_patched(TorchWriter.add_hparams):
             # The patch runs, and then torch's method fails for want of a file writer. Otherwise it
             # would write the run a second time.
@@ -111,11 +114,11 @@ class EventForwarder:
 
     def flush(self) -> None:
         if self.replacement is not None and not self.is_forwarding:
-            with self._contained():
+            with self._warning_on_error():
                 self.replacement.flush()
 
     def end(self) -> None:
-        """Later events announce their directories again, perhaps to a tracker's next run."""
+        """Forget the announced directories, so that a tracker's next run is told of them too."""
         self._file_writers = {}
 
     def _send(self, run: str, record: bytes) -> None:
@@ -139,7 +142,7 @@ class EventForwarder:
     def _file_writer(self, run: str) -> FileWriter | None:
         if run not in self._file_writers:
             self._file_writers[run] = None  # a tracker that fails is not asked again
-            with self._contained():
+            with self._warning_on_error():
                 self._file_writers[run] = _null_file_writer(self._destination.directory(run))
         return self._file_writers[run]
 
@@ -150,7 +153,7 @@ class EventForwarder:
         return writer
 
     @contextmanager
-    def _contained(self) -> Iterator[None]:
+    def _warning_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -162,12 +165,14 @@ class EventForwarder:
 
 
 def _is_patched(method: object) -> bool:
-    """By where its code lives: the patch may be older than this module, and copy every name."""
-    return type(method) is not FunctionType or method.__globals__["__name__"] not in _STOCK_MODULES
+    """Whether a method's code is from another module. A patch may copy the original's names."""
+    return (
+        type(method) is not FunctionType or method.__globals__["__name__"] not in _ORIGINAL_MODULES
+    )
 
 
 class _Discard:
-    """In place of the queue and the thread of an `EventFileWriter`."""
+    """Replaces the queue and the thread of an `EventFileWriter`, and drops everything."""
 
     def write(self, *_: object) -> None:
         pass

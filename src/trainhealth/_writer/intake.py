@@ -38,7 +38,7 @@ class Intake:
     def use_metadata(
         self, *, global_step: Any = None, walltime: float | None = None
     ) -> Iterator[Self]:
-        """Within the block, these are the step and wall time of this thread's calls."""
+        """Set the default step and wall time in a block, for this thread or task. Blocks nest."""
         outer = _METADATA.get() or {}
         step, seconds = outer.get(id(self), (None, None))
         step = step if global_step is None else global_step
@@ -51,6 +51,7 @@ class Intake:
             _METADATA.reset(token)
 
     def _stamp(self, step: Any, walltime: Any) -> tuple[int, float]:
+        """Return a call's step and wall time, or raise `Unusable`."""
         if (metadata := _METADATA.get()) and (defaults := metadata.get(id(self))):
             step = defaults[0] if step is None else step
             walltime = defaults[1] if walltime is None else walltime
@@ -95,6 +96,7 @@ class Intake:
             self._recorder.summary(tag, summary, value_counts, step, walltime)
 
     def _refuse(self, tag: str, given: object, step: Any, error: Exception) -> None:
+        """Count a value as invalid, and warn once or, with `strict`, raise."""
         if is_muted():
             return
         try:

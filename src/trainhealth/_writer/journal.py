@@ -1,4 +1,4 @@
-"""A watchdog's journal on its way into an event file. `_rules.journal` has the format."""
+"""Writing a watchdog's journal to an event file. `_rules.journal` has the format."""
 
 import time
 
@@ -18,7 +18,7 @@ def record_of(entry: str, step: int) -> bytes:
 
 
 class GatheredValues:
-    """Values that will be one entry. The recorder's lock guards them."""
+    """Collects values for one journal entry. The recorder's lock guards them."""
 
     def __init__(self) -> None:
         self._by_roles: dict[Roles, list[journal.JournalValue]] = {}

@@ -1,4 +1,4 @@
-"""The projector's files. They lie beside the events, and are written on the caller's thread."""
+"""Writing the embedding projector's files beside the events, on the caller's thread."""
 
 from collections.abc import Mapping
 from typing import Any

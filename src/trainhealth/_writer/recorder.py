@@ -1,4 +1,4 @@
-"""The order of a writer's values, waiting for devices, and resuming.
+"""`Recorder`: keeps a writer's values in order, waits for devices, and resets counters on resume.
 
 A tag's values leave in call order, because TensorBoard erases the points after a step that arrives
 out of order. Across tags, a value that is there overtakes one that is not, so a busy GPU does not
@@ -52,7 +52,7 @@ CAPACITY = 2048
 _POLL_SECONDS = 0.01
 
 
-class Entry(NamedTuple):
+class QueuedValue(NamedTuple):
     tag: str
     step: int | None
     #: What must arrive before `deliver` is called.
@@ -64,44 +64,44 @@ class Fifo:
     """The one queue for host and device values."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, Entry] = {}
+        self._queued: dict[int, QueuedValue] = {}
         self._serial = itertools.count()
-        #: How many entries wait, for the tags that have any.
+        #: How many values wait, for the tags that have any.
         self.waiting: Counter[str] = Counter()
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._queued)
 
-    def put(self, entry: Entry) -> None:
-        if entry.pending is None and entry.tag not in self.waiting:
-            entry.deliver()
+    def put(self, queued: QueuedValue) -> None:
+        if queued.pending is None and queued.tag not in self.waiting:
+            queued.deliver()
         else:
-            self.waiting[entry.tag] += 1
-            self._entries[next(self._serial)] = entry
+            self.waiting[queued.tag] += 1
+            self._queued[next(self._serial)] = queued
 
     def awaited(self) -> list[PendingValue]:
-        """What the entries wait for, oldest first."""
+        """What the values wait for, oldest first."""
         return [
-            entry.pending for entry in list(self._entries.values()) if entry.pending is not None
+            queued.pending for queued in list(self._queued.values()) if queued.pending is not None
         ]
 
-    def drain(self, hopeless: Callable[[Entry], bool] = lambda entry: False) -> None:
-        """Deliver all that can be. An entry that has not arrived is dropped if it is `hopeless`."""
+    def drain(self, has_failed: Callable[[QueuedValue], bool] = lambda queued: False) -> None:
+        """Deliver all that can be. A value that has not arrived is dropped if it `has_failed`."""
         blocked = set()
-        for serial, entry in list(self._entries.items()):
-            arrived = entry.pending is None or entry.pending.ready()
-            if entry.tag in blocked or not (arrived or hopeless(entry)):
-                blocked.add(entry.tag)
-            elif self._entries.pop(serial, None):  # unless a signal handler has drained it
-                self.waiting[entry.tag] -= 1
-                if not self.waiting[entry.tag]:
-                    del self.waiting[entry.tag]
+        for serial, queued in list(self._queued.items()):
+            arrived = queued.pending is None or queued.pending.ready()
+            if queued.tag in blocked or not (arrived or has_failed(queued)):
+                blocked.add(queued.tag)
+            elif self._queued.pop(serial, None):  # unless a signal handler has drained it
+                self.waiting[queued.tag] -= 1
+                if not self.waiting[queued.tag]:
+                    del self.waiting[queued.tag]
                 if arrived:
-                    entry.deliver()
+                    queued.deliver()
 
 
 class Recorder:
-    """Takes a writer's values to the encoder, and owns the threads, the waiting and copies."""
+    """Passes a writer's values to the encoder. Owns the lock, the thread and all waiting."""
 
     def __init__(self, destination: Destination, history: Globs, mark: bool) -> None:
         self.destination = destination
@@ -110,11 +110,11 @@ class Recorder:
         #: False from `close` until the next value.
         self.is_open = True
         self._purge: tuple[int, dict[tuple[str, Kind], float]] = (0, {})
-        self._reset_flow()
+        self._reset_pipeline()
         self._encoder = EventEncoder(history, mark, self.thread.buffer.put)
         _lifecycle.register(self)
 
-    def _reset_flow(self) -> None:
+    def _reset_pipeline(self) -> None:
         self._lock = threading.RLock()
         self._fifo = Fifo()
         self._journal = GatheredValues()
@@ -124,7 +124,7 @@ class Recorder:
         self._unpatched: object = None
 
     def start(self, purge_step: int | None) -> None:
-        """Create the first file. A copy does not: it waits until it has something to say."""
+        """Create the first file. A copy skips this, and creates its file with its first event."""
         self.thread.buffer.open(purge_step)
         self.forwarder.announce()
         self._route()
@@ -133,7 +133,7 @@ class Recorder:
             with self._lock:
                 for (tag, kind), count in self._purge[1].items():
                     self._encoder.counter(tag, kind, count, purge_step, time.time())
-            self._attend()
+            self._after_work()
 
     # Taking values. None of these waits for a device, unless the FIFO is full.
 
@@ -153,10 +153,10 @@ class Recorder:
         ):
             with self._lock:  # the hot path: what `_put` would come to, less its allocations
                 self._encoder.scalar(tag, style, where, value, step, walltime)
-            self._attend()
+            self._after_work()
         else:
             deliver = partial(self._encoder.scalar, tag, style, where, step=step, walltime=walltime)
-            self._put(_scalar_entry(tag, step, value, deliver))
+            self._put(_queued_scalar(tag, step, value, deliver))
 
     def scalars(
         self,
@@ -166,30 +166,30 @@ class Recorder:
         step: int,
         walltime: float,
     ) -> None:
-        """Scalars that share one transfer, and keep their order by `key`.
+        """Log scalars that share one transfer, in order with others of the same `key`.
 
-        `read` is called once it has arrived, on any thread.
+        `read` is called once the transfer has arrived, on any thread.
         """
 
         def deliver() -> None:
             for tag, value in read():
                 self._encoder.scalar(tag, PLAIN, None, value, step, walltime)
 
-        self._put(Entry(key, step, pending, deliver))
+        self._put(QueuedValue(key, step, pending, deliver))
 
     def histogram(self, tag: str, reading: Reading, step: int, walltime: float) -> None:
         deliver = partial(self._encoder.histogram, tag, reading, step, walltime)
-        self._put(Entry(tag, step, reading.pending, deliver))
+        self._put(QueuedValue(tag, step, reading.pending, deliver))
 
     def summary(
         self, tag: str, summary: Any, value_counts: ValueCounts, step: int, walltime: float
     ) -> None:
         deliver = partial(self._encoder.summary, tag, summary, value_counts, step, walltime)
-        self._put(Entry(tag, step, None, deliver))
+        self._put(QueuedValue(tag, step, None, deliver))
 
     def unusable(self, tag: str, refusal: str | None, step: int | None) -> None:
         deliver = partial(self._encoder.unusable, tag, refusal, step, time.time())
-        self._put(Entry(tag, step, None, deliver))
+        self._put(QueuedValue(tag, step, None, deliver))
 
     def record(self, run: str, record: bytes, reserve: int = 0) -> None:
         """Write an event that has no numbers to count."""
@@ -199,15 +199,15 @@ class Recorder:
             # What comes back from a file writer that wraps ours must not go round again.
             put = self.thread.buffer.put if self.forwarder.is_forwarding else self._encoder.emit
             put(run, record, reserve)
-        self._attend()
+        self._after_work()
 
     def journal_values(self, values: list[JournalValue], roles: Roles) -> None:
-        """They are written within a moment, by whichever thread comes first."""
+        """Add values to the journal. Whichever thread finds them due writes them."""
         with self._lock:
             self._journal.add(values, roles)
             if self._journal.are_due or self._writes_through:
                 self._write_journal()
-        self._attend()
+        self._after_work()
 
     def _write_journal(self) -> None:
         for record in self._journal.take_records():
@@ -225,22 +225,22 @@ class Recorder:
         else:
             self._encoder.emit, self._unpatched = self.thread.buffer.put, FileWriter.add_event
 
-    def _put(self, entry: Entry) -> None:
+    def _put(self, queued: QueuedValue) -> None:
         if len(self._fifo) >= CAPACITY:
             self._settle(self._fifo.awaited()[: CAPACITY // 2])
         self._route()
         with self._lock:
-            self._fifo.put(entry)
+            self._fifo.put(queued)
         if self.forwarder.tracker_wants_events:
             self.settle()  # the tracker's run may be over before this writer is called again
-        self._attend()
+        self._after_work()
 
-    def _attend(self) -> None:
-        """Call after each piece of work, once the lock is released."""
+    def _after_work(self) -> None:
+        """Log warnings, start the thread and forward events. Call with the lock released."""
         self.is_open = True
         if self._encoder.bad_values.lines:
             self._encoder.bad_values.flush()
-        self.thread.nudge()
+        self.thread.note_work()
         if self._unpatched is None:
             self.forwarder.forward()
             self.thread.wake()  # W&B's `finish` reads the files at once, and for the last time
@@ -249,7 +249,7 @@ class Recorder:
             self.thread.flush(Urgency.NOW if _lifecycle.is_exiting() else Urgency.FLUSH)
 
     def _poll(self) -> bool:
-        """For the background thread, which must get on to its writing whoever has the lock."""
+        """Deliver what has arrived, and say if more is pending. Waits only briefly for the lock."""
         if (self._fifo or self._journal.are_due) and self._lock.acquire(timeout=_POLL_SECONDS):
             try:
                 self._fifo.drain()
@@ -264,7 +264,7 @@ class Recorder:
     def _settle(
         self, awaited: list[PendingValue], deadline: float | None = None, ask: bool = True
     ) -> bool:
-        """Wait for late values and deliver them. Those that never will come are counted as such."""
+        """Wait for pending values and deliver them. Those that fail are counted as invalid."""
         failures: dict[PendingValue | None, Exception] = {}
         for pending in awaited:
             try:
@@ -272,19 +272,20 @@ class Recorder:
             except Exception as error:
                 failures[pending] = error
 
-        def hopeless(entry: Entry) -> bool:
-            if error := failures.get(entry.pending):
-                refusal = f"{quoted(entry.tag)} never left its device, because {explain(error)}."
-                self._encoder.unusable(entry.tag, refusal, entry.step, time.time())
+        def has_failed(queued: QueuedValue) -> bool:
+            if error := failures.get(queued.pending):
+                tag, reason = quoted(queued.tag), explain(error)
+                refusal = f"{tag} could not be read from its device because {reason}."
+                self._encoder.unusable(queued.tag, refusal, queued.step, time.time())
             return error is not None
 
         with self._lock:
-            self._fifo.drain(hopeless)
-        self._attend()
+            self._fifo.drain(has_failed)
+        self._after_work()
         return not failures
 
     def settle(self, *, bounded: bool = False, ask_device: bool = True) -> bool:
-        """Deliver every value taken so far. False if some had to be given up."""
+        """Deliver every value logged so far. Returns False if any was lost."""
         deadline = time.monotonic() + self.destination.timeout if bounded else None
         if self._journal:
             with self._lock:
@@ -296,7 +297,7 @@ class Recorder:
 
     @contextmanager
     def locked(self, *, bounded: bool = False) -> Iterator[EventEncoder]:
-        """The encoder, up to date and undisturbed."""
+        """Deliver every value, and yield the encoder under the lock."""
         self.settle(bounded=bounded)
         with self._lock:
             yield self._encoder
@@ -311,7 +312,7 @@ class Recorder:
                 counter = self._encoder.counters.by_tag.get(tag)
                 if (count := counter.bad.get(kind, 0) if counter else 0) != written:
                     self._encoder.counter(tag, kind, count, step, time.time())
-        self._attend()
+        self._after_work()
 
     def flush(self) -> None:
         self.settle()
@@ -324,7 +325,10 @@ class Recorder:
         self.thread.flush(Urgency.NOW)
 
     def close(self, ask_device: bool = True) -> None:
-        """`ask_device=False` makes no CUDA call: the garbage collector may run on any thread."""
+        """Deliver and write everything, and end the thread.
+
+        `ask_device=False` makes no CUDA call: the garbage collector may run on any thread.
+        """
         self.settle(bounded=True, ask_device=ask_device)
         with self._lock:
             self._encoder.bad_values.summarize()
@@ -337,12 +341,12 @@ class Recorder:
     # Copies.
 
     def write_through(self) -> None:
-        """From now on, a call returns once its events are written: the end may come unannounced."""
+        """Make each later call wait until its events are written: a worker may be killed."""
         self._writes_through = True
 
     def after_fork(self) -> None:
-        """The parent's waiting values and events are the parent's to write."""
-        self._reset_flow()
+        """Drop the waiting values and events in a child, since the parent writes them."""
+        self._reset_pipeline()
         self._encoder.emit, self._encoder.bad_values = self.thread.buffer.put, BadValueLog()
         self.write_through()
 
@@ -356,19 +360,19 @@ class Recorder:
             self.write_through()
 
 
-def _scalar_entry(
+def _queued_scalar(
     tag: str, step: int, value: float | PendingValue, deliver: Callable[[float], None]
-) -> Entry:
+) -> QueuedValue:
     if isinstance(value, PendingValue):
-        return Entry(tag, step, value, lambda: deliver(float(value)))
-    return Entry(tag, step, None, partial(deliver, value))
+        return QueuedValue(tag, step, value, lambda: deliver(float(value)))
+    return QueuedValue(tag, step, None, partial(deliver, value))
 
 
 def abandoned_counters(directory: str, purge_step: int) -> dict[tuple[str, Kind], float]:
     """The counters with a point at `purge_step` or later, and what each was just before.
 
     TensorBoard's Rust loader forgets a tag's later points only when that tag is logged again. A
-    counter is logged only when it grows, so the dead branch's would go on looking current.
+    counter is logged only when it grows, so the abandoned branch's would still look current.
     """
     marker = COUNTER_PREFIX.encode()
     before: dict[tuple[str, Kind], float] = {}

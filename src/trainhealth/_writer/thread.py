@@ -3,9 +3,9 @@
 The thread polls for pending values and writes the buffer. It makes no CUDA call, and is the only
 thread that a file system can hang: each wait here has a time limit.
 
-It lives while there is work: whoever adds work and finds `_duty` unheld starts it, and it looks for
-work once more after letting `_duty` go. No state is "closed", so a value that races with `close`,
-from another thread or around a signal handler, simply goes to the next file.
+It lives while there is work: whoever adds work and finds `_running` unlocked starts it, and it
+checks for work once more after releasing `_running`. There is no "closed" state, so a value that
+races with `close`, from another thread or around a signal handler, goes to the next file.
 """
 
 import sys
@@ -23,25 +23,25 @@ from .._log import log
 from .._text import printable, quoted
 
 _TICK_SECONDS = 0.02
-_LINGER_SECONDS = 10.0
+_IDLE_SECONDS = 10.0
 # A caller in a tight loop leaves the thread one turn at the GIL every 5 ms, and a write takes
-# several turns. So after this many bytes, the caller steps aside for a tick at most.
-_STEP_ASIDE_BYTES = 1 << 19
+# several turns. So after this many bytes, the caller pauses for at most one tick.
+_PAUSE_BYTES = 1 << 19
 
 
 class _Wakeup:
     """Wakes one waiter. It is a bare lock: a Ctrl-C can leave an `Event` locked for good."""
 
     def __init__(self) -> None:
-        self._silence = threading.Lock()
-        self._silence.acquire()
+        self._lock = threading.Lock()
+        self._lock.acquire()
 
-    def ring(self) -> None:
-        with suppress(RuntimeError):  # it is ringing already
-            self._silence.release()
+    def notify(self) -> None:
+        with suppress(RuntimeError):  # it is notified already
+            self._lock.release()
 
     def wait(self, seconds: float) -> bool:
-        return self._silence.acquire(timeout=seconds)
+        return self._lock.acquire(timeout=seconds)
 
 
 @dataclass(slots=True)
@@ -53,26 +53,28 @@ class _Request:
 
 
 class WriterThread:
-    """Writes the buffer to the files, and makes callers wait for that when they ask to."""
+    """Writes the buffer to the files, and makes callers wait for that when they ask to.
+
+    `poll` moves the values that have arrived to the buffer, and says if more are pending.
+    """
 
     def __init__(self, destination: Destination, poll: Callable[[], bool]) -> None:
-        """`poll` moves the values that have arrived to the buffer, and says if more are pending."""
         self.buffer = EventBuffer(destination)
         self._destination = destination
         self._poll = poll
         self._requests: deque[_Request] = deque()
         self._requested = _Wakeup()
-        self._duty = threading.Lock()
-        self._on_duty: threading.Thread | None = None
-        self._checkpoint = _STEP_ASIDE_BYTES
+        self._running = threading.Lock()
+        self._worker: threading.Thread | None = None
+        self._next_pause = _PAUSE_BYTES
         self._reported = 0
 
-    def nudge(self) -> None:
-        """Call after adding work, holding no lock. Waits only if the caller outruns the disk."""
-        if not self._duty.locked():
+    def note_work(self) -> None:
+        """Start the thread if needed, and wait if the caller outruns the disk. Hold no lock."""
+        if not self._running.locked():
             self._start()
-        if self.buffer.accepted > self._checkpoint:
-            self._checkpoint = self.buffer.accepted + _STEP_ASIDE_BYTES
+        if self.buffer.accepted > self._next_pause:
+            self._next_pause = self.buffer.accepted + _PAUSE_BYTES
             if self.buffer.broken:
                 return
             if self.buffer.full:
@@ -82,19 +84,19 @@ class WriterThread:
 
     def wake(self) -> None:
         """Have the buffer written now rather than at the next tick, without waiting for it."""
-        self._requested.ring()
+        self._requested.notify()
 
     def flush(self, urgency: Urgency) -> None:
         """Wait for one attempt to write all that has been put, or until the time is up."""
-        if not self.buffer.empty and not self._wait(_Request(urgency), self._patience()):
+        if not self.buffer.empty and not self._wait(_Request(urgency), self._time_left()):
             self.buffer.note_timeout()
 
     def close(self) -> None:
         """Write what can be written in time, end the files and the thread, and report the rest."""
-        if self.buffer.ended and not self._duty.locked():
+        if self.buffer.ended and not self._running.locked():
             return
         request = _Request(Urgency.NOW, closes=True)
-        finished = self._wait(request, self._patience())
+        finished = self._wait(request, self._time_left())
         if request.served_by and request.served_by is not threading.current_thread():
             request.served_by.join(self._destination.timeout)
         missing = self.buffer.lost + (0 if finished else self.buffer.unwritten)
@@ -103,24 +105,24 @@ class WriterThread:
             root = quoted(self._destination.root)
             log.warning("%s events are unwritten: %s could not take them.", f"{missing:,}", root)
 
-    def _patience(self) -> float:
+    def _time_left(self) -> float:
         """What is left of the time-out, which runs from the start of a write that is under way."""
         now = time.monotonic()
         return max(0, (self.buffer.busy_since or now) + self._destination.timeout - now)
 
     def _wait(self, request: _Request, seconds: float) -> bool:
-        """False if the time ran out."""
+        """Send the thread a request and wait for it. Returns False if the time ran out."""
         if seconds or request.closes:  # requests must not pile up behind a hung write
             self._requests.append(request)
-            self._requested.ring()
-        if not self._duty.locked() or sys.is_finalizing():
+            self._requested.notify()
+        if not self._running.locked() or sys.is_finalizing():
             self._start()
         # The garbage collector or a logging handler can get here on the thread itself.
-        return threading.current_thread() is self._on_duty or request.done.wait(seconds)
+        return threading.current_thread() is self._worker or request.done.wait(seconds)
 
     def _start(self) -> None:
         if sys.is_finalizing():
-            # For a `__del__` that logs. No other thread will run again: not one on duty, not a new
+            # For a `__del__` that logs. No other thread will run again: not the worker, not a new
             # one (Python 3.11 would wait for it for ever), and not a remote file system's.
             if self.buffer.busy_since is None and not self._destination.remote:
                 self._serve(self._take_requests())
@@ -137,21 +139,21 @@ class WriterThread:
             begun.wait(self._destination.timeout)
 
     def _serve_inline(self) -> None:
-        if self._take_duty():
+        if self._become_worker():
             try:
                 self._serve(self._take_requests())
             finally:
-                self._leave_duty()
+                self._stop_working()
 
     def _run(self, begun: _Wakeup) -> None:
-        # The thread takes the duty itself, so an interrupted start cannot leave it held by nobody.
-        alone = self._take_duty()
-        begun.ring()
+        # The thread takes the lock itself, so an interrupted start cannot leave it held by nobody.
+        alone = self._become_worker()
+        begun.notify()
         if not alone:
             return
         try:
             worked_at = time.monotonic()
-            while time.monotonic() < worked_at + _LINGER_SECONDS:
+            while time.monotonic() < worked_at + _IDLE_SECONDS:
                 self._requested.wait(_TICK_SECONDS)
                 requests = self._take_requests()
                 if self._has_work() or requests:
@@ -160,37 +162,37 @@ class WriterThread:
                 if any(request.closes for request in requests):
                     break
         finally:
-            self._leave_duty()
+            self._stop_working()
         if self._has_work() or self._requests:
             self._start()
 
-    def _take_duty(self) -> bool:
-        if taken := self._duty.acquire(blocking=False):
-            self._on_duty = threading.current_thread()
+    def _become_worker(self) -> bool:
+        if taken := self._running.acquire(blocking=False):
+            self._worker = threading.current_thread()
         return taken
 
-    def _leave_duty(self) -> None:
-        self._on_duty = None
-        self._duty.release()
+    def _stop_working(self) -> None:
+        self._worker = None
+        self._running.release()
 
     def _take_requests(self) -> list[_Request]:
         return [self._requests.popleft() for _ in range(len(self._requests))]
 
     def _has_work(self) -> bool:
-        return self._guarded(self._poll) or not self.buffer.empty
+        return self._warning_on_error(self._poll) or not self.buffer.empty
 
     def _serve(self, requests: list[_Request]) -> None:
         urgency = max((request.urgency for request in requests), default=Urgency.ROUTINE)
-        self._guarded(lambda: self.buffer.write(urgency))
+        self._warning_on_error(lambda: self.buffer.write(urgency))
         if any(request.closes for request in requests):
             self.buffer.end()
         for request in requests:
             request.served_by = threading.current_thread()
-            request.done.ring()
+            request.done.notify()
 
-    def _guarded(self, work: Callable[[], bool | None]) -> bool:
+    def _warning_on_error(self, work: Callable[[], bool | None]) -> bool:
         try:
             return bool(work())
         except Exception as error:
-            self.buffer.warn_once("bug", f"The logging thread met {printable(repr(error))}.")
+            self.buffer.warn_once("bug", f"The logging thread raised {printable(repr(error))}.")
             return True

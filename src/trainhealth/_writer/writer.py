@@ -1,6 +1,5 @@
-"""`SummaryWriter`: torch's writer, except that bad values are counted instead of written.
+"""`SummaryWriter`: its constructor, its state and its end. The `add_` files have the logging.
 
-A call fixes its step, wall time and value at once, and never changes or keeps the caller's tensor.
 torch's constructor is not called: it would start torch's own file writer. Graphs and custom-scalar
 layouts hold no values, so torch's own methods send them to `file_writer`.
 """
@@ -45,7 +44,13 @@ _TORCH_ATTRIBUTES = ("log_dir", "logdir", "purge_step", "flush_secs", "filename_
 
 
 class SummaryWriter(ScalarMethods, HistogramMethods, MediaMethods, tensorboard.SummaryWriter):
-    """torch's `SummaryWriter`, except that bad values are counted instead of written."""
+    """torch's `SummaryWriter`, except that NaN and Inf are counted instead of written.
+
+    A call reads its step, wall time and value immediately, and never changes or keeps the caller's
+    tensor. Logging raises only the watchdog's errors and, with `strict=True`, `ValueError`. Threads
+    may share a writer. A copy or a forked worker starts from the same counts, and writes its own
+    file.
+    """
 
     __module__ = "trainhealth"
 
@@ -68,21 +73,23 @@ class SummaryWriter(ScalarMethods, HistogramMethods, MediaMethods, tensorboard.S
         write_to_disk: bool = True,
         comet_config: Mapping[str, Any] | None = None,
     ) -> None:
-        """Create the log directory and its event file.
+        """Create the log directory and its event file, or raise `OSError`.
 
         Args:
             log_dir: A directory or an fsspec URL. By default `runs/<time>_<host><comment>`.
-            purge_step: When resuming: TensorBoard forgets what was logged from this step on.
+            purge_step: When resuming, the first step to log again. TensorBoard hides the old events
+                from there on. The run's event files are read once, to reset their counters.
             max_queue: Has no effect. Local events are written within milliseconds.
-            flush_secs: How long events for a remote directory may gather before an upload.
+            flush_secs: Seconds between uploads to a remote directory.
             filename_suffix: Appended to the names of event files.
             nonfinite: "drop" a non-finite scalar, or "mark" it with NaN, drawn as a triangle.
             strict: Raise `ValueError` for a value that is not usable, instead of warning once.
-            watchdog: Is given the scalars that its `tags` match.
-            history: A glob or globs of the scalars whose values are kept for `history`.
-            timeout: Seconds after which a wait for a slow or hung file system is given up.
+            watchdog: Receives the scalars that its `tags` match.
+            history: Case-insensitive globs of the scalars whose values are kept for `history`.
+            timeout: Seconds to wait for a slow or hung file system, or for a hung GPU at the end.
             logdir: tensorboardX's name for `log_dir`.
             write_to_disk: If False, values are counted and watched, and nothing is written.
+            comet_config: tensorboardX's option. Raises `NotImplementedError` unless it is disabled.
         """
         if nonfinite not in ("drop", "mark"):
             raise ValueError(f'nonfinite must be "drop" or "mark", got {nonfinite!r}')
@@ -120,7 +127,7 @@ class SummaryWriter(ScalarMethods, HistogramMethods, MediaMethods, tensorboard.S
         weakref.finalize(self, self._recorder.close, ask_device=False).atexit = False
 
     def __getstate__(self) -> dict[str, Any]:
-        """Settings and state as plain data, beside the watchdog and a subclass's attributes."""
+        """Return settings and state as plain data, with the watchdog and any added attributes."""
         kind, ours = type(self), SummaryWriter
         if (kind.__getstate__, kind.__setstate__) != (ours.__getstate__, ours.__setstate__):
             return dict(vars(self))  # which is what a subclass's own methods expect
@@ -129,7 +136,7 @@ class SummaryWriter(ScalarMethods, HistogramMethods, MediaMethods, tensorboard.S
             counters = encoder.counters.state_dict()
         return {
             "version": _PICKLE_VERSION,
-            "attributes": {name: it for name, it in vars(self).items() if name not in _PARTS},
+            "attributes": {name: value for name, value in vars(self).items() if name not in _PARTS},
             "destination": asdict(destination),
             "history": history.patterns,
             "mark": mark,
@@ -156,21 +163,26 @@ class SummaryWriter(ScalarMethods, HistogramMethods, MediaMethods, tensorboard.S
 
     @property
     def write_to_disk(self) -> bool:
+        """Whether events are written, as set in the constructor."""
         return self._recorder.destination.enabled
 
     @property
     def events_lost(self) -> int:
-        """How many events were given up because the file system could not take them."""
+        """How many events were dropped because the file system could not take them."""
         return self._recorder.thread.buffer.lost
 
     @eager
     def flush(self) -> None:
-        """Wait for the values on a GPU, write everything, and raise a verdict that is due."""
+        """Wait for GPU values, write all events, and raise the watchdog's error if one is due.
+
+        Waits at most `timeout` for the file system. Frameworks flush after every log, so after a
+        burst of eight calls a remote directory gets at most one upload every ten seconds.
+        """
         self._file_writers.flush()
         self._link.flush()
 
     def close(self) -> None:
-        """Flush, sum up the bad values and end the thread. Logging afterwards opens a new file."""
+        """Flush, log a summary of bad values and end the thread. Logging again opens a new file."""
         try:
             self._link.close()
         finally:
@@ -178,26 +190,29 @@ class SummaryWriter(ScalarMethods, HistogramMethods, MediaMethods, tensorboard.S
 
     @eager
     def counts(self) -> dict[str, Counts]:
-        """What each tag has been given so far."""
+        """Return each tag's `Counts` so far. Waits for GPU values."""
         with self._recorder.locked() as encoder:
             return encoder.counters.counts()
 
     @eager
     def history(self, tag: str) -> list[tuple[int, float]]:
-        """The steps and values of a scalar, bad ones too. Empty if `history=` omits the tag."""
+        """Return a scalar's `(step, value)` pairs, bad ones too, if `history=` matches its tag."""
         with self._recorder.locked() as encoder:
             kept = encoder.counters.histories.get(tag_text(tag))
             return list(zip(kept.steps, kept.values, strict=True)) if kept else []
 
     @eager
     def state_dict(self) -> dict[str, Any]:
-        """Counts, histories and the watchdog's state, as plain data for a checkpoint."""
+        """Return the counts, histories and watchdog's state, as plain data for a checkpoint."""
         with self._recorder.locked() as encoder:
             state = encoder.counters.state_dict()
         return {**state, "watchdog": self._link.watchdog and self._link.watchdog.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from `state_dict()`, or from the "trainhealth" key of saved metadata."""
+        """Continue from `state_dict()`, or from the "trainhealth" key of saved metadata.
+
+        Any other data raises `ValueError`, and changes nothing.
+        """
         saved = read_state(state)  # first, so that a wrong state changes nothing
         if self._link.watchdog and state.get("watchdog"):
             self._link.watchdog.load_state_dict(state["watchdog"])
@@ -205,7 +220,11 @@ class SummaryWriter(ScalarMethods, HistogramMethods, MediaMethods, tensorboard.S
 
     @eager
     def save_metadata(self, path: StrPath, metadata: object = None) -> None:
-        """Save `metadata` as strict JSON, with the counts and histories under "trainhealth"."""
+        """Save `metadata`, a dict or the like, as `save_json` does, and add the key "trainhealth".
+
+        That key holds "version" (1), "counts" (for each tag, the fields of `Counts`) and
+        "histories" (for each tag, "steps" and "values").
+        """
         with self._recorder.locked() as encoder:
             state = encoder.counters.state_dict()
         save_json(with_counts(metadata, state), path)
@@ -220,7 +239,7 @@ class SummaryWriter(ScalarMethods, HistogramMethods, MediaMethods, tensorboard.S
 
     @eager
     def add_alert(self, alert: Alert) -> None:
-        """Write an alert to the text tab, under `alerts/<kind>`. This method is an alert sink."""
+        """Log an alert as text, under `alerts/<kind>`. This method can be an alert sink."""
         self._link.add_alert(alert)
 
     # What subclasses of torch's and tensorboardX's writers override, read or assign.
@@ -243,7 +262,10 @@ class SummaryWriter(ScalarMethods, HistogramMethods, MediaMethods, tensorboard.S
 
     @property
     def scalar_dict(self) -> Any:
-        """What the next export would save, unless a subclass has an attribute of this name."""
+        """What `export_scalars_to_json` would save. Assigning a dict restarts the export from it.
+
+        On a subclass, an assigned value is an ordinary attribute.
+        """
         if "scalar_dict" in vars(self):
             return vars(self)["scalar_dict"]
         with self._recorder.locked() as encoder:
@@ -259,7 +281,14 @@ class SummaryWriter(ScalarMethods, HistogramMethods, MediaMethods, tensorboard.S
 
     @property
     def file_writer(self) -> Any:
-        """What was assigned, which then gets the sanitized events. Otherwise a `RawWriter`."""
+        """A `FileWriter` that sanitizes and counts TensorBoard's and tensorboardX's protos.
+
+        Its `event_writer._file_name` is the current event file.
+
+        If you assign your own, or override `_get_file_writer`, that object receives the main run's
+        sanitized events instead of the file, until `close`. A GPU value reaches it by the next
+        `flush` or read of this attribute. What you pass to it directly is not sanitized.
+        """
         return self._file_writers.main(self)
 
     @file_writer.setter
@@ -269,6 +298,7 @@ class SummaryWriter(ScalarMethods, HistogramMethods, MediaMethods, tensorboard.S
 
     @property
     def all_writers(self) -> Any:
+        """The file writers by directory. Those you add are flushed and closed with this writer."""
         return self._file_writers.all(self)
 
     @all_writers.setter
@@ -281,7 +311,7 @@ class SummaryWriter(ScalarMethods, HistogramMethods, MediaMethods, tensorboard.S
         return self.file_writer
 
     def _initialize_if_skipped(self) -> None:
-        """For a subclass that has a copy of torch's constructor in place of a call to ours."""
+        """Run our constructor for a subclass that copies torch's instead of calling it."""
         if not hasattr(self, "_recorder"):
             theirs = dict(vars(self))
             given = {name: theirs[name] for name in _TORCH_ATTRIBUTES if name in theirs}
@@ -291,7 +321,7 @@ class SummaryWriter(ScalarMethods, HistogramMethods, MediaMethods, tensorboard.S
 
 
 def link_of(writer: SummaryWriter) -> WatchdogLink:
-    """The interface for the other packages, which is no part of the public API."""
+    """Return the writer's interface for the other packages. It is not public API."""
     return writer._link
 
 

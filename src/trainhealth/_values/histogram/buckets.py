@@ -51,7 +51,7 @@ ZERO_SLOT = int(np.searchsorted(CUTS, 0.0, side="right"))
 def finish(
     reduction: Reduction, zeros: int, max_bins: int | None
 ) -> tuple[Histogram | None, ValueCounts]:
-    """The histogram and counts of a reduction's elements and of `zeros` more. Spends it."""
+    """Return the histogram and counts of a reduction plus `zeros` zeros. Modifies the reduction."""
     low, high, total, squares = reduction[SLOTS:].tolist()
     if zeros:
         reduction[ZERO_SLOT] += zeros

@@ -88,7 +88,7 @@ def pattern_values(dtype: torch.dtype) -> NDArray[np.float32]:
 def _in_threads(
     work: Callable[[NDArray[Any]], NDArray[Any]], tasks: list[NDArray[Any]]
 ) -> list[NDArray[Any]]:
-    """The threads last for one call, so there are none to go missing in a forked child."""
+    """Map `work` over `tasks` in threads that end with the call, so a fork cannot lose them."""
     threads = min(torch.get_num_threads(), len(tasks))
     if HAS_KERNEL and threads > 1:  # numpy's short calls would only compete for the GIL
         quiet = partial(np.seterr, all="ignore")  # as on the caller's thread
@@ -101,7 +101,7 @@ def _in_threads(
 
 
 def _flat(array: NDArray[Any], dtype: type, limit: int) -> Iterator[NDArray[Any]]:
-    """Contiguous, aligned pieces in `dtype`. Only the kernel can do with more than `limit`."""
+    """Yield contiguous, aligned pieces in `dtype`. Only the kernel takes more than `limit`."""
     flags = array.flags
     whole = array.dtype == dtype and flags.forc and flags.aligned
     if whole and (HAS_KERNEL or array.size <= limit):

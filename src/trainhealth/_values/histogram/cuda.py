@@ -43,7 +43,7 @@ class Rows(NamedTuple):
     indices: Sequence[int]
 
     def assemble(self) -> Reduction:
-        """Call once the copy has arrived, on any thread."""
+        """Merge the rows into a reduction. Call on any thread, once the copy has arrived."""
         rows = (self.pending.numbers(index * _ROW, (index + 1) * _ROW) for index in self.indices)
         return merged([_reduction(row) for row in rows])
 

@@ -21,7 +21,7 @@ _UNBOUNDED_RULES = {"fd"} if np.lib.NumpyVersion(np.__version__) >= "2.3.0" else
 def histogram(
     array: NDArray[Any], zeros: int, given: object, max_bins: int | None
 ) -> tuple[Histogram | None, ValueCounts] | None:
-    """None if such bins do not exist for these elements, like ten between 1e17 and 1e17."""
+    """Count into the given bins. None if they cannot be made, like ten from 1e17 to 1e17."""
     bins = _checked(given)
     value_counts = count_values(array)
     value_counts = ValueCounts(value_counts.total + zeros, value_counts.bad)
