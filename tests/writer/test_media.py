@@ -54,6 +54,18 @@ def test_a_video_has_its_frames_and_rate(writer, written):
     assert (gif.n_frames, gif.size, gif.info["duration"]) == (3, (6, 4), 100)
 
 
+@pytest.mark.parametrize(
+    "expected",
+    [[[1, 2]], [[1, 2, 3, 0]], [[1, 2], [3, 4]], [[1, 2, 3, 4], [5, 0, 0, 0]]],
+    ids=str,
+)
+def test_clips_are_laid_out_on_torchs_grid(writer, written, expected):
+    clips = torch.arange(1, np.max(expected) + 1, dtype=torch.uint8).reshape(-1, 1, 1, 1, 1)
+    writer.add_video("clips", clips.expand(-1, 1, 1, 2, 3))
+    pixels = np.asarray(picture(written("clips")).convert("L"))
+    assert pixels.tolist() == np.kron(expected, np.ones((2, 3))).tolist()
+
+
 def test_a_bad_box_is_dropped_with_its_label(writer, written):
     image, good = torch.zeros(3, 40, 40), [5.0, 5, 30, 30]
     writer.add_image_with_boxes("a", image, torch.tensor([[NAN, 0, 9, 9], good]), labels=["x", "y"])

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import summary as encoders
-from torch.utils.tensorboard._utils import _prepare_video, convert_to_HWC, figure_to_image
+from torch.utils.tensorboard._utils import convert_to_HWC, figure_to_image
 
 from .._events.sanitize import ValueCounts, count_values, storable, storable_along
 from .._text import encodable, quoted
@@ -92,7 +92,9 @@ def video(tag: str, value: object, fps: float, layout: str) -> Encoded:
     if sorted(layout.upper()) != sorted("NTCHW") or not fps > 0:
         raise Unusable("a video needs the axes N, T, C, H and W, and a positive fps")
     clips = blackened(array.transpose([layout.upper().index(axis) for axis in "NTCHW"]), 2)
-    grid = (_prepare_video(clips).astype(np.float32) * 255).clip(0, 255).astype(np.uint8)
+    if clips.dtype != np.uint8:
+        clips = (clips.astype(np.float32) * 255).clip(0, 255).astype(np.uint8)
+    grid = _tiled(clips)
     _, height, width, channels = grid.shape
     first, *rest = map(Image.fromarray, grid[..., 0] if channels == 1 else grid)
     gif = io.BytesIO()
@@ -101,6 +103,19 @@ def video(tag: str, value: object, fps: float, layout: str) -> Encoded:
         height=height, width=width, colorspace=channels, encoded_image_string=gif.getvalue()
     )
     return Summary(value=[Summary.Value(tag=tag, image=encoded)]), count_values(array)
+
+
+def _tiled(clips: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Lay NTCHW clips out as THWC frames, on the grid that torch's writer uses.
+
+    torch 2.6's own function for this fails under numpy 2.5.
+    """
+    count, frames, channels, height, width = clips.shape
+    rows = 2 ** ((count.bit_length() - 1) // 2)
+    cells = np.zeros((1 << (count - 1).bit_length(), *clips.shape[1:]), np.uint8)
+    cells[:count] = clips
+    grid = cells.reshape(rows, -1, frames, channels, height, width).transpose(2, 0, 4, 1, 5, 3)
+    return grid.reshape(frames, rows * height, -1, channels)
 
 
 def audio(
