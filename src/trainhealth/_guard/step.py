@@ -166,6 +166,8 @@ class StepMonitor:
             if self.rollback:
                 self.rollback.remove()
             self.pending.clear()
+            for core in self._cores:
+                core.note_end()
 
     # Passes.
 
@@ -504,6 +506,8 @@ class StepMonitor:
 
     def _count(self, step: Step, *, is_shared: bool = True) -> None:
         self.step_hooks(step)
+        for core in self._cores if step.is_skipped else ():
+            core.note_progress(step.number, self.skipped)
         if step.outcome != "bad_data" and is_shared:
             self._note_doubt(step.outcome in ("spike", "failed", "trial"))
         if not (self._core and self._counter):
@@ -553,8 +557,9 @@ class StepMonitor:
             is_troubled = self._knows_of_trouble() or bool(buffers and buffers.has_new_nan())
         if is_troubled or self._is_in_doubt or (self.rollback and self.rollback.is_trying):
             return False
-        # No loss has shown yet what the last update has done.
-        return ranks.is_sharded or not (self.stepper.has_nan_weights() or self._blow_up())
+        # No loss has shown yet what the last update has done, which is the same on DDP's ranks.
+        has_blown_up = not ranks.groups and self._blow_up()
+        return ranks.is_sharded or not (has_blown_up or self.stepper.has_nan_weights())
 
     def metrics(self) -> dict[str, float]:
         rollback, rate = self.rollback, self.stepper.learning_rate
