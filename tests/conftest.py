@@ -18,14 +18,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
-
-
 @pytest.fixture
 def device(monkeypatch):
     """Make every CPU tensor behave like a GPU's: see `SlowDevice`."""

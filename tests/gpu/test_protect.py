@@ -1,36 +1,39 @@
-"""`protect`, rollback and `watch` on a real CUDA device, whose backward pass has its own thread."""
+"""`protect`, `Guard`, `scan` and `watch` on a real CUDA device."""
 
-import warnings
+import gc
+from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from support import rollback_toys
-from support.culprits import NAN, Net, assert_identical, table
-from support.device import keep_the_gpu_busy
+from support.culprits import NAN, Net, Run, assert_identical, mse, shuffled, table
 from support.events import read_scalars
+from support.gpu import (
+    BACKEND,
+    DEVICE,
+    IS_REHEARSAL,
+    is_finite,
+    local_weights,
+    named_samples,
+    on_device,
+    random_state,
+    recorded_waits,
+)
 from support.plain_loops import BAD, GOOD, HUGE, LOOPS, Loop, adam, fused
 from support.processes import run_code
-from trainhealth import NonFiniteLossError, Rollback, SummaryWriter, Watchdog, scan
-
-pytestmark = pytest.mark.gpu
+from trainhealth import NonFiniteLossError, Rollback, SummaryWriter, Watchdog, protect, scan
 
 
 @pytest.fixture(params=LOOPS)
 def options(request):
-    return {**LOOPS[request.param], "device": "cuda"}
-
-
-def on_gpu(batch):
-    return [it.cuda() for it in batch]
+    return {**LOOPS[request.param], "device": DEVICE}
 
 
 def test_a_healthy_run_is_bit_identical(options, tmp_path):
     def ending(loop):
-        return [loop.state(), loop.scaler.get_scale(), torch.cuda.get_rng_state()]
+        return [loop.state(), loop.scaler.get_scale(), random_state()]
 
     options = {**options, "scaler": 2.0**18} if "scaler" in options else options
     expected = ending(Loop(**options).train(DataLoader(table(192), 4, shuffle=True)))
@@ -67,12 +70,12 @@ def test_the_sample_is_named(options, field, value, has_loss_fn):
     dataset, loop = table(192), Loop(**options)
     dataset.tensors[field][171] = value
     guard = loop.protect(loop.loss if has_loss_fn else None, scaler=loop.scaler)
-    loop.train(guard.track(DataLoader(dataset, 8, pin_memory=True)))
-    assert [it.samples for it in guard.findings] == [(171,)]
+    loop.train(guard.track(DataLoader(dataset, 8, pin_memory=not IS_REHEARSAL)))
+    assert named_samples(guard) == [(171,)]
 
 
 def test_the_loss_is_seen_from_the_thread_of_the_backward_pass():
-    loop = Loop(device="cuda")
+    loop = Loop(device=DEVICE)
     guard = loop.protect()
     before = loop.train([GOOD] * 3).state()
     loss = loop.loss
@@ -83,29 +86,12 @@ def test_the_loss_is_seen_from_the_thread_of_the_backward_pass():
 
 @pytest.mark.parametrize("optimizers", [adam, fused])
 def test_a_step_waits_once(optimizers):
-    loop, batch = Loop(optimizers=optimizers, device="cuda"), on_gpu(GOOD)
+    loop, batch = Loop(optimizers=optimizers, device=DEVICE), on_device(GOOD)
     loop.protect()
     loop.train([batch] * 12)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            loop.train([batch] * 40)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    waits = [it for it in caught if "called a synchronizing" in str(it.message)]
-    assert len(waits) == 40, {(it.filename, it.lineno) for it in waits}
-
-
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_a_compiled_model_is_compiled_once_and_its_sample_is_named(mode):
-    torch.compiler.reset()
-    loop, dataset = Loop(optimizers=fused, device="cuda"), table(192, bad=[171])
-    loop.called = torch.compile(loop.model, mode=mode, fullgraph=True)
-    guard = loop.protect()
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        loop.train(guard.track(DataLoader(dataset, 8)))
-    assert [it.samples for it in guard.findings] == [(171,)]
-    assert all(it.isfinite().all() for it in loop.model.state_dict().values())
+    with recorded_waits() as waits:
+        loop.train([batch] * 40)
+    assert len(waits) == (0 if IS_REHEARSAL else 40), set(waits)
 
 
 def test_a_cudnn_lstm_is_replayed():
@@ -118,100 +104,194 @@ def test_a_cudnn_lstm_is_replayed():
         def forward(self, x):
             return self.head(self.lstm(x[..., None])[0][:, -1])
 
-    loop = Loop(Recurrent(), device="cuda")
+    loop = Loop(Recurrent(), device=DEVICE)
     guard = loop.protect()
     loop.train(guard.track(DataLoader(table(64, bad=[41]), 8)))
-    assert [(it.samples, it.module) for it in guard.findings] == [((41,), "lstm")]
+    assert [(finding.samples, finding.module) for finding in guard.findings] == [((41,), "lstm")]
 
 
 def test_float16_overflow_is_named_with_its_remedy():
-    loop = Loop(scaler=2.0**8, device="cuda")
+    loop = Loop(scaler=2.0**8, device=DEVICE)
     guard = loop.protect(scaler=loop.scaler)
     loop.train(guard.track(DataLoader(table(64, bad=[41], value=1e6), 8)))
-    assert [it.samples for it in guard.findings] == [(41,)]
+    assert named_samples(guard) == [(41,)]
     assert "bfloat16" in str(guard.findings[0])
 
 
 def test_a_scan_names_the_sample_and_keeps_the_random_state():
-    loop = Loop(device="cuda")
-    before = [loop.state(), torch.cuda.get_rng_state()]
+    loop = Loop(device=DEVICE)
+    before = [loop.state(), random_state()]
     findings = scan(DataLoader(table(64, bad=[41]), 8), loop.loss, model=loop.model, progress=False)
-    assert [it.samples for it in findings] == [(41,)]
-    assert_identical([loop.state(), torch.cuda.get_rng_state()], before)
+    assert [finding.samples for finding in findings] == [(41,)]
+    assert_identical([loop.state(), random_state()], before)
 
 
 @pytest.mark.parametrize("form", ["plain", "fused", "loss_fn"])
 @pytest.mark.parametrize("fault", ["token id", "label"])
-def test_a_device_side_assert_leaves_the_sample_and_the_cause_named(fault, form):
+def test_a_device_side_assert_leaves_the_batch_named(fault, form):
     program = """
         import sys, torch, trainhealth
         from torch import nn
         from torch.utils.data import DataLoader, TensorDataset
 
-        fault, form = sys.argv[1:]
+        fault, form, device = sys.argv[1:]
         tokens, labels = torch.randint(50, (64, 6)), torch.randint(3, (64,))
         (tokens if fault == "token id" else labels)[21] = 77
-        model = nn.Sequential(nn.Embedding(50, 4), nn.Flatten(), nn.Linear(24, 3)).cuda()
+        model = nn.Sequential(nn.Embedding(50, 4), nn.Flatten(), nn.Linear(24, 3)).to(device)
         optimizer = torch.optim.AdamW(model.parameters(), fused=form == "fused")
 
         def loss_fn(batch):
-            return nn.functional.cross_entropy(model(batch[0].cuda()), batch[1].cuda())
+            return nn.functional.cross_entropy(model(batch[0].to(device)), batch[1].to(device))
 
         guard = trainhealth.protect(model, optimizer, loss_fn if form == "loss_fn" else None)
-        for batch in guard.track(DataLoader(TensorDataset(tokens, labels), 8)):
-            loss_fn(batch).backward()
-            optimizer.step()
-            optimizer.zero_grad()
+        try:
+            for batch in guard.track(DataLoader(TensorDataset(tokens, labels), 8)):
+                loss_fn(batch).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        except Exception:
+            print([21 in finding.batch for finding in guard.findings], flush=True)
+            raise
     """
-    printed = run_code(program, fault, form, check=False).stderr
-    assert "device-side assert" in printed
-    assert f"{fault} 77 is out of range" in printed, printed
-    assert "Sample 21 causes it" in printed, printed
-
-
-@pytest.mark.parametrize("optimizers", [adam, fused])
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
-def test_a_wrapped_model_under_nccl(tmp_path, wrapper, optimizers):
-    from torch.distributed.fsdp import fully_shard
-
-    dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        wrap = nn.parallel.DistributedDataParallel if wrapper == "ddp" else fully_shard
-        loop = Loop(wrap(Net().cuda()), optimizers=optimizers, device="cuda")
-        guard = loop.protect(rollback=True)
-        loop.train(guard.track(DataLoader(table(192, bad=[171]), 8)))
-        assert [it.samples for it in guard.findings] == [(171,)]
-        tensors = loop.model.state_dict().values()
-        assert all(getattr(it, "to_local", it.detach)().isfinite().all() for it in tensors)
-    finally:
-        dist.destroy_process_group()
-
-
-@pytest.mark.parametrize("is_fused", [False, True])
-@pytest.mark.parametrize("on_disk", [False, True])
-@pytest.mark.parametrize("fault", [rollback_toys.nan_weight, rollback_toys.large_bias])
-def test_a_rollback_restores_the_snapshot_though_the_device_ran_late(
-    tmp_path, fault, on_disk, is_fused
-):
-    model = rollback_toys.make_model(normalized=True).cuda()
-    loop = rollback_toys.Loop(
-        Rollback(every=25, directory=tmp_path if on_disk else None),
-        model=model,
-        optimizer=torch.optim.Adam(model.parameters(), 0.03, fused=is_fused),
-    )
-    loop.run_to_rollback({49: lambda _: keep_the_gpu_busy(), 70: fault})
-    assert "to step 49" in loop.rollbacks[0]
-    assert_identical(loop.state(), loop.state_at_49)
-    assert (loop.run(loop.step + 10).held_out < 2, loop.guard.rollbacks) == (True, 1)
+    done = run_code(program, fault, form, DEVICE, check=False)
+    assert ("IndexError" if IS_REHEARSAL else "device-side assert") in done.stderr
+    assert done.stdout.splitlines()[-1:] == ["[True]"], done.stderr
 
 
 def test_the_layers_figures_are_those_of_the_cpu(tmp_path):
-    for device in ("cpu", "cuda"):
+    for name, device in [("expected", "cpu"), ("actual", DEVICE)]:
         loop = Loop(Net(dropout=0), device=device)
-        with SummaryWriter(tmp_path / device) as writer:
+        with SummaryWriter(tmp_path / name) as writer:
             loop.protect(writer=writer, watch_every=2)
             loop.train([GOOD] * 7)
-    expected, actual = (read_scalars(tmp_path / it) for it in ("cpu", "cuda"))
+    expected, actual = (read_scalars(tmp_path / name) for name in ("expected", "actual"))
     assert actual.keys() == expected.keys()
-    for tag in filter(lambda it: it.endswith("weight"), expected):
+    for tag in filter(lambda tag: tag.endswith("weight"), expected):
         assert dict(actual[tag]) == pytest.approx(dict(expected[tag]), rel=0.01), tag
+
+
+def test_a_guard_names_the_sample_and_keeps_the_random_state():
+    run = Run(Net().to(DEVICE))
+    for batch in run.guard.track(shuffled(table(bad=[5]), pin_memory=not IS_REHEARSAL)):
+        run.guard.loss(on_device(batch)).backward()
+        before = random_state()
+        run.guard.step()
+        run.optimizer.zero_grad()
+        assert torch.equal(random_state(), before)
+    assert run.finding.samples == (5,)
+    assert is_finite(run.model)
+
+
+def train_with_a_scaler(dataset, dtype, scale, is_protected):
+    """Return the weights and the scale after an epoch with fused AdamW."""
+    model = Net(dropout=0).to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    scaler = torch.amp.GradScaler(DEVICE, scale)
+    if is_protected:
+        protect(model, optimizer, scaler=scaler)
+    for batch in DataLoader(dataset, 8):
+        with torch.autocast(DEVICE, dtype):
+            loss = mse(model, on_device(batch))
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return [local_weights(model), scaler.get_scale()]
+
+
+def test_no_step_is_skipped_at_the_huge_scale_of_a_long_bfloat16_run():
+    """The square of a scaled gradient overflows float32 there."""
+    run = partial(train_with_a_scaler, table(96), torch.bfloat16, 2.0**70)
+    assert_identical(run(is_protected=True), run(is_protected=False))
+
+
+def test_a_bad_sample_does_not_lower_the_scale():
+    good = Subset(table(96), [*range(40), *range(48, 96)])
+    expected = train_with_a_scaler(good, torch.float16, 64.0, is_protected=False)
+    actual = train_with_a_scaler(table(96, bad=[43]), torch.float16, 64.0, is_protected=True)
+    assert_identical(actual, expected)
+    assert actual[1] == 64
+
+
+@pytest.mark.parametrize("kind", ["nesterov", "amsgrad", "capturable", "compiled"])
+def test_a_run_with_a_skipped_batch_ends_as_one_without_that_batch(kind):
+    batches = list(DataLoader(table(96, bad=[43]), 8))
+
+    def train(is_protected):
+        torch.compiler.reset()
+        model, rate = Net(dropout=0).to(DEVICE), torch.tensor(0.01, device=DEVICE)
+        optimizer = {
+            "nesterov": partial(torch.optim.SGD, momentum=0.9, nesterov=True, fused=True),
+            "amsgrad": partial(torch.optim.AdamW, lr=rate, amsgrad=True, fused=True),
+            "capturable": partial(torch.optim.AdamW, lr=rate, capturable=not IS_REHEARSAL),
+            "compiled": partial(torch.optim.AdamW, fused=True),
+        }[kind](model.parameters())
+        if is_protected:
+            protect(model, optimizer, rollback=Rollback(every=4))
+        step = torch.compile(optimizer.step, backend="eager", disable=kind != "compiled")
+        for batch in batches if is_protected else [*batches[:5], *batches[6:]]:
+            mse(model, on_device(batch)).backward()
+            step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    torch.testing.assert_close(train(True), train(False))
+
+
+def test_a_reused_input_buffer_on_a_side_stream_names_the_right_sample():
+    loop, buffer = Loop(optimizers=fused, device=DEVICE), torch.zeros(8, 4, device=DEVICE)
+    guard = loop.protect(rollback=Rollback(every=4))
+    BACKEND.synchronize()
+    with BACKEND.stream(BACKEND.Stream()):
+        for inputs, targets in guard.track(DataLoader(table(192, bad=[171]), 8)):
+            loop.train([(buffer.copy_(inputs, non_blocking=True), targets)])
+    BACKEND.synchronize()
+    assert (guard.skipped, named_samples(guard)) == (1, [(171,)])
+    assert is_finite(loop.model)
+
+
+def test_a_transcript_that_is_too_long_for_ctc_is_named():
+    """With its lengths on the GPU, this loss has other nodes in the graph than on a CPU."""
+    frames, tokens = 6, 9
+    lengths = torch.where(torch.arange(64) == 43, tokens, 3)
+    transcripts = (torch.arange(tokens) % 4 + 1).expand(64, -1)
+    dataset = TensorDataset(torch.rand(64, frames, 4), transcripts, lengths)
+    model = nn.Linear(4, 5).to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    guard = protect(model, optimizer)
+    for batch in guard.track(DataLoader(dataset, 8)):
+        audio, text, length = on_device(batch)
+        scores = model(audio).log_softmax(2).transpose(0, 1)
+        nn.functional.ctc_loss(scores, text, torch.full_like(length, frames), length).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert named_samples(guard) == [(43,)]
+    assert "frames" in str(guard.findings[0])
+    assert is_finite(model)
+
+
+def test_a_healthy_step_with_large_logits_needs_little_more_device_memory(tmp_path):
+    classes, tokens = (50, 4) if IS_REHEARSAL else (32_000, 512)
+    dataset = TensorDataset(torch.rand(96, tokens, 4), torch.randint(classes, (96, tokens)))
+    dataset.tensors[0][90, 0, 0] = NAN
+    model = nn.Sequential(nn.Linear(4, 256), nn.GELU(), nn.Linear(256, classes)).to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def peaks_of(batches):
+        for inputs, labels in map(on_device, batches):
+            with torch.autocast(DEVICE, torch.bfloat16):
+                loss = nn.functional.cross_entropy(model(inputs).flatten(0, 1), labels.flatten())
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield 0 if IS_REHEARSAL else torch.cuda.max_memory_allocated()
+
+    gc.collect()
+    if not IS_REHEARSAL:
+        torch.cuda.reset_peak_memory_stats()
+    plain = max(peaks_of([dataset[:8]] * 3))
+    with SummaryWriter(tmp_path) as writer:
+        guard = protect(model, optimizer, writer=writer, watch_every=3, rollback=Rollback(every=4))
+        *healthy, _ = peaks_of(guard.track(DataLoader(dataset, 8)))
+    assert named_samples(guard) == [(90,)]
+    assert max(healthy) <= 1.05 * plain

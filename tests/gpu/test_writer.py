@@ -1,4 +1,4 @@
-"""The promises that only a real CUDA device can check."""
+"""The promises of the writer, the watchdog and JSON that only a real CUDA device can check."""
 
 import math
 
@@ -6,14 +6,35 @@ import pytest
 import torch
 from torch.utils.tensorboard.summary import make_histogram
 
-from support.device import keep_the_gpu_busy, no_synchronization
 from support.events import read_histograms, read_scalars
+from support.gpu import (
+    BACKEND,
+    DEVICE,
+    IS_REHEARSAL,
+    cuda_only,
+    keep_the_gpu_busy,
+    on_synchronization,
+    recorded_waits,
+)
 from support.processes import run_code, wait_for
-from trainhealth import Counts, NonFiniteLossError, SummaryWriter, Watchdog
+from trainhealth import Counts, NonFiniteLossError, SummaryWriter, Watchdog, sanitize
 from trainhealth._values import transfer
 from trainhealth._values.histogram import cpu, cuda
 
-pytestmark = pytest.mark.gpu
+
+@pytest.fixture(autouse=True)
+def transport(request):
+    """In a rehearsal, CPU tensors take the GPU's path, and each copy lands immediately."""
+    if IS_REHEARSAL:
+        device = request.getfixturevalue("device")
+        queue = device.send
+
+        def send(source, slot):
+            is_idle = queue(source, slot)
+            device.run()
+            return is_idle
+
+        device.send = send
 
 
 @pytest.fixture
@@ -33,7 +54,7 @@ def log_both(writer, tensor, step):
 def assert_logged(writer, directory, values):
     writer.flush()
     assert read_scalars(directory)["x"] == list(enumerate(values))
-    assert [(step, it.max) for step, it in read_histograms(directory)["h"]] == list(
+    assert [(step, histo.max) for step, histo in read_histograms(directory)["h"]] == list(
         enumerate(values)
     )
 
@@ -46,7 +67,7 @@ def test_buckets_equal_torchs(writer, tmp_path, dtype):
     near = torch.cat([edges, edges.nextafter(edges * 2), torch.randn(9_000_000).double() * 9])
     good = near[near.abs() < 6e4].to(dtype)
     bad = torch.tensor([math.nan, math.inf, -math.inf] if dtype.is_floating_point else [])
-    writer.add_histogram("h", torch.cat([good, bad.to(dtype)]).cuda(), 0)
+    writer.add_histogram("h", torch.cat([good, bad.to(dtype)]).to(DEVICE), 0)
     writer.flush()
     actual = read_histograms(tmp_path)["h"][0][1]
     expected = make_histogram(good.double().numpy(), SummaryWriter.default_bins)
@@ -64,7 +85,7 @@ def test_any_bits_are_counted_as_on_the_cpu(dtype, size):
     bits = torch.randint(256, (size * dtype.itemsize,), dtype=torch.uint8, generator=generator)
     mixed = bits.view(dtype)
     tensors = [mixed, *(torch.where(mixed.isfinite(), mixed.abs() * s, mixed) for s in (1, -1))]
-    rows = cuda.reduce(transfer.TRANSPORTS["cuda"], [tensor.cuda() for tensor in tensors])
+    rows = cuda.reduce(transfer.TRANSPORTS[DEVICE], [tensor.to(DEVICE) for tensor in tensors])
     rows[0].pending.wait()
     for tensor, its_rows in zip(tensors, rows, strict=True):
         reduction = its_rows.assemble()
@@ -72,6 +93,7 @@ def test_any_bits_are_counted_as_on_the_cpu(dtype, size):
         assert all(map(math.isfinite, reduction[-2:]))
 
 
+@cuda_only
 def test_a_full_device_loses_no_value(tmp_path):
     program = """
         import sys, torch, trainhealth
@@ -83,33 +105,33 @@ def test_a_full_device_loses_no_value(tmp_path):
             writer.add_histogram("h", values[::2], 1)
     """
     assert run_code(program, tmp_path).stderr.count("OutOfMemoryError") == 1
-    assert [it.sum for _, it in read_histograms(tmp_path)["h"]] == [2**26, 2**25]
+    assert [histo.sum for _, histo in read_histograms(tmp_path)["h"]] == [2**26, 2**25]
 
 
 def test_a_tensor_freed_while_another_stream_has_yet_to_read_it(writer, tmp_path):
-    tensor = torch.ones(999, device="cuda")
+    tensor = torch.ones(999, device=DEVICE)
     log_both(writer, tensor, 0)  # loading kernels and pinning memory may wait
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    BACKEND.synchronize()
+    with BACKEND.stream(BACKEND.Stream()):
         keep_the_gpu_busy()
         log_both(writer, tensor, 1)
     del tensor
-    torch.full((999,), 2.0, device="cuda")  # would take its memory, and overwrite it first
+    torch.full((999,), 2.0, device=DEVICE)  # would take its memory, and overwrite it first
     assert_logged(writer, tmp_path, [1, 1])
 
 
 def test_a_gpu_as_the_default_device(writer, tmp_path):
-    with torch.device("cuda"):
+    with torch.device(DEVICE):
         log_both(writer, torch.ones(999_999, dtype=torch.bfloat16), 0)
         log_both(writer, torch.ones(9, device="cpu"), 1)
     assert_logged(writer, tmp_path, [1, 1])
 
 
 def test_nothing_synchronizes(writer, tmp_path):
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)).cuda()
-    ones = torch.ones(10_000_000, device="cuda")
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)).to(DEVICE)
+    ones = torch.ones(10_000_000, device=DEVICE)
     model(ones[:4]).sum().backward()
-    with no_synchronization():
+    with on_synchronization("error"):
         for step in range(3):
             log_both(writer, ones, step)
             writer.add_histogram("narrow", ones.bfloat16(), step)
@@ -120,32 +142,33 @@ def test_nothing_synchronizes(writer, tmp_path):
 
 
 def test_a_change_right_after_logging_is_not_seen(writer, tmp_path):
-    tensor = torch.ones(9, device="cuda")
+    tensor = torch.ones(9, device=DEVICE)
     log_both(writer, tensor, 0)  # loading kernels and pinning memory may wait
     keep_the_gpu_busy()
     log_both(writer, tensor, 1)
     tensor.fill_(math.nan)
-    assert not torch.cuda.current_stream().query()
+    assert IS_REHEARSAL or not torch.cuda.current_stream().query()
     assert_logged(writer, tmp_path, [1, 1])
 
 
 def test_values_reach_the_file_with_no_further_call(writer, tmp_path):
-    tensor = torch.ones((), device="cuda")
+    tensor = torch.ones((), device=DEVICE)
     keep_the_gpu_busy()
     writer.add_scalar("x", tensor, 0)
     assert wait_for(lambda: read_scalars(tmp_path)) == {"x": [(0, 1)]}
 
 
 def test_side_streams_keep_call_order(writer, tmp_path):
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with BACKEND.stream(BACKEND.Stream()):
         keep_the_gpu_busy()
-        log_both(writer, torch.ones(9, device="cuda"), 0)
-    log_both(writer, torch.full((9,), 2.0, device="cuda"), 1)
+        log_both(writer, torch.ones(9, device=DEVICE), 0)
+    log_both(writer, torch.full((9,), 2.0, device=DEVICE), 1)
     assert_logged(writer, tmp_path, [1, 2])
 
 
+@cuda_only
 def test_logging_around_a_graph_capture_and_replay(writer, tmp_path):
-    tensor, graph = torch.zeros(9, device="cuda"), torch.cuda.CUDAGraph()
+    tensor, graph = torch.zeros(9, device=DEVICE), torch.cuda.CUDAGraph()
     keep_the_gpu_busy()
     log_both(writer, tensor, 0)
     with torch.cuda.graph(graph):
@@ -162,15 +185,15 @@ def test_logging_around_a_graph_capture_and_replay(writer, tmp_path):
 def test_deterministic_mode(writer, tmp_path):
     torch.use_deterministic_algorithms(True)
     try:
-        with no_synchronization():
-            log_both(writer, torch.ones(9, device="cuda"), 0)
+        with on_synchronization("error"):
+            log_both(writer, torch.ones(9, device=DEVICE), 0)
     finally:
         torch.use_deterministic_algorithms(False)
     assert_logged(writer, tmp_path, [1])
 
 
 def test_a_lazily_negated_tensor(writer, tmp_path):
-    tensor = torch.full((9,), -1j, dtype=torch.complex128, device="cuda").conj().imag
+    tensor = torch.full((9,), -1j, dtype=torch.complex128, device=DEVICE).conj().imag
     keep_the_gpu_busy()
     log_both(writer, tensor, 0)
     assert_logged(writer, tmp_path, [1])
@@ -187,7 +210,7 @@ def test_a_tensor_on_another_gpu_than_the_current_one(writer, tmp_path):
 
 def test_inference_mode(writer, tmp_path):
     with torch.inference_mode():
-        tensor = torch.ones(9, device="cuda")
+        tensor = torch.ones(9, device=DEVICE)
         log_both(writer, tensor, 0)
     log_both(writer, tensor, 1)
     assert_logged(writer, tmp_path, [1, 1])
@@ -199,14 +222,14 @@ def test_a_call_inside_a_compiled_function(writer, tmp_path):
         log_both(writer, tensor + 1, step)
         return tensor + 1
 
-    tensor = torch.zeros(9, device="cuda")
+    tensor = torch.zeros(9, device=DEVICE)
     for step in range(3):
         tensor = work(tensor, step)
     assert_logged(writer, tmp_path, [1, 2, 3])
 
 
 def test_the_watchdog_lags_by_one_update(writer):
-    nan = torch.full((), math.nan, device="cuda")
+    nan = torch.full((), math.nan, device=DEVICE)
     for step in range(2):
         writer.add_scalar("loss", nan, step)
     with pytest.raises(NonFiniteLossError) as caught:
@@ -214,6 +237,7 @@ def test_the_watchdog_lags_by_one_update(writer):
     assert caught.value.step == 1
 
 
+@cuda_only
 def test_values_from_before_a_cuda_error_reach_the_file(tmp_path):
     program = """
         import sys, torch, trainhealth
@@ -227,3 +251,22 @@ def test_values_from_before_a_cuda_error_reach_the_file(tmp_path):
     """
     assert "device-side assert" in run_code(program, tmp_path, check=False).stderr
     assert read_scalars(tmp_path) == {"x": [(0, 1), (2, 2)], "nonfinite/x/invalid": [(1, 1)]}
+
+
+def test_a_watchdog_never_synchronizes():
+    watchdog = Watchdog(2)
+    *first, last = torch.tensor([1.0, math.nan, math.nan, 1.0], device=DEVICE)
+    with on_synchronization("error"):
+        for loss in first:
+            watchdog.update(loss)
+        with pytest.raises(NonFiniteLossError) as caught:
+            watchdog.update(last)
+    assert caught.value.step == 2
+
+
+def test_json_reads_a_hundred_thousand_scalars_with_one_wait():
+    scalars = list(torch.arange(100_000.0, device=DEVICE))
+    with recorded_waits() as waits:
+        saved = sanitize(scalars)
+    assert saved == list(range(100_000))
+    assert IS_REHEARSAL or len(waits) == 1

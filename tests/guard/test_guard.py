@@ -450,16 +450,3 @@ def test_misuse_gets_a_message_that_says_what_to_do():
     removed.remove()
     with pytest.raises(RuntimeError, match="has been removed"):
         removed.loss(GOOD)
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_the_sample_is_named_and_the_random_state_is_kept():
-    run = Run(Net().cuda())
-    for x, y in run.guard.track(shuffled(table(bad=[5]), pin_memory=True)):
-        run.guard.loss((x.cuda(), y.cuda())).backward()
-        state = torch.cuda.get_rng_state()
-        run.guard.step()
-        run.optimizer.zero_grad()
-        assert torch.equal(torch.cuda.get_rng_state(), state)
-    assert run.finding.samples == (5,)
-    assert run.model.rest[0].running_mean.isfinite().all()

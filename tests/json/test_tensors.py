@@ -130,12 +130,3 @@ def test_a_dtensor_is_saved_if_it_is_whole_and_never_gathered(logged):
     assert saved["whole"] == [1.0, 1.0]
     assert [type(saved["shard"]), type(saved["sum"])] == [str, str]
     assert "full_tensor()" in logged()[0]
-
-
-@pytest.mark.gpu
-def test_a_hundred_thousand_gpu_scalars_take_one_transfer():
-    scalars = list(torch.arange(100_000.0, device="cuda"))
-    with Transfers() as transfers:
-        saved = sanitize(scalars)
-    assert saved == list(range(100_000))
-    assert transfers.count == 1

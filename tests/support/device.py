@@ -1,6 +1,5 @@
-"""Holding a GPU back, and stand-ins for one: its queue on the CPU, its costs on meta tensors."""
+"""Stand-ins for a GPU: its queue on the CPU, and its costs on meta tensors."""
 
-import contextlib
 import weakref
 from collections import deque
 
@@ -9,19 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from trainhealth._values.histogram import cuda
-
-
-@contextlib.contextmanager
-def no_synchronization():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
-def keep_the_gpu_busy():
-    torch.cuda._sleep(2 * 10**9)  # clock cycles
 
 
 class SlowDevice:

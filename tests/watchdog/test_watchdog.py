@@ -368,15 +368,6 @@ class TestGpuValues:
         with pytest.raises(NonFiniteLossError):
             watchdog.check()
 
-    @pytest.mark.gpu
-    def test_a_real_gpu_is_never_synchronized(self):
-        losses = torch.tensor([1.0, NAN, NAN, 1.0], device="cuda").unbind()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            assert stop(Watchdog(2), losses).step == 2
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
 
 def through_json(watchdog, folder):
     save_json(watchdog.state_dict(), folder / "state.json")
