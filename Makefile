@@ -1,11 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 LOWEST ?= .venv-lowest
+CONDA ?= micromamba
 BIN := $(VENV)/bin
+GPU_PYTHON ?= $(if $(wildcard $(VENV)/.dev),$(BIN)/python,$(PYTHON))
+GPU_WORKERS ?= 8
+OFFLINE := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 $(GPU_PYTHON)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 C_SOURCES := $(shell find src -name '*.c')
 
-.PHONY: demo test test-lowest lint bench gpu
+.PHONY: demo test test-lowest lint bench gpu gpu-tests gpu-bench gpu-rehearsal
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -14,7 +18,7 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/python -m pytest tests/integrations
+	$(LOWEST)/bin/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -31,8 +35,21 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/python benchmarks/layers.py cost
 
-gpu: $(VENV)/.dev
-	$(BIN)/python benchmarks/gpu.py --tests
+# These install nothing, since a GPU machine may have no network. Benchmarks need the device alone.
+gpu:
+	$(MAKE) --keep-going --jobs 1 gpu-tests gpu-bench
+
+# A test that hangs or breaks the device ends only its own worker, and xdist starts another.
+gpu-tests:
+	TORCHINDUCTOR_COMPILE_THREADS=1 $(OFFLINE) -m pytest tests/gpu -q -ra --tb=short --durations 5 \
+		--numprocesses $(GPU_WORKERS) --max-worker-restart 50 --continue-on-collection-errors \
+		--timeout 150 --timeout-method thread
+
+gpu-bench:
+	$(OFFLINE) benchmarks/gpu.py
+
+gpu-rehearsal:
+	TRAINHEALTH_REHEARSE=1 $(MAKE) gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -45,8 +62,13 @@ $(VENV)/.dev: $(VENV)/.base
 	$(INSTALL) --editable '.[dev]'
 	touch $@
 
-$(LOWEST)/.installed: pyproject.toml setup.py constraints-lowest.txt $(C_SOURCES)
-	$(PYTHON) -m venv $(LOWEST)
+# conda-forge has a CPU build of this torch. PyPI's brings gigabytes of CUDA libraries.
+$(LOWEST)/conda-meta/history:
+	$(CONDA) create --yes --quiet --prefix $(abspath $(LOWEST)) --override-channels \
+		--channel conda-forge python=3.13 pip 'pytorch=2.6.0=cpu_generic*' 'numpy=2.5'
+
+$(LOWEST)/.installed: pyproject.toml setup.py constraints-lowest.txt $(C_SOURCES) \
+		| $(LOWEST)/conda-meta/history
 	$(LOWEST)/bin/python -m pip install --quiet --constraint constraints-lowest.txt \
-		--editable '.[lightning,huggingface]' hypothesis pytest pytest-timeout pytorch-ignite
+		--editable '.[dev]'
 	touch $@
