@@ -5,8 +5,9 @@ import itertools
 import os
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from types import FrameType
 from typing import Literal, Self
 
 import torch
@@ -15,11 +16,9 @@ from .._model.modules import Names
 from .._text import printable, shortened
 from .._values.tensors import elements
 
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,  # this package
-    "<",  # generated code
-)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+#: The last is for generated code.
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), _PACKAGE, "<")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,27 +34,20 @@ class Failure:
     #: Of a spike: whether it is one of the loss, or else of a gradient.
     is_of_loss: bool = False
 
-    @classmethod
-    def spike(cls, quantity: str, value: float, usual: float) -> Self:
-        """A finite but extreme "loss", "gradient norm" or "gradient of the output"."""
-        message = f"{value:,.3g}, where {usual:,.3g} is usual"
-        return cls("spike", f"Extreme {quantity}", message, is_of_loss=quantity == "loss")
-
     @property
     def needs_backward(self) -> bool:
         return self.kind == "gradient" or (self.kind == "spike" and not self.is_of_loss)
 
     @classmethod
     def of(cls, error: BaseException, names: Names | None = None, during: str = "") -> Self:
-        module, site = None, ""
+        module = None
         # Not the frame that caught it: reading its locals would tie the error into a cycle.
-        for frame, line in list(traceback.walk_tb(error.__traceback__))[1:]:
-            file = frame.f_code.co_filename
-            if not file.startswith(_LIBRARIES) and not file.endswith((".pyx", ".pxi")):
-                site = f" ({printable(os.path.basename(file))}:{line})"
+        frames = list(traceback.walk_tb(error.__traceback__))[1:]
+        for frame, _ in frames:
             if names and isinstance(owner := frame.f_locals.get("self"), torch.nn.Module):
                 module = names.modules.get(owner, module)
-        symptom = f"{type(error).__name__}{site} {during}".rstrip()
+        line = _users_line(reversed(frames))
+        symptom = " ".join(filter(None, [type(error).__name__, line and f"({line})", during]))
         return cls("error", symptom, _gist(error), module, type(error).__name__)
 
     def __str__(self) -> str:
@@ -70,6 +62,23 @@ LOSS_ERROR = Failure("error", "An error in the loss")
 
 class OutOfBudget(Exception):
     """The time or the replays that a diagnosis may take are spent."""
+
+
+def calling_line(frame: FrameType | None) -> str:
+    """The line of the user's code that has led to this frame since our own code last called it."""
+    frames = traceback.walk_stack(frame)
+    return _users_line(
+        itertools.takewhile(lambda at: _PACKAGE not in at[0].f_code.co_filename, frames)
+    )
+
+
+def _users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """Such as "train.py:88", for the first frame that is in no library."""
+    for frame, line in frames:
+        file = frame.f_code.co_filename
+        if not file.startswith(_LIBRARIES) and not file.endswith((".pyx", ".pxi")):
+            return f"{printable(os.path.basename(file))}:{line}"
+    return ""
 
 
 def _gist(error: BaseException) -> str:

@@ -2,11 +2,12 @@
 
 Samples are accused last, because every other cause can make an innocent one look guilty:
 
-1. Replay the real batch under its random state, traced. If it does not fail alike: inconclusive.
+1. Replay the real batch under its random state, traced. It must fail alike, and each time.
 2. The trace leads to a parameter or a buffer, or weights are enormous: weights, or optimizer.
 3. Replay it under other seeds. If it passes under one, chance plays a part.
 4. Replay a batch that passed before. If it fails now: chance, weights or model.
 5. Isolate samples. Where chance plays a part, they must also raise the rate of failure.
+6. A sample with ordinary values that passes under other weights is sound: the formula is not.
 
 A spike is diagnosed in the same way, with a bar between the batch and one that passed.
 """
@@ -25,17 +26,22 @@ from .._batches.tree import spelled, tensors
 from .._model.context import ForwardContext
 from .._model.modules import Names, place
 from .._values.tensors import largest_finite
-from .bisection import Isolation
+from .bisection import Isolation, Unbuildable
 from .calls import ModelCall
-from .causes import Cause, bfloat16_for_float16, float16_range
-from .finding import Finding, Verdict
+from .causes import Cause, bfloat16_for_float16, float16_range, other_weights
+from .finding import Finding, Verdict, only_suspected
 from .own_loss import LossSettings
 from .replay import Outcome, Replayer
+from .tracing import Source
 from .tracked_batch import TrackedBatch
 from .trial_batches import Search, TrialBatches, distinct
 from .weights import DIVERGED, blame, enormous, largest, nonfinite_weights
 
 _OTHER_SEEDS = 4
+#: A device that fails at random fails in some replays too, and would get any sample accused.
+_REPEATS = 2
+#: A sound sample may fail under half of all weights, as for the root of an output.
+_OTHER_WEIGHTS = 8
 #: A sample that fails by chance is named if the batch fails under 4 of 16 seeds and the rest never.
 _PAIRED_SEEDS, _PAIRED_FAILURES = 16, 4
 #: Weights that suffice to explain a good batch's failure.
@@ -44,18 +50,19 @@ _LARGE = 1e4
 _BLOWN_UP = 1e3
 #: If this many different samples fail and none passes, the data is not the cause.
 _MANY_SAMPLES = 4
-#: These give Inf at a point, while any other operation gives it by overflowing.
-_POLES = ("div", "log", "reciprocal", "sqrt", "atanh")
 #: A spike recurs if the batch exceeds a good one by this many times the good one's level.
 _LOSS_EXCESS, _GRADIENT_EXCESS = 0.5, 2.0
 #: A part of a batch is mentioned if it is this many times larger than in a good one.
 _EXTREME = 30
+#: A sample in which a failure shows is itself bad if its values are so many times the usual.
+UNUSUAL = 10
 
 OUT_OF_BUDGET = "The search for samples ran out of budget."
 UNLUCKY_MASK = "It depends on chance: loaded again, the same samples have labels."
 _IN_COMPANY = (
     "Samples pass by themselves and most pairs of them fail, so look at how padding is treated."
 )
+_SOUND = "The data is ordinary, and passes under other weights."
 _LINGERS = (
     "A batch that passed before now fails too. The bad value may have stayed in the model, in a "
     "large buffer or a plain attribute, which a skipped step does not put back."
@@ -82,7 +89,19 @@ class FailedBatch:
     can_call_loss_fn: bool = True
     #: Why the weights are to blame even if only some samples fail, or "".
     divergence: str = ""
+    #: What to do about bad weights if training has not made them so, or "".
+    advice: str = ""
     loss_settings: LossSettings = LossSettings()  # noqa: RUF009 (it is a tuple)
+
+    def blame_weights(self, finding: Finding, fact: str) -> Finding:
+        """For weights that are finite."""
+        return replace(finding, verdict="weights", _reason=f"{fact} {self.advice or DIVERGED}")
+
+    def blame_nonfinite_weights(self, finding: Finding, names: Names) -> Finding | None:
+        if not (spoiled := nonfinite_weights(names)):
+            return None
+        verdict, reason = blame(spoiled, self.optimizer, self.advice)
+        return replace(finding, verdict=verdict, module=spoiled[0].module, _reason=reason)
 
 
 def opening(failure: Failure, reason: str = "") -> Finding:
@@ -108,6 +127,8 @@ def traced(outcome: Outcome) -> Finding:
         finding = replace(finding, op=op, _source=sentence)
     elif source is not None:
         finding = replace(finding, module=source.module, op=source.op, _source=str(source))
+        if source.edge and not outcome.cause:
+            return explained(finding, source.edge)
     return explained(finding, outcome.cause) if outcome.cause else finding
 
 
@@ -119,20 +140,11 @@ def explained(finding: Finding, cause: Cause) -> Finding:
     return replace(finding, _message=f"{message}.", _source=source)
 
 
-def without_replay(failed: FailedBatch, names: Names, reason: str) -> Finding:
-    """The weights can be examined all the same."""
-    finding = opening(failed.failure, reason)
-    if spoiled := nonfinite_weights(names):
-        verdict, reason = blame(spoiled, failed.optimizer)
-        return replace(finding, verdict=verdict, module=spoiled[0].module, _reason=reason)
-    return finding
-
-
-def extremes(batch: Any, good: Any) -> str:
+def extremes(batch: Any, good: Any, ratio: float = _EXTREME) -> str:
     """A sentence on the part of a batch that is far larger than in a good one, if there is one."""
     usual = {path: largest_finite(tensor) for path, tensor in tensors(good).items()}
     for path, tensor in tensors(batch).items():
-        if (size := largest_finite(tensor)) > _EXTREME * usual.get(path, 0) > 0:
+        if (size := largest_finite(tensor)) > ratio * usual.get(path, 0) > 0:
             name = spelled("batch", path)
             return f"{name} reaches {size:,.3g}, and {usual[path]:,.3g} in a batch that passed."
     return ""
@@ -164,6 +176,7 @@ class Diagnoser:
         self._is_model_alone = is_model_alone
         self._search: Search | None = None
         self.cause: Cause | None = None
+        self._source: Source | None = None
         #: Of a spike: what a good batch gives, and the level above which a replay has failed.
         self._usual, self._bar = math.nan, math.inf
 
@@ -195,28 +208,26 @@ class Diagnoser:
         if not self._is_alike(outcome):  # some kernels refuse to be traced
             outcome = replace(self._replay(failed.tracked_batch.batch), was_random=True)
         if not (outcome.failure and self._is_alike(outcome)):
-            instead = f"ended otherwise ({outcome.failure})" if outcome.failure else "passed"
-            return self._without_replay(
-                f"Replayed with the same random state, the batch {instead}. The cause is outside "
-                "loss_fn, or depends on something besides batch, weights and random state."
-            )
+            return self._not_repeated(outcome.failure)
         module = outcome.failure.module if failed.failure.kind == "error" else failed.failure.module
         self.finding = traced(replace(outcome, failure=replace(failed.failure, module=module)))
-        self.cause = outcome.cause
+        self.cause, self._source = outcome.cause, outcome.source
         if finding := self._blame_weights(outcome):
             return finding
+        if not all(self.fails(failed.tracked_batch.batch) for _ in range(_REPEATS)):
+            return self._not_repeated(None)
 
         seeds = range(_OTHER_SEEDS if outcome.was_random else 0)
-        by_chance = not all(self._fails(failed.tracked_batch.batch, seed) for seed in seeds)
+        by_chance = not all(self.fails(failed.tracked_batch.batch, seed) for seed in seeds)
         control = self._replay(failed.good.batch) if failed.good else None
         if control and control.failure:
             return self._blame_chance() if by_chance else self._blame_model(outcome, passed=True)
         if control and (finding := self._blame_growth(control.loss)):
             return finding
 
-        trials = TrialBatches(failed.tracked_batch, failed.good, self._refetcher, self._fails)
+        trials = TrialBatches(failed.tracked_batch, failed.good, self._refetcher, self.fails)
         is_empty = self.cause is not None and self.cause.name == "no labels"
-        if is_empty and trials.passes_when_loaded_anew(lambda it: not self._fails(it)):
+        if is_empty and trials.passes_when_loaded_anew(lambda batch: not self.fails(batch)):
             return self._conclude("rng", UNLUCKY_MASK)
         search = self._search = trials.search()
         if control and not (search and search.isolation.proofs):
@@ -225,7 +236,7 @@ class Diagnoser:
             return self._blame_chance()
         if search and search.isolation.proofs:
             if failed.divergence and not self.cause:
-                return self._conclude("weights", failed.divergence)
+                return failed.blame_weights(self.finding, failed.divergence)
             if self._is_commonplace(trials, search):
                 return self._conclude("model", _IN_COMPANY)
             return self._blame_samples(search)
@@ -238,15 +249,20 @@ class Diagnoser:
         in_batch = outcome.source is not None and outcome.source.nature == "batch"
         if search and search.isolation.all_failed >= _MANY_SAMPLES and not (control or in_batch):
             return self._blame_model(outcome, passed=False)
+        if search and outcome.source and outcome.source.edge and not search.isolation.all_failed:
+            return self._conclude("model", "No single sample causes it, so fix the formula.")
         return self._conclude("inconclusive", "No single sample could be shown to cause it.")
 
     def _decide_spike(self) -> Finding:
         failed = self._failed
         if reason := failed.divergence or enormous(self._replayer.names):
-            return self._conclude("weights", reason)
+            return failed.blame_weights(self.finding, reason)
         if failed.good is None:
             return self._conclude("inconclusive", "There is no good batch to compare it with.")
         size = self._set_bar()
+        others = (self._replay(failed.tracked_batch.batch, seed=n) for n in range(_OTHER_SEEDS))
+        if all(0 <= self._size(outcome) < size / UNUSUAL for outcome in others):
+            return self._blame_chance()
         if not size > self._bar:
             return self._conclude(
                 "inconclusive",
@@ -260,7 +276,7 @@ class Diagnoser:
         if finding := self._blame_growth(self._replay(failed.good.batch).loss):
             return finding
         search = TrialBatches(
-            failed.tracked_batch, failed.good, self._refetcher, self._fails
+            failed.tracked_batch, failed.good, self._refetcher, self.fails
         ).search()
         if not (search and search.isolation.proofs):
             search = self._sole_sample()
@@ -300,45 +316,53 @@ class Diagnoser:
     def _size(self, outcome: Outcome) -> float:
         return outcome.loss if self._failed.failure.is_of_loss else outcome.gradient_norm
 
-    def _without_replay(self, reason: str) -> Finding:
-        found = without_replay(self._failed, self._replayer.names, reason)
-        if found.verdict != "inconclusive":
-            self.finding = replace(self.finding, module=found.module)
-        return self._conclude(found.verdict, found._reason)
+    def _not_repeated(self, other: Failure | None) -> Finding:
+        failed, self.finding = self._failed, opening(self._failed.failure)
+        if finding := failed.blame_nonfinite_weights(self.finding, self._replayer.names):
+            return finding
+        first, second = (self._replay(failed.tracked_batch.batch).loss for _ in range(2))
+        if abs(first - second) > abs(first) / 100:
+            return self._conclude("rng", "It depends on chance: no two replays are alike.")
+        instead = f"ended otherwise ({other})" if other else "passed"
+        reason = (
+            f"Replayed with the same random state, the batch {instead}. The cause is outside "
+            "loss_fn, or depends on something besides batch, weights and random state."
+        )
+        is_open = not other and failed.failure.kind in ("loss", "gradient")
+        return replace(self.finding, _reason=reason, _doubt="passed" if is_open else "")
 
     def _blame_weights(self, outcome: Outcome) -> Finding | None:
-        source, names = outcome.source, self._replayer.names
+        failed, source, names = self._failed, outcome.source, self._replayer.names
         if source and source.nature == "weights":
             self.finding = replace(self.finding, module=source.module, op=source.op)
             spoiled = nonfinite_weights(names, did_harm=True)
-            return self._conclude(*blame(spoiled, self._failed.optimizer))
-        if self._failed.failure.kind == "error" or (source and source.nature == "batch"):
+            return self._conclude(*blame(spoiled, failed.optimizer, failed.advice))
+        if failed.failure.kind == "error" or (source and source.nature == "batch"):
             return None
-        if source is None and nonfinite_weights(names):
-            return self._without_replay("")
-        reason = enormous(names)
-        return self._conclude("weights", reason) if reason else None
+        if source is None and (finding := failed.blame_nonfinite_weights(self.finding, names)):
+            return finding
+        return failed.blame_weights(self.finding, fact) if (fact := enormous(names)) else None
 
     def _blame_growth(self, loss: float) -> Finding | None:
         first = self._failed.first_loss
         if first is None or abs(loss) <= _BLOWN_UP * max(1.0, abs(first)):
             return None
         fact = f"A batch that passed has a loss of {loss:.3g}; the run began at {first:.3g}."
-        return self._conclude("weights", f"{fact} {DIVERGED}")
+        return self._failed.blame_weights(self.finding, fact)
 
     def _blame_model(self, outcome: Outcome, *, passed: bool) -> Finding:
         fact = "A batch that passed before now fails too." if passed else "All samples tried fail."
-        size, weight = largest(self._replayer.names)
-        source = outcome.source if self._failed.failure.kind != "error" else None
-        overflowed = source and source.kind != "nan" and not _has_pole(str(source.op))
+        failed, (size, weight) = self._failed, largest(self._replayer.names)
+        source = outcome.source if failed.failure.kind != "error" else None
+        overflowed = source and source.has_overflowed
         if size > _LARGE or (passed and overflowed and weight and not self.cause):
-            return self._conclude("weights", f"{fact} {weight} reaches {size:.3g}. {DIVERGED}")
+            return failed.blame_weights(self.finding, f"{fact} {weight} reaches {size:.3g}.")
         if self.cause:
             return self._conclude("model", fact)
-        if self._failed.divergence:
-            return self._conclude("weights", f"{fact} {self._failed.divergence}")
-        if nonfinite_weights(self._replayer.names):
-            return self._without_replay("")
+        if failed.divergence:
+            return failed.blame_weights(self.finding, f"{fact} {failed.divergence}")
+        if finding := failed.blame_nonfinite_weights(self.finding, self._replayer.names):
+            return finding
         if source and source.nature == "batch":
             return self._conclude("inconclusive", _LINGERS)
         reason = f"{fact} The weights are finite, so look at the code of the model or the loss."
@@ -350,9 +374,7 @@ class Diagnoser:
             return self._conclude("model", "All samples tried fail.")
         members = list(range(search.size))
         is_by_chance = search.keys is None and bool(self._failed.tracked_batch.origin.keys)
-        if is_by_chance or not all(
-            self._fails(search.build((it,) * search.size)) for it in members
-        ):
+        if is_by_chance or not all(self.fails(search.build((it,) * search.size)) for it in members):
             return self._conclude("inconclusive", "No single sample could be shown to cause it.")
         reason = "Each fails by itself, and other samples pass."
         return self._naming(self._conclude("sample", reason), search, members)
@@ -361,7 +383,16 @@ class Diagnoser:
         return self._conclude("rng", "It depends on chance: the batch passes under other seeds.")
 
     def _blame_samples(self, search: Search) -> Finding:
-        proofs, origin = search.isolation.proofs, self._failed.tracked_batch.origin
+        members, origin = list(search.isolation.proofs), self._failed.tracked_batch.origin
+        if self._source and self._source.edge and self._source.edge.name == "mask":
+            finding = self._naming(self.finding, search, members)
+            return only_suspected(finding, "model", "The mask is at fault, not the data.")
+        proofs = {n: search.isolation.proofs[n] for n in members if not self._is_sound(search, n)}
+        if not proofs:
+            verdict: Verdict = "inconclusive" if self._failed.failure.kind == "spike" else "model"
+            return only_suspected(self._naming(self.finding, search, members), verdict, _SOUND)
+        if len(proofs) < len(members):
+            search = self._search = replace(search, isolation=Isolation(proofs))
         them = "it" if len(proofs) == 1 else "them"
         if search.isolation.rest is not None:
             reason = f"The batch passes without {them}."
@@ -375,6 +406,23 @@ class Diagnoser:
                 " may have changed the order of the rows."
             )
         return self._naming(self._conclude("sample", reason), search, list(proofs))
+
+    def _is_sound(self, search: Search, member: int) -> bool:
+        """Whether a sample that fails has merely met the wrong weights, as for an acos at 1."""
+        holds_nan = self._source and self._source.nature == "batch"
+        if holds_nan or (self.cause and self.cause.name != "float16"):
+            return False
+        good, rest = self._failed.good, search.isolation.rest
+        batch = search.build(search.isolation.proofs[member])
+        if extremes(batch, good.batch if good else rest and search.build(rest), UNUSUAL):
+            return False
+        with contextlib.suppress(Unbuildable):  # the other weights may not suit its stand-ins
+            batch = alone if self.fails(alone := search.build((member,) * search.size)) else batch
+        for draw in range(_OTHER_WEIGHTS):
+            with other_weights(self._replayer.trained(), draw):
+                if not self.fails(batch):
+                    return True
+        return False
 
     def _is_commonplace(self, trials: TrialBatches, search: Search) -> bool:
         if search.keys is not None:
@@ -407,12 +455,12 @@ class Diagnoser:
             return False
         seeds = range(_PAIRED_SEEDS)
         rest = search.build(search.isolation.rest)
-        if any(self._fails(rest, seed) for seed in seeds):
+        if any(self.fails(rest, seed) for seed in seeds):
             return False
-        failures = sum(self._fails(self._failed.tracked_batch.batch, seed) for seed in seeds)
+        failures = sum(self.fails(self._failed.tracked_batch.batch, seed) for seed in seeds)
         return failures >= _PAIRED_FAILURES
 
-    def _fails(self, batch: Any, seed: int | None = None) -> bool:
+    def fails(self, batch: Any, seed: int | None = None) -> bool:
         outcome = self._replay(batch, seed=seed)
         return outcome.failure is not None or self._size(outcome) > self._bar
 
@@ -437,8 +485,7 @@ class Diagnoser:
         with bfloat16_for_float16():
             if self._replayer.run(batch, context, backward=backward).failure:
                 return outcome
-        overflowed = source.kind != "nan" and not _has_pole(str(source.op))
-        return replace(outcome, cause=float16_range(overflowed=overflowed))
+        return replace(outcome, cause=float16_range(overflowed=source.has_overflowed))
 
     def _replay(self, batch: Any, *, seed: int | None = None, trace: bool = False) -> Outcome:
         if self._replays_left <= 0:
@@ -449,7 +496,3 @@ class Diagnoser:
 
     def _conclude(self, verdict: Verdict, reason: str) -> Finding:
         return replace(self.finding, verdict=verdict, _reason=reason)
-
-
-def _has_pole(op: str) -> bool:
-    return any(word in op.lower() for word in _POLES)

@@ -1,11 +1,8 @@
-"""Naming the sample without a `loss_fn`, from one call of the model.
+"""The methods of diagnosis that need no `loss_fn`: from one call of the model, and from the batch.
 
-The evidence, from the strongest:
-
-1. The model can be replayed by itself. If that fails, it is diagnosed like any `loss_fn`.
-2. The model is sound, so the fault is in the loss, and the gradient of the output shows its rows.
-3. The loss mixes the rows, or the model cannot be replayed or was not seen, but a few rows of the
-   batch hold NaN or Inf where the last good batch held none, or values far beyond its own.
+A row in which the failure shows is only a suspect, since the formula, a random number or the device
+may have hit any row. It is guilty if it holds bad values, or if it fails again in a replay that
+owes nothing to the loop.
 
 A row of the model's input becomes a dataset index only if it is shown to be the loader's row, and
 that to be one sample's.
@@ -29,6 +26,7 @@ from .._batches.rows import (
 from .._batches.tracking import Origin
 from .._batches.tree import (
     Path,
+    mapped,
     nonfinite_rows,
     row_count,
     same,
@@ -39,15 +37,16 @@ from .._batches.tree import (
 )
 from .._model.modules import Names
 from .._values.tensors import largest_finite
-from .by_replay import UNLUCKY_MASK, Diagnoser, FailedBatch, explained, extremes, opening
+from .by_replay import UNLUCKY_MASK, UNUSUAL, Diagnoser, FailedBatch, explained, extremes, opening
 from .calls import ModelCall
 from .causes import IGNORE_INDEX, no_labels
-from .finding import Finding, with_remark
+from .edges import edge_of
+from .finding import Finding, only_suspected, with_remark
 from .own_loss import unscored_labels
 from .replay import LossFn, Replayer, Unsafe
 from .tracked_batch import TrackedBatch
 from .trial_batches import TrialBatches, distinct
-from .weights import blame_weights
+from .weights import enormous
 
 Rows = frozenset[int]
 
@@ -57,6 +56,8 @@ _STANDS_OUT = 10
 _BLOWN_UP = 30
 #: A row's values are extreme at this many times those of a good batch, and of the median row.
 _EXTREME = 100
+#: The loop's values may be bad in the next row too.
+_STAND_INS = 4
 _LABEL_TYPES = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
 _BY_REPLAY = "The evidence is from replays of the model alone."
@@ -64,6 +65,11 @@ _BY_GRADIENT = (
     "The evidence is the gradient of the model's output, which is {} in no other row. "
     "The loss was not replayed."
 )
+_TO_SETTLE = (
+    "That is no proof against the data: the loss, a random number that the loop draws, or the "
+    "device may hit any row. A loss_fn would settle it, and so may later failures."
+)
+_LOOPS_VALUES = "The cause is in values that the loop has made, perhaps at random. " + _TO_SETTLE
 _BY_DATA = "The evidence is {} in {}, where the other rows have none. The loss was not replayed."
 _BY_SHAPE = "The evidence is the batch's labels and the shape of the model's output."
 _LOOPS_LABELS = "The loop itself has masked the labels, perhaps at random, so no sample is named."
@@ -72,30 +78,34 @@ _NO_CALL = (
     "called. With a loss_fn and track(), the batch can be replayed."
 )
 _NO_ROWS = (
-    "Neither the model's input nor the gradient of its output singles out a row. "
-    "With a loss_fn the batch can be replayed."
+    "No row stands out in the batch or in the gradient of the model's output, as when the loss "
+    "divides by zero or takes the mean or std of too few elements. With a loss_fn the batch can "
+    "be replayed."
 )
 
 
 class BatchEvidence:
-    """What the loader's batch shows with no replay, and which samples its rows are."""
+    """What the loader's batch shows with no replay. `finding` holds what is known so far."""
 
     def __init__(self, failed: FailedBatch, refetcher: Refetcher | None) -> None:
         self._failed, self._tracked_batch = failed, failed.tracked_batch
+        self.finding = self._opening()
         self._keys = failed.tracked_batch.origin.keys or ()
         self._trials = TrialBatches(failed.tracked_batch, None, refetcher, _is_never_replayed)
 
-    def diagnose(self, names: Names) -> Finding:
+    def by_values(self) -> Finding | None:
         """For a step in which no call of the model was seen, as inside a compiled graph."""
-        finding = self.opening()
-        if known := self.without_rows(finding, names):
-            return known
         spoilt, kind = self.spoilt_rows(), self._failed.failure.kind
         if spoilt and self._failed.good and kind in ("loss", "gradient", "spike"):
-            return self.by_data(finding, *next(iter(spoilt.items())))
-        return with_remark(finding, _NO_CALL)
+            return self.by_data(*next(iter(spoilt.items())))
+        return None
 
-    def opening(self) -> Finding:
+    def undecided(self) -> Finding:
+        if self._failed.can_call_loss_fn:  # and could not be replayed
+            return self.finding
+        return with_remark(self.finding, _NO_ROWS if self._failed.call else _NO_CALL)
+
+    def _opening(self) -> Finding:
         failure, good = self._failed.failure, self._failed.good
         finding = opening(failure)
         if good and failure.kind == "spike":
@@ -114,16 +124,15 @@ class BatchEvidence:
         finding = explained(Finding("inconclusive", _symptom=failed.failure.symptom), found.cause)
         return self.naming(with_remark(finding, _BY_SHAPE), found.rows)
 
-    def without_rows(self, finding: Finding, names: Names) -> Finding | None:
+    def by_state(self, names: Names) -> Finding | None:
         """The verdict, if the batch is empty or the weights are plainly at fault."""
-        if self._failed.failure.kind == "loss" and looks_empty(self._failed):
-            return self._empty(explained(finding, no_labels(_ignored_label(self._failed))))
-        if blamed := blame_weights(names, self._failed.optimizer):
-            verdict, module, reason = blamed
-            return replace(finding, verdict=verdict, module=module, _reason=reason)
-        if self._failed.divergence:
-            return replace(finding, verdict="weights", _reason=self._failed.divergence)
-        return None
+        failed, finding = self._failed, self.finding
+        if failed.failure.kind == "loss" and looks_empty(failed):
+            return self._empty(explained(finding, no_labels(_ignored_label(failed))))
+        if blamed := failed.blame_nonfinite_weights(finding, names):
+            return blamed
+        fact = enormous(names) or failed.divergence
+        return failed.blame_weights(finding, fact) if fact else None
 
     def _empty(self, finding: Finding) -> Finding:
         if not (self._failed.good and self._trials.can_load()):
@@ -168,10 +177,18 @@ class BatchEvidence:
             }
         return {key: frozenset(it) for key, it in found.items() if 0 < len(it) < max(size, 2)}
 
-    def by_data(self, finding: Finding, field: Path, rows: Rows) -> Finding:
+    def by_data(self, field: Path, rows: Rows) -> Finding:
         what = "extreme values" if self._failed.failure.kind == "spike" else "NaN or Inf"
         remark = _BY_DATA.format(what, spelled("batch", field))
-        return self.naming(with_remark(finding, remark), rows)
+        return self.naming(with_remark(self.finding, remark), rows)
+
+    def holds_bad_values(self, rows: Rows) -> bool:
+        """Whether each of these rows of the loader's batch holds NaN, Inf or unusual values."""
+        size, good = self._tracked_batch.size, self._failed.good
+        batch = batch_first(self.loaded(), size)
+        unusual = _extreme_rows(batch, size, good.batch, UNUSUAL) if good else {}
+        only_here = filter(rows.issuperset, nonfinite_rows(batch, size).values())
+        return rows <= set().union(*unusual.values(), *only_here, *self.spoilt_rows().values())
 
     def naming(self, finding: Finding, rows: Rows) -> Finding:
         if keys := self._trials.keys_of_rows(sorted(rows), self.loaded()):
@@ -194,7 +211,7 @@ class BatchEvidence:
 
 
 class CallDiagnoser:
-    """Diagnoses `failed.call`. `finding` always holds what is known so far."""
+    """The methods that go by `failed.call`. They add what they learn to `evidence.finding`."""
 
     def __init__(
         self,
@@ -204,8 +221,7 @@ class CallDiagnoser:
         replays: float,
     ) -> None:
         assert failed.call
-        self._evidence = BatchEvidence(failed, refetcher)
-        self.finding = self._evidence.opening()
+        self.evidence = BatchEvidence(failed, refetcher)
         self._failed, self._call = failed, failed.call
         self._replays = replays
         self._refetcher = refetcher
@@ -229,18 +245,6 @@ class CallDiagnoser:
     def _replay_rows(self, inputs: Any) -> torch.Tensor:
         return self._call.replay(swapped(inputs, self._moved))
 
-    def run(self) -> Finding:
-        why_not = ""
-        try:
-            if finding := self._by_replay():
-                return finding
-        except Unsafe as why:
-            why_not = f"The model was not replayed, because {why}."
-        if known := self._evidence.without_rows(self.finding, self._replayer.names):
-            return known
-        finding = self._by_rows() or with_remark(self.finding, why_not)
-        return with_remark(finding, _NO_ROWS) if finding.verdict == "inconclusive" else finding
-
     def is_at_fault(self) -> bool:
         """Whether this call shows the failure, which all calls of the step and all ranks share."""
         is_spike = self._failed.failure.kind == "spike"
@@ -249,32 +253,58 @@ class CallDiagnoser:
         with self._replayer.session():
             return self._diagnoser().recurs()
 
-    def _by_replay(self) -> Finding | None:
+    def by_replay(self) -> Finding | None:
+        """The model by itself is diagnosed like any `loss_fn`, if it fails again."""
         failure = self._failed.failure
         if failure.kind == "spike" and not self._call.returns_loss() and any(self._flagged()):
             return None  # the real loss says more than the size of the outputs
         with self._replayer.session():
             diagnoser = self._diagnoser()
-            if not diagnoser.recurs():
-                self._is_model_sound = True
-                return None
-            finding = diagnoser.run()
-        finding = replace(finding, _source=finding._source or self.finding._source)
-        self.finding = replace(finding, verdict="inconclusive", positions=(), _reason="")
+            finding = diagnoser.run() if diagnoser.recurs() else None
+            rows = frozenset(row for _, row in finding.positions) if finding else frozenset()
+            is_loops = rows and not self._from_batch and self._passes_without_loop(diagnoser, rows)
+        known = self.evidence.finding
+        if finding is None or finding._doubt:
+            self._is_model_sound = True
+            if failure.kind in ("loss", "gradient"):
+                is_whole = finding or self._call.returns_loss()
+                self.evidence.finding = replace(known, _doubt="passed" if is_whole else "loop")
+            return None
+        finding = replace(finding, _source=finding._source or known._source)
         if finding.verdict == "inconclusive":
+            self.evidence.finding = replace(finding, suspects=(), _reason="")
             return None
         if finding.verdict in ("weights", "optimizer"):
             return finding
         finding = with_remark(finding, _BY_REPLAY)
-        rows = frozenset(row for _, row in finding.positions)
         if not rows or self._from_batch:
             return finding
         if (cause := diagnoser.cause) and cause.ignored is not None:
             # Replays of the model cannot draw another mask.
             some = rows if len(rows) < self._size and self._has_all_rows() else None
-            if masked := self._evidence.blame_masking(finding, cause.ignored, some):
+            if masked := self.evidence.blame_masking(finding, cause.ignored, some):
                 return masked
-        return self._naming(finding, rows)
+        named, is_bad = self._naming(finding, rows)
+        if is_bad or not is_loops:
+            return named
+        return replace(only_suspected(named, "inconclusive", _LOOPS_VALUES), _doubt="loop")
+
+    def _passes_without_loop(self, diagnoser: Diagnoser, rows: Rows) -> bool:
+        """Whether these rows pass with another row's values wherever the loader gave none."""
+        loaded, size = self.evidence.loaded(), self._size
+        given = tensors(loaded).values()
+        made = [
+            path
+            for path, field in with_rows(self._inputs, size).items()
+            if not any(same(field, other) for other in given)
+            and not (is_taken_from(field, loaded) or kept_their_place(rows, field, loaded, size))
+        ]
+        others = [row for row in range(size) if row not in rows][:_STAND_INS]
+        trials = (
+            mapped(self._inputs, lambda path, leaf: leaf[[row] * size] if path in made else leaf)  # noqa: B023
+            for row in others
+        )
+        return bool(made) and not (others and all(map(diagnoser.fails, trials)))
 
     def _diagnoser(self) -> Diagnoser:
         if not self._call.inputs_are_intact():
@@ -296,30 +326,36 @@ class CallDiagnoser:
             failed, self._replayer, refetcher, replays=self._replays, is_model_alone=True
         )
 
-    def _by_rows(self) -> Finding | None:
+    def by_rows(self) -> Finding | None:
+        """The rows that hold bad values, or else those that the output's gradient singles out."""
         kind, flagged = self._failed.failure.kind, self._flagged()
         if kind in ("error", "buffer"):
             return None
-        spoilt = self._evidence.spoilt_rows()
+        spoilt = self.evidence.spoilt_rows()
         if not flagged if kind == "spike" else self._has_bad_gradient(even_if_scaled=True):
             for field, rows in spoilt.items():
                 is_confirmed = any(rows <= it for it in flagged) and self._has_all_rows()
                 if is_confirmed or (self._failed.good and not flagged and self._kept(rows)):
-                    return self._evidence.by_data(self.finding, field, rows)
-        settings = self._failed.loss_settings
+                    return self.evidence.by_data(field, rows)
+        settings, finding = self._failed.loss_settings, self.evidence.finding
         if self._size == 1 and kind == "loss" and self._failed.good and settings.ctc_cause([0]):
             flagged = {frozenset([0])}
+        if finding._doubt == "loop" and not finding._source:
+            finding = self.evidence.finding = _with_edges(finding, settings.edge_ops)
         # A bad weight on another rank's shard spoils just the rows that use it.
-        if len(flagged) == 1 and (self._is_model_sound or kind == "spike"):
-            (rows,) = flagged
-            if self._kept(rows) and self._is_contradicted(rows, spoilt):
-                return None
-            finding = self.finding
-            if kind == "loss" and not finding._source and (cause := settings.ctc_cause(rows)):
-                finding = explained(finding, cause)
-            what = "extreme" if kind == "spike" else "NaN or Inf"
-            return self._naming(with_remark(finding, _BY_GRADIENT.format(what)), rows)
-        return None
+        if len(flagged) != 1 or not (self._is_model_sound or kind == "spike"):
+            return None
+        (rows,) = flagged
+        if self._kept(rows) and self._is_contradicted(rows, spoilt):
+            return None
+        if cause := settings.ctc_cause(rows) if kind == "loss" else None:
+            finding = explained(self.evidence.finding, cause)
+        evidence = _BY_GRADIENT.format("extreme" if kind == "spike" else "NaN or Inf")
+        named, is_bad = self._naming(with_remark(finding, evidence), rows)
+        if is_bad or cause:
+            return named
+        suspected = only_suspected(named, "inconclusive", f"{evidence} {_TO_SETTLE}")
+        return replace(suspected, _doubt=finding._doubt or "loop")
 
     def _is_contradicted(self, rows: Rows, spoilt: dict[Path, Rows]) -> bool:
         """Whether only other rows have a spoilt target: the loop may have moved those alone."""
@@ -362,18 +398,17 @@ class CallDiagnoser:
             return frozenset()
         return frozenset(is_out.nonzero().flatten().tolist())
 
-    def _naming(self, finding: Finding, rows: Rows) -> Finding:
-        """For rows of the model's input."""
-        if self._kept(rows):
-            return self._evidence.naming(finding, rows)
-        loaded = with_rows(self._evidence.loaded(), self._failed.tracked_batch.size)
-        if sources := copied_from(rows, self._inputs, self._size, list(loaded.values())):
-            return self._evidence.naming(finding, sources)
-        for spoilt in self._evidence.spoilt_rows().values():
-            if spoilt <= rows and self._has_all_rows():
-                return self._evidence.naming(finding, spoilt)  # as after mixup, which spreads it
+    def _naming(self, finding: Finding, rows: Rows) -> tuple[Finding, bool]:
+        """For rows of the model's input. Says too whether the loader's data in them is bad."""
+        evidence = self.evidence
+        loaded = list(with_rows(evidence.loaded(), self._failed.tracked_batch.size).values())
+        sources = rows if self._kept(rows) else copied_from(rows, self._inputs, self._size, loaded)
+        if not sources and self._has_all_rows():  # as after mixup, which spreads a bad value
+            sources = next((bad for bad in evidence.spoilt_rows().values() if bad <= rows), sources)
+        if sources:
+            return evidence.naming(finding, sources), evidence.holds_bad_values(sources)
         remark = "That is a row of the model's input, which could not be matched to the loader's."
-        return with_remark(self._evidence.at_positions(finding, rows), remark)
+        return with_remark(evidence.at_positions(finding, rows), remark), False
 
     def _has_all_rows(self) -> bool:
         return self._size == self._failed.tracked_batch.size
@@ -381,7 +416,14 @@ class CallDiagnoser:
     def _kept(self, rows: Rows) -> bool:
         if self._from_batch:  # the input is the loader's own
             return True
-        return kept_their_place(rows, self._inputs, self._evidence.loaded(), self._size)
+        return kept_their_place(rows, self._inputs, self.evidence.loaded(), self._size)
+
+
+def _with_edges(finding: Finding, ops: tuple[str, ...]) -> Finding:
+    """Add the ways in which the loop's own loss can fail. Its values are gone, so none is sure."""
+    edges = dict.fromkeys(filter(None, map(edge_of, ops)))
+    lines = [f"The loss can fail by {edge.fact}. {edge.advice}" for edge in edges]
+    return replace(finding, op=next(iter(ops), None), _source="\n".join(lines))
 
 
 def looks_empty(failed: FailedBatch) -> bool:
@@ -402,13 +444,15 @@ def _has_no_labels(batch: Any, ignored: int) -> bool:
     return any(bool((it.long() == ignored).all()) for it in labels)
 
 
-def _extreme_rows(batch: Any, size: int, good: Any) -> dict[Path, list[int]]:
+def _extreme_rows(
+    batch: Any, size: int, good: Any, ratio: float = _EXTREME
+) -> dict[Path, list[int]]:
     usual, found = tensors(good), {}
     for path, field in with_rows(batch, size).items():
         if field.is_floating_point() and path in usual:
             peaks = torch.tensor(list(map(largest_finite, field)), dtype=torch.float64)
             level = max(largest_finite(usual[path]), float(peaks.median()) if size > 1 else 0.0)
-            found[path] = (peaks > _EXTREME * level).nonzero().flatten().tolist() if level else []
+            found[path] = (peaks > ratio * level).nonzero().flatten().tolist() if level else []
     return found
 
 

@@ -4,7 +4,7 @@ Everything here is read from the operation's real arguments, and nothing from an
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from .._text import counted
+from .._values.tensors import elements
 
 Arguments = Mapping[str, Any]
 
@@ -22,7 +23,7 @@ IGNORE_INDEX = -100
 
 @dataclass(frozen=True, slots=True)
 class Cause:
-    name: Literal["no labels", "out of range", "ctc", "float16"]
+    name: Literal["no labels", "out of range", "ctc", "float16", "edge", "overflow", "mask"]
     #: A clause for the finding's first line. It may differ from sample to sample.
     fact: str
     #: Why that fails and what to do. It is the same for all samples, so a scan groups by it.
@@ -195,7 +196,7 @@ def bfloat16_for_float16() -> Iterator[None]:
     # `torch.autocast` sets its dtype through this name, and may be entered inside `loss_fn`.
     torch.set_autocast_dtype = lambda device, dtype: set_dtype(device, _widened(dtype))  # type: ignore[assignment]
     try:
-        with _Bfloat16():  # type: ignore[no-untyped-call]
+        with _Converting(lambda tensor: tensor.to(_widened(tensor.dtype)), _widened):
             yield
     finally:
         torch.set_autocast_dtype = set_dtype
@@ -205,10 +206,33 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if dtype == torch.float16 else dtype
 
 
-class _Bfloat16(TorchDispatchMode):
+def other_weights(parameters: Iterable[torch.Tensor], draw: int) -> TorchDispatchMode:
+    """Compute as if each trained weight were scaled by its own factor. Draw 0 keeps the signs."""
+
+    def address(tensor: torch.Tensor) -> int:
+        return elements(tensor).untyped_storage().data_ptr()
+
+    def scaled(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout != torch.strided or address(tensor) not in trained:
+            return tensor
+        # A function of the value, so that all views of a weight agree, and none is stored.
+        noise = torch.sin(1e4 * tensor.float() + 2.4 * draw)
+        return (tensor * (0.4 * noise + 0.5 * (not draw))).to(tensor.dtype)
+
+    trained = {address(parameter) for parameter in parameters if parameter.requires_grad}
+    return _Converting(scaled, lambda dtype: dtype)
+
+
+class _Converting(TorchDispatchMode):
+    """Converts the tensors and the dtypes that each operation is given."""
+
+    def __init__(self, tensor: Callable[[Any], Any], dtype: Callable[[Any], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._tensor, self._dtype = tensor, dtype
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = args, kwargs or {}
         if not (func.is_view or func._schema.is_mutable):  # these must keep their own tensor
-            given = tree_map_only(torch.Tensor, lambda it: it.to(_widened(it.dtype)), given)
-            given = tree_map_only(torch.dtype, _widened, given)
+            given = tree_map_only(torch.Tensor, self._tensor, given)
+            given = tree_map_only(torch.dtype, self._dtype, given)
         return func(*given[0], **given[1])

@@ -1,9 +1,9 @@
 """The result of a diagnosis: how it reads, and the file in which it is saved.
 
-Format 1 is a dict that holds only what `torch.load(weights_only=True)` accepts:
+Format 2 is a dict that holds only what `torch.load(weights_only=True)` accepts:
 
-- "format": "trainhealth.finding", "version": 1.
-- "finding": the fields of the `Finding`.
+- "format": "trainhealth.finding", "version": 2.
+- "finding": the fields of the `Finding`. Format 1 lacks "suspects" and "doubt".
 - "batch": the batch as dicts, lists, tuples and CPU tensors; None if it could not be loaded.
 - "forms": a `(path, form)` pair for each part of the batch that was something else: a tensor's
   device, "numpy", "numpy scalar", or a container's class as "module:name".
@@ -28,12 +28,14 @@ from .._fs import OWNER_ONLY, StrPath, local_path, remote_filesystem, replacing
 from .._model.context import ForwardContext, RandomState
 from .._text import joined, listed_indices, printable, shortened
 
-Verdict: TypeAlias = Literal["sample", "weights", "optimizer", "model", "rng", "inconclusive"]
+Verdict: TypeAlias = Literal[
+    "sample", "weights", "optimizer", "model", "rng", "device", "inconclusive"
+]
 Describe: TypeAlias = Callable[[Any], object]
 
 _SAMPLES_SHOWN = 20
 _FORMAT = "trainhealth.finding"
-_VERSION = 1
+_VERSION = 2
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -42,9 +44,9 @@ class Finding:
     """Why a batch failed. `str()` gives the diagnosis.
 
     Attributes:
-        verdict: The cause: "sample", "weights", "optimizer", "model", "rng" or "inconclusive".
+        verdict: "sample", "weights", "optimizer", "model", "rng", "device" or "inconclusive".
         samples: The dataset indices of the samples shown to be guilty, and of no others.
-        descriptions: What `describe` said of each of `samples`, or of each row at `positions`.
+        descriptions: What `describe` said of each of `samples`, `positions` or `suspects`.
         module: The module in which it began: "" for the model itself, None if unknown or in none.
         op: The operation, such as "aten.std" or, in the backward pass, "SqrtBackward0".
         step: The number of the step, or None from `scan`.
@@ -52,6 +54,7 @@ class Finding:
         batch: The dataset indices of the whole batch, where they are known.
         positions: For guilty samples without a known index, (number of the batch, row in it).
         path: The file that holds the batch and the random state, if they were saved.
+        suspects: The dataset indices of samples in whose rows it showed, and which may be sound.
     """
 
     __module__ = "trainhealth"
@@ -73,6 +76,15 @@ class Finding:
     _message: str = ""
     _source: str = ""
     _reason: str = ""
+    suspects: tuple[Any, ...] = ()
+    # What later failures may settle: the replay "passed", or it could not cover the "loop".
+    _doubt: Literal["", "passed", "loop"] = ""
+
+    def __setstate__(self, state: list[Any]) -> None:
+        """An older pickle lacks the last fields."""
+        for number, field in enumerate(dataclasses.fields(self)):
+            value = state[number] if number < len(state) else field.default
+            object.__setattr__(self, field.name, value)
 
     def __str__(self) -> str:
         when = "" if self.step is None else f" at step {self.step}"
@@ -87,12 +99,14 @@ class Finding:
         return "\n".join(filter(None, lines))
 
     def _culprits(self) -> str:
-        if self.samples:
-            noun, names = "Sample", [repr(sample) for sample in self.samples]
+        if indices := self.samples or self.suspects:
+            noun, names = "Sample", list(map(repr, indices))
         else:
             noun, names = "Position", [f"(batch {b}, row {row})" for b, row in self.positions]
         for i, text in enumerate(self.descriptions[: min(len(names), _SAMPLES_SHOWN)]):
             names[i] += f" ({printable(shortened(text, 400))})"
+        if self.suspects:
+            return f"It shows in sample{'s' * (len(names) > 1)} {joined(names, _SAMPLES_SHOWN)}."
         if len(names) > 1:
             return f"{noun}s {joined(names, _SAMPLES_SHOWN)} cause it."
         return f"{noun} {names[0]} causes it." if names else ""
@@ -117,11 +131,18 @@ def with_remark(finding: Finding, sentence: str) -> Finding:
     return dataclasses.replace(finding, _reason=f"{finding._reason} {sentence}".strip())
 
 
+def only_suspected(finding: Finding, verdict: Verdict, reason: str) -> Finding:
+    """The finding, with the samples that it accuses as mere suspects."""
+    if rows := [row for _, row in finding.positions]:
+        reason = f"It shows in row{'s' * (len(rows) > 1)} {listed_indices(rows)}. {reason}"
+    cleared = dataclasses.replace(finding, samples=(), positions=(), descriptions=())
+    return dataclasses.replace(cleared, verdict=verdict, suspects=finding.samples, _reason=reason)
+
+
 def cause_of(finding: Finding) -> tuple[Any, ...]:
-    """Equal for two findings of which the second tells nothing new."""
-    suspects = finding.batch if finding.verdict == "inconclusive" else finding.samples
-    place = finding.module, finding.op
-    return finding.verdict, finding._symptom, place, suspects, finding.positions
+    """Equal for findings of one cause, whatever their samples. Memory runs out in any module."""
+    module = finding.module if finding.verdict != "inconclusive" else None
+    return finding.verdict, finding._symptom, module, finding.op
 
 
 def described(samples: Sequence[Any], describe: Describe | None) -> tuple[str, ...]:
@@ -214,9 +235,9 @@ def _read(path: StrPath) -> dict[str, Any]:
 
 
 def read_fields(path: StrPath) -> dict[str, Any]:
-    sentences = ("symptom", "message", "source", "reason")
+    sentences = ("symptom", "message", "source", "reason", "doubt")
     fields = _read(path)["finding"]
-    renamed = {f"_{name}" if name in sentences else name: it for name, it in fields.items()}
+    renamed = {f"_{name}" if name in sentences else name: fields[name] for name in fields}
     return {**renamed, "path": os.fsdecode(path)}
 
 

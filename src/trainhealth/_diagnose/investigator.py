@@ -22,15 +22,16 @@ from .._model.modules import Names
 from .._model.optimizers import PROBE_SCALE, Stepper
 from .._values.tensors import bad_kinds, explain
 from .._watchdog.distributed import timeout_of
-from .by_replay import OUT_OF_BUDGET, Diagnoser, FailedBatch, extremes, opening, without_replay
+from .by_replay import OUT_OF_BUDGET, Diagnoser, FailedBatch, extremes, opening
 from .by_rows import BatchEvidence, CallDiagnoser, looks_empty
 from .finding import Finding, with_remark
+from .loads import Loads
 from .lost_device import diagnose_on_cpu, lost
 from .passes import Pass
 from .replay import LossFn, Replayer, Unsafe
 from .tracked_batch import TrackedBatch
 from .trial_batches import investigate_loading
-from .weights import DIVERGED, WeightHistory
+from .weights import FROM_THE_START, WeightHistory
 
 _REPLAYS = 200
 _SECONDS = 240
@@ -43,6 +44,7 @@ _STEPS_PER_DIAGNOSIS = 200
 _NEEDLESS_REPLAYS = 4
 
 _NOT_THE_BATCH = "It was not replayed, because this error may be the machine's, not the batch's."
+_NOT_REPLAYED = "It was not replayed, because {}. trainhealth.scan, in one process, can do that."
 _NO_BUDGET = "It was not investigated, because there have been many recent failures."
 
 
@@ -88,12 +90,15 @@ class Investigator:
     It replays `loss_fn` where there is one, and goes by the model's call where there is not.
     """
 
-    def __init__(self, model: nn.Module, stepper: Stepper, loss_fn: LossFn | None) -> None:
+    def __init__(
+        self, model: nn.Module, stepper: Stepper, loss_fn: LossFn | None, step: Callable[[], int]
+    ) -> None:
         self._model = model
         self._stepper = stepper
         self._loss_fn = loss_fn
         self.history = WeightHistory(model)
         self.budget = Budget()
+        self.loads = Loads(step)
         #: The last good pass of each optimizer's turn, the newest last.
         self._good: tuple[Pass, ...] = ()
         self._first_loss: float | None = None
@@ -192,25 +197,33 @@ class Investigator:
             return Diagnosis(_cut_short(opening(failure), mishap))
 
     def _diagnose(self, failed: FailedBatch) -> Finding:
-        deadline, failed = _deadline(), replace(failed, divergence=self._divergence(failed))
+        advice = FROM_THE_START if self.history.began_badly() else self.loads.advice()
+        failed = replace(failed, divergence=self._divergence(failed), advice=advice)
+        deadline, obstacle = _deadline(), ""
         with _refetcher(failed.tracked_batch, deadline) as refetcher:
-            if failed.can_call_loss_fn:
-                replayer = self._replayer(failed, deadline)
-                diagnoser = Diagnoser(failed, replayer, refetcher, replays=_REPLAYS)
+            for method in self._methods(failed, refetcher, deadline):
                 try:
-                    with replayer.session():
-                        return diagnoser.run()
+                    if finding := method():
+                        break
                 except Unsafe as why:
-                    reason = f"It was not replayed, because {why}."
-                except Exception as mishap:
-                    return _cut_short(diagnoser.finding, mishap)
-                if not failed.call:
-                    advice = "trainhealth.scan, in one process, can name the sample."
-                    return without_replay(failed, replayer.names, f"{reason} {advice}")
-            if not failed.call:
-                return BatchEvidence(failed, refetcher).diagnose(Names(self._model))
-            new_replayer = partial(self._replayer, failed, deadline)
-            return CallDiagnoser(failed, new_replayer, refetcher, _REPLAYS).run()
+                    obstacle = _NOT_REPLAYED.format(why)
+        assert finding
+        return with_remark(finding, obstacle) if finding.verdict == "inconclusive" else finding
+
+    def _methods(
+        self, failed: FailedBatch, refetcher: Refetcher | None, deadline: float
+    ) -> Iterator[Callable[[], Finding | None]]:
+        """From the strongest evidence to the weakest. The first finding stands."""
+        new_replayer = partial(self._replayer, failed, deadline)
+        if failed.can_call_loss_fn:
+            yield partial(_by_loss_fn, failed, new_replayer(), refetcher)
+        call = failed.call and CallDiagnoser(failed, new_replayer, refetcher, _REPLAYS)
+        evidence = call.evidence if call else BatchEvidence(failed, refetcher)
+        if call:
+            yield call.by_replay
+        yield partial(evidence.by_state, Names(self._model))
+        yield call.by_rows if call else evidence.by_values
+        yield evidence.undecided
 
     def _divergence(self, failed: FailedBatch) -> str:
         """Why the weights are to blame even if only some samples fail, or ""."""
@@ -218,8 +231,10 @@ class Investigator:
             return ""
         if extremes(failed.tracked_batch.batch, failed.good.batch):
             return ""
-        growth = self.history.growth(or_since_start=failed.failure.kind == "spike")
-        return growth and f"{growth} The batch holds no unusual value. {DIVERGED}"
+        is_spike = failed.failure.kind == "spike"
+        growth = self.history.growth(or_since_start=is_spike)
+        is_shown = growth or (is_spike and self.loads.advice())
+        return f"{growth} The batch holds no unusual value.".strip() if is_shown else ""
 
     # Questions that take a replay or two, and no budget.
 
@@ -307,6 +322,17 @@ class Investigator:
             deadline=deadline,
             checks_buffers=checks_buffers,
         )
+
+
+def _by_loss_fn(failed: FailedBatch, replayer: Replayer, refetcher: Refetcher | None) -> Finding:
+    diagnoser = Diagnoser(failed, replayer, refetcher, replays=_REPLAYS)
+    try:
+        with replayer.session():
+            return diagnoser.run()
+    except Unsafe:
+        raise
+    except Exception as mishap:
+        return _cut_short(diagnoser.finding, mishap)
 
 
 def _has_new_bad_values(failed: FailedBatch) -> bool:

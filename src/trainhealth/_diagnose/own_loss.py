@@ -13,6 +13,7 @@ import torch
 from .._batches.tree import with_rows
 from .calls import ModelCall
 from .causes import IGNORE_INDEX, Cause, ctc_too_long, label_out_of_range
+from .edges import edge_of
 
 #: The loss operation is among this many nodes of the graph, counted from its root.
 _NODES = 24
@@ -24,6 +25,8 @@ class LossSettings(NamedTuple):
     ignore_index: int = IGNORE_INDEX
     #: For each row of a CTC loss that may be infinite: its frames, and its labels.
     ctc_lengths: tuple[tuple[int, int], ...] = ()
+    #: The operations after the model's output whose domain has an edge, the last one first.
+    edge_ops: tuple[str, ...] = ()
 
     def ctc_cause(self, failing_rows: Iterable[int] = ()) -> Cause | None:
         """The labels themselves are gone, so repeats count only in a row that is known to fail."""
@@ -49,19 +52,31 @@ class LossReader:
 
 
 def read_settings(loss: torch.Tensor) -> LossSettings:
-    settings = LossSettings()
+    """Call it in the backward pass, from a hook on the model's output."""
+    settings, output = LossSettings(), torch._C._current_autograd_node()
     nodes: deque[Any] = deque(filter(None, [loss.grad_fn]))
     for _ in range(_NODES):
         if not nodes:
             break
         node = nodes.popleft()
-        nodes.extend(it for it, _ in node.next_functions if it)
+        nodes.extend(earlier for earlier, _ in node.next_functions if earlier)
+        if output and node._sequence_nr() > output._sequence_nr() and _has_edge(node):
+            settings = settings._replace(edge_ops=(*settings.edge_ops, node.name()))
         if node.name() in ("NllLossBackward0", "NllLoss2DBackward0"):  # it comes unsigned
             settings = settings._replace(ignore_index=c_int64(node._saved_ignore_index).value)
         elif node.name() == "CtcLossBackward0" and not node._saved_zero_infinity:
             lengths = zip(node._saved_input_lengths, node._saved_target_lengths, strict=True)
             settings = settings._replace(ctc_lengths=tuple(lengths))
     return settings
+
+
+def _has_edge(node: Any) -> bool:
+    """A square has none, nor a division by a constant, nor torch's own norms and deviations."""
+    if node.name().startswith("Div"):
+        return node.next_functions[-1][0] is not None and len(node.next_functions) > 1
+    if node.name() == "PowBackward0":
+        return bool(node._saved_exponent < 1 or node._saved_exponent % 1)
+    return bool(edge_of(node.name())) and not node.name().startswith(("Linalg", "Std", "Var"))
 
 
 class BadLabels(NamedTuple):

@@ -149,11 +149,11 @@ class Replayer:
                     raise
             if not self._has_made_room:
                 self._has_made_room = True
-                self._session.enter_context(gradients_on_host(self._trained()))
+                self._session.enter_context(gradients_on_host(self.trained()))
             else:  # the traceback of a pass that raised still holds its activations
                 context = replace(context, grad_enabled=False)
 
-    def _trained(self) -> list[nn.Parameter]:
+    def trained(self) -> list[nn.Parameter]:
         return [parameter for _, _, parameter in self.names.parameters()]
 
     def _run_and_restore(
@@ -205,7 +205,7 @@ class Replayer:
                 if tracer:
                     tracer.start_backward()
                 with tracing:
-                    visit_gradients(loss, self._grad_scale, self._trained(), gradients.add)
+                    visit_gradients(loss, self._grad_scale, self.trained(), gradients.add)
                 if not gradients.are_finite():
                     return failed(BAD_GRADIENT, gradients.source)
         except Exception as error:

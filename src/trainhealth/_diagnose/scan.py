@@ -31,6 +31,7 @@ from .replay import LossFn, Replayer, Unsafe
 from .sample_checks import Loaded, expendable, flaw_in, load, whole_dataset
 from .tracked_batch import TrackedBatch
 from .trial_batches import distinct, outsiders, unloadable
+from .weights import FROM_THE_START
 
 #: After this many batches in a row that fail through no fault of the data, the model is set aside.
 _PATIENCE = 3
@@ -42,6 +43,7 @@ _ERRORS_IN_A_ROW = 100
 class _Group:
     first: Finding
     samples: list[Any] = field(default_factory=list)
+    suspects: list[Any] = field(default_factory=list)
     positions: list[tuple[int, int]] = field(default_factory=list)
     row_descriptions: list[str] = field(default_factory=list)
     batch: list[Any] = field(default_factory=list)
@@ -70,6 +72,7 @@ class FindingGroups:
         cause = finding.verdict, finding._symptom, finding._source
         group = self._groups.setdefault(cause, _Group(finding))
         group.samples += samples
+        group.suspects += finding.suspects
         group.positions += finding.positions
         if finding.positions:
             blanks = ("",) * len(finding.positions)
@@ -84,12 +87,13 @@ class FindingGroups:
 
 
 def _merged(group: _Group, describe: Describe | None) -> Finding:
-    samples = distinct(group.samples)
+    samples, suspects = distinct(group.samples), distinct(group.suspects)
     rows = tuple(group.row_descriptions) if all(group.row_descriptions) else ()
     return replace(
         group.first,
         samples=samples,
-        descriptions=described(samples, describe) if samples else rows,
+        suspects=suspects,
+        descriptions=described(samples or suspects, describe) or rows,
         positions=tuple(group.positions),
         batch=distinct(group.batch),
         _reason="" if samples else group.first._reason,
@@ -161,7 +165,9 @@ class BatchChecker:
     ) -> None:
         failure = self._replayer.run(tracked_batch.batch, context, backward=self._backward).failure
         if failure:
-            self._investigate(FailedBatch(failure, tracked_batch, context, self._good))
+            self._investigate(
+                FailedBatch(failure, tracked_batch, context, self._good, advice=FROM_THE_START)
+            )
         else:
             self._good, self._strikes = tracked_batch, 0
         keys, suspects = tracked_batch.origin.keys or (), distinct(odd)

@@ -8,6 +8,7 @@ the operation that turns it into something else.
 
 import contextlib
 import math
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -18,12 +19,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._batches.failure import calling_line
 from .._batches.tree import spelled, tensors
 from .._counts import KINDS, Kind
 from .._model.modules import Names, joined, place
 from .._text import quoted
 from .._values.tensors import bad_kinds, elements
 from .causes import Cause, arguments_of, cause_of_error, cause_of_result
+from .edges import edge_reached
 
 #: These are made to take -inf, however it was computed. A NaN from them is a row with nothing else.
 _TAKE_MASKS = ("softmax", "attention", "logsumexp", "logaddexp")
@@ -41,13 +44,21 @@ class Source:
     #: Whether the operation computed in float16.
     in_float16: bool = False
     cause: Cause | None = None
+    #: The edge of its domain that the operation has reached. Bad weights may have driven it there.
+    edge: Cause | None = None
+    #: Of the user's code. For the backward pass, the one that made the forward operation.
+    line: str = ""
+
+    @property
+    def has_overflowed(self) -> bool:
+        return self.kind != "nan" and (self.edge is None or self.edge.name == "overflow")
 
     def __str__(self) -> str:
         where = f"{place(self.module)} ({self.op})"
         if self.holder:
             return f"{self.holder} held {KINDS[self.kind]}, which entered {where}."
         direction = "backward" if self.nature == "backward" else "forward"
-        return f"It began in {where}, in the {direction} pass."
+        return f"It began in {where}, in the {direction} pass{self.line and f' of {self.line}'}."
 
 
 class Tracer(TorchDispatchMode):
@@ -58,7 +69,8 @@ class Tracer(TorchDispatchMode):
         self._names = names
         self._stack: list[str] = []
         self._sources = WeakIdKeyDictionary()  # by storage, so that views share an entry
-        self._node_modules: dict[int, str | None] = {}
+        #: By the number of an autograd node: the module and the line that made it.
+        self._node_places: dict[int, tuple[str | None, str]] = {}
         #: The operation that raised, if the last one did, and why.
         self.raising_op: str | None = None
         self.error_cause: Cause | None = None
@@ -113,14 +125,14 @@ class Tracer(TorchDispatchMode):
         if "loss" in op and "backward" not in op:
             self._label_cause = cause_of_result(op, arguments_of(func, args, kwargs))
 
-        module = self._stack[-1] if self._stack else None
         node = torch._C._current_autograd_node()
         in_backward = node is not None and not self._stack  # else a checkpoint is recomputing
         if in_backward:
-            module, op = self._node_modules.get(node._sequence_nr()), node.name()
+            (module, line), op = self._node_places.get(node._sequence_nr(), (None, "")), node.name()
         else:
+            module, line = self._stack[-1] if self._stack else None, calling_line(sys._getframe(1))
             # The node of this operation, if it has one, is the newest.
-            self._node_modules.setdefault(torch._C._autograd._get_sequence_nr() - 1, module)
+            self._node_places.setdefault(torch._C._autograd._get_sequence_nr() - 1, (module, line))
 
         # A view shares its base's entry, and is no place for a bad value to be said to enter.
         if "empty" in op or func.is_view or (node is not None and not in_backward):
@@ -129,9 +141,12 @@ class Tracer(TorchDispatchMode):
             if isinstance(output, torch.Tensor) and (kinds := bad_kinds(output)):
                 before = self._inputs(given) if before is None else before
                 nature: Any = "backward" if in_backward else "forward"
+                facts = output.dtype == torch.float16, self._cause_at(op)
+                edge = edge_reached(op, given, output)
                 for kind in kinds:
-                    here = Source(nature, kind, module, op, "", output.dtype == torch.float16)
-                    source = _blame(replace(here, cause=self._cause_at(op)), before)
+                    source = _blame(
+                        Source(nature, kind, module, op, "", *facts, edge, line), before
+                    )
                     self._entry(output)[kind] = source
                     self.newest = self.newest if source.nature == "mask" else source
         return result

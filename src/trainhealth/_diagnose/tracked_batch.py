@@ -72,9 +72,10 @@ class TrackedBatch:
                 reason += f" The position of the batch is {origin.position}, counting from 0."
         elif self.delivered is not None and is_about_batch:
             reason += " The indices below are those of the batch that track() gave last."
+        named = finding.samples or finding.suspects
         return replace(
             finding,
             batch=origin.indices,
-            descriptions=finding.descriptions or described(finding.samples, self.describe),
+            descriptions=finding.descriptions or described(named, self.describe),
             _reason=reason.strip(),
         )

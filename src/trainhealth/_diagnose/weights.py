@@ -16,6 +16,11 @@ from .finding import Verdict
 
 # The advice holds both where a rollback follows, and where the user must load a checkpoint.
 DIVERGED = "The run has diverged, and must go back to earlier weights with a lower learning rate."
+_GO_BACK = "The run must go back to earlier weights."
+FROM_THE_START = (
+    "No update has done that: check how the weights are initialised (torch.empty leaves any "
+    "values), or the file that they were loaded from."
+)
 #: No working model has such weights.
 _ENORMOUS = 1e12
 #: The weights' norm is taken every so many steps, and the last few are kept.
@@ -51,6 +56,11 @@ class WeightHistory:
             self._recent.append((self._steps, self._norms()))
             self._first = self._first or self._recent[0][1]
         self._steps += 1
+
+    def began_badly(self) -> bool:
+        """Whether no update has been made, or the weights were bad before the first."""
+        norms = map(float, self._first)
+        return not self._steps or any(not norm < _ENORMOUS and norm != math.inf for norm in norms)
 
     def growth(self, *, or_since_start: bool) -> str:
         """A sentence on a growth that no healthy run shows, or "" if there has been none."""
@@ -88,33 +98,21 @@ def largest(names: Names) -> tuple[float, Weight | None]:
     return max(sizes, key=lambda pair: pair[0], default=(0.0, None))
 
 
-def blame_weights(
-    names: Names, optimizer: Optimizer | None
-) -> tuple[Verdict, str | None, str] | None:
-    """The verdict, the module and the reason, if a look at the weights is enough to blame them."""
-    if spoiled := nonfinite_weights(names):
-        verdict, reason = blame(spoiled, optimizer)
-        return verdict, spoiled[0].module, reason
-    reason = enormous(names)
-    return ("weights", None, reason) if reason else None
-
-
 def enormous(names: Names) -> str:
     size, weight = largest(names)
-    return f"{weight} has grown to {size:.3g}. {DIVERGED}" if size > _ENORMOUS else ""
+    return f"{weight} reaches {size:.3g}." if size > _ENORMOUS else ""
 
 
-def blame(weights: list[Weight], optimizer: Optimizer | None) -> tuple[Verdict, str]:
+def blame(weights: list[Weight], optimizer: Optimizer | None, advice: str) -> tuple[Verdict, str]:
     """Who is behind the bad values in these parameters, or in a buffer if there are none."""
-    advice = "The run must go back to earlier weights."
     if not weights:
-        return "weights", f"The model's state is at fault, not the samples. {advice}"
+        return "weights", f"The model's state is at fault, not the samples. {advice or _GO_BACK}"
     others = f" and {len(weights) - 1} more" if len(weights) > 1 else ""
     fact = f"The weights are not finite: {weights[0]}{others}."
     for weight in weights:
         if optimizer and (fault := _fault(optimizer, weight.parameter)):
             return "optimizer", f"{fact} {type(optimizer).__name__} did that: {fault}."
-    return "weights", f"{fact} The samples are not to blame. {advice}"
+    return "weights", f"{fact} The samples are not to blame. {advice or _GO_BACK}"
 
 
 def _fault(optimizer: Optimizer, parameter: nn.Parameter) -> str:

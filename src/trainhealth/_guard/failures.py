@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, TypeAlias
 
 from torch import nn
@@ -15,9 +16,10 @@ from torch import nn
 from .._batches.failure import BAD_BUFFER, BAD_GRADIENT, BAD_LOSS, Failure
 from .._batches.rows import row_hashes
 from .._diagnose.by_replay import FailedBatch
-from .._diagnose.finding import Finding, with_remark
+from .._diagnose.finding import Finding, Verdict, with_remark
 from .._diagnose.investigator import Diagnosis, Investigator
 from .._diagnose.passes import Pass, unseen_pass
+from .._diagnose.recurrence import weighed
 from .._diagnose.tracked_batch import TrackedBatch
 from .._model.buffers import SavedBuffers
 from .._model.modules import Names, joined
@@ -82,6 +84,8 @@ class Failures:
         self._outliers: set[Hashable] = set()
         self._outlier_rows: Counter[int] = Counter()
         self._has_lost_device = False
+        on_damage = partial(self._add_on_load, "optimizer", "Damaged optimizer state")
+        self.remove = investigator.loads.watch(model, stepper.optimizers, on_damage).remove
 
     @property
     def is_data_at_fault(self) -> bool:
@@ -163,7 +167,10 @@ class Failures:
         if not self.diagnoses_bad_data and is_the_datas_fault([]):
             return "bad_data"
         diagnoses = self._explain(check, failed, suspects, remark)
-        is_bad_data = is_the_datas_fault([diagnosis.finding for diagnosis in diagnoses])
+        findings = [diagnosis.finding for diagnosis in diagnoses if diagnosis.was_investigated]
+        # With no budget left, samples stay cleared if the last diagnosis has cleared them.
+        cleared = [last for last in self._log.findings[-1:] if last.verdict != "sample"]
+        is_bad_data = is_the_datas_fault(findings or cleared)
         outcome: Outcome = "bad_data" if is_bad_data else "failed"
         if not self._onset or (self.is_data_at_fault and not is_bad_data):
             self._onset = outcome, diagnoses
@@ -190,7 +197,7 @@ class Failures:
 
     def _remember_outliers(self, finding: Finding, own: FailedBatch | None) -> None:
         if len(self._outliers) + len(self._outlier_rows) < _MAX_OUTLIERS:
-            self._outliers.update(map(repr, finding.samples))
+            self._outliers.update(map(repr, finding.samples or finding.suspects))
             if own and finding.positions:
                 hashes = row_hashes(own.tracked_batch.batch, own.tracked_batch.size)
                 rows = {hashes[row] for _, row in finding.positions if row < len(hashes)}
@@ -242,6 +249,18 @@ class Failures:
         diagnosis = diagnosis._replace(finding=finding)
         return self._log.add(diagnosis, check.ranks, failed.tracked_batch.batch, failed.context)
 
+    # Loads.
+
+    def on_jump(self, onset: int) -> None:
+        """Point at a load, if there was one just before the loss began to rise."""
+        if advice := self._investigator.loads.advice(onset):
+            self._add_on_load("weights", "A jump of the loss", onset, advice)
+
+    def _add_on_load(self, verdict: Verdict, symptom: str, number: int, reason: str) -> None:
+        if self._ranks.is_first:  # all ranks load alike
+            finding = Finding(verdict, step=number, _symptom=symptom, _reason=reason)
+            self._log.add(Diagnosis(finding), self._ranks.alone())
+
     # Exceptions and stops.
 
     def on_error(self, error: Exception, suspect: Pass, number: int) -> None:
@@ -287,8 +306,9 @@ class Failures:
         ].finding
 
     def _placed(self, diagnosis: Diagnosis, batch: TrackedBatch, number: int) -> Diagnosis:
-        finding = replace(batch.annotate(diagnosis.finding), step=number, rank=self._ranks.rank)
-        return diagnosis._replace(finding=finding)
+        finding = replace(diagnosis.finding, step=number, rank=self._ranks.rank)
+        finding = weighed(finding, self._log.findings, self._ranks.size)
+        return diagnosis._replace(finding=batch.annotate(finding))
 
 
 def _last(passes: Sequence[Pass]) -> Pass:

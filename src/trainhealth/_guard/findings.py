@@ -1,11 +1,12 @@
 """What becomes of findings: they are saved, shared among the ranks, kept and announced."""
 
 import posixpath
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
 from .._alerts.dispatch import AlertDispatcher
-from .._diagnose.finding import Finding, cause_of, save_finding
+from .._diagnose.finding import Finding, cause_of, save_finding, with_remark
 from .._diagnose.investigator import Diagnosis
 from .._log import log
 from .._model.context import ForwardContext
@@ -17,6 +18,9 @@ from .._writer.writer import SummaryWriter, link_of
 
 _MAX_KEPT = 1000
 _MAX_SAVED = 10
+#: One cause may have many guilty samples. After so many alerts, they are only logged.
+_MAX_ALERTS = 3
+_MORE = "Further samples that fail in this way are only logged. If they are valid, fix the formula."
 
 
 class FindingLog:
@@ -40,6 +44,8 @@ class FindingLog:
             self._dispatcher.attach(link_of(writer))
         self._saved = 0
         self._passed_over = 0
+        #: By cause, the culprits of each finding that was news.
+        self._told: dict[object, set[str]] = defaultdict(set)
 
     def add(
         self,
@@ -71,13 +77,7 @@ class FindingLog:
         self._dispatcher.announce(kind, self._tag, step, text, to_sinks=ranks.is_first)
 
     def _is_news(self, finding: Finding) -> bool:
-        """Not a known cause, nor the same failure as a step ago with nothing more to tell."""
-        if self.findings and finding.verdict == "inconclusive":
-            last = self.findings[-1]
-            is_next = last.step is not None and finding.step == last.step + 1
-            if is_next and (last.module, last.op) == (finding.module, finding.op):
-                return False
-        return all(cause_of(finding) != cause_of(earlier) for earlier in self.findings)
+        return _culprits(finding) not in self._told[cause_of(finding)]
 
     def _save(
         self, diagnosis: Diagnosis, batch: Any, context: ForwardContext | None, directory: str
@@ -100,19 +100,30 @@ class FindingLog:
     def _pass_over(self, step: int | None) -> None:
         self._passed_over += 1
         if self._passed_over.bit_count() == 1:
+            has_bad_samples = any(finding.verdict == "sample" for finding in self.findings)
             log.warning(
-                "Step %s failed, and was not investigated for lack of budget (%d so far). "
-                "trainhealth.scan lists all bad samples.",
+                "Step %s failed, and was not investigated for lack of budget (%d so far).%s",
                 step,
                 self._passed_over,
+                " trainhealth.scan lists all bad samples." * has_bad_samples,
             )
 
     def _announce(self, finding: Finding, ranks: Ranks) -> None:
-        step = finding.step or 0
+        step, told = finding.step or 0, self._told[cause_of(finding)]
+        told.add(_culprits(finding))
+        if len(told) > _MAX_ALERTS:
+            log.warning("%s", finding)
+            return
+        finding = with_remark(finding, _MORE) if len(told) == _MAX_ALERTS else finding
         self.alert(Detection("finding", self._tag, step, step, str(finding)), ranks)
         # Not `flush`, which would wait for the webhooks and hurry them past their rate limit.
         for writer in self._dispatcher.writers():
             writer.persist()
+
+
+def _culprits(finding: Finding) -> str:
+    """A faulty device is one, though it has no sample."""
+    return repr((finding.samples, finding.positions, finding.verdict == "device" and finding.rank))
 
 
 def _pooled(diagnoses: list[Diagnosis]) -> list[Diagnosis]:

@@ -53,7 +53,7 @@ _MAX_REPAIRS = 5
 _MAX_UNSEEN_OVERFLOWS = 25
 #: Stands for the norm of finite gradients, where that has overflowed.
 _HUGE = torch.finfo(torch.float32).max
-_SKIPPED = "These steps were skipped. Go back to a checkpoint if weights or optimizer are blamed."
+_SKIPPED = "These steps were skipped. The finding, if there is one, says why and what to do."
 _CHECK_THE_DATA = "These steps were skipped. trainhealth.scan lists all bad samples."
 
 
@@ -92,10 +92,11 @@ class StepMonitor:
         self.log = FindingLog(writer, watchdog, tag, settings.findings_directory)
         self.pending = PendingPasses(model, stepper)
         self.contexts = ContextSaver(model)
-        self._investigator = Investigator(model, stepper, loss_fn)
-        self.failures = Failures(model, stepper, self._investigator, ranks, self.log)
-        self._spikes = SpikeRule()
         self.step = Step(first_step)
+        self._investigator = Investigator(model, stepper, loss_fn, self.step_counter())
+        self.failures = Failures(model, stepper, self._investigator, ranks, self.log)
+        self._remove_load_hooks = weakref.finalize(self, self.failures.remove)
+        self._spikes = SpikeRule()
         #: The forward pass in progress, and the thread that has run the latest one.
         self.running: Pass | None = None
         self.thread = threading.get_ident()
@@ -140,6 +141,7 @@ class StepMonitor:
         finally:
             while self._handles:
                 self._handles.pop().remove()
+            self._remove_load_hooks()
             if self.rollback:
                 self.rollback.remove()
             self.pending.clear()
@@ -484,6 +486,8 @@ class StepMonitor:
         core, detection = trouble.core, trouble.detection
         if trouble.handled or self._is_anothers(detection.tag):
             return
+        if detection.kind == "divergence" and self._is_ours(detection.tag):
+            self.failures.on_jump(detection.onset)
         if detection.kind == "stopped" and self._is_of_unchecked_pass(detection):
             self._has_logged_nan = True
             self._note_skip()

@@ -33,7 +33,7 @@ class Memory:
 
     #: By the name of the first tensor in it: a sample of the weights after their update.
     samples: dict[str, tuple[Sample, Tensor]] = field(default_factory=dict)
-    #: By layer: the `id` of a gradient, and which units have had any of late.
+    #: By layer: the `id` of a gradient, and which units have recently had any.
     gradients: dict[str, int] = field(default_factory=dict)
     live_units: dict[str, Tensor] = field(default_factory=dict)
     #: The layers whose gradient was mostly 0. Only these are worth an operation of their own.
@@ -238,7 +238,10 @@ class Look:
         self._memory.trainable = self._read
         samples, tensors = self._memory.samples, self.result.tensors
         self._memory.samples = {key: it for key, it in samples.items() if key in tensors}
-        self.result.calls = self._outputs.calls()
+        self.result.calls, self.result.checkpointed = (
+            self._outputs.calls(),
+            self._outputs.checkpointed,
+        )
         self.result.layers = [
             LayerFacts(it.name, it.branch, (*it.parameters,), isinstance(it.module, _WITH_UNITS))
             for it in self._layers.trainable

@@ -27,6 +27,8 @@ class OutputProbe:
     def __init__(self, layers: Iterable[Layer], step: Callable[[], int] | None) -> None:
         self._ranges: dict[str, list[tuple[Tensor, Tensor]]] = {}
         self._ran_in_training: set[str] = set()
+        #: The layers that ran inside an autograd function, which may never be recomputed.
+        self.checkpointed: set[str] = set()
         self._step, self._number = step or (lambda: 0), 0
         self._names = {layer.module: layer.name for layer in layers if layer.module is not None}
         handles = [module.register_forward_hook(self._hook) for module in self._names]
@@ -51,9 +53,12 @@ class OutputProbe:
 
     def _hook(self, module: nn.Module, inputs: object, output: object) -> None:
         # Not in a graph, an evaluation, a replay, or a replica of DataParallel.
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or is_muted():
+        if torch.compiler.is_compiling() or is_muted() or (name := self._names.get(module)) is None:
             return
-        if (name := self._names.get(module)) is None:
+        if not torch.is_grad_enabled():
+            # An autograd function turns forward-mode gradients off too, and `no_grad` does not.
+            if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+                self.checkpointed.add(name)
             return
         if isinstance(output, tuple | list) and output:
             output = output[0]

@@ -44,6 +44,7 @@ class LookResult:
     tensors: dict[str, TensorFacts] = field(default_factory=dict)
     #: See `OutputProbe.calls`.
     calls: dict[str, bool] = field(default_factory=dict)
+    checkpointed: set[str] = field(default_factory=set)
     unit_counts: dict[str, int] = field(default_factory=dict)
     #: Whether the look spanned a whole step, and so has seen updates that no optimizer made.
     spans_step: bool = False
@@ -122,6 +123,7 @@ class LookResult:
             is_scheduled=largest.is_scheduled,
             has_moved=bool(moved),
             was_called=self.calls.get(name),
+            was_checkpointed=name in self.checkpointed and not self.calls.get(name),
             branch=layer.branch,
             left_out=(name,) if len(left_out) == len(tensors) else tuple(left_out),
             kept_gradient=bool(table["kept_gradient"].get(name)),

@@ -278,6 +278,9 @@ class RunAnalyzer:
 
     def _streak_as_news(self, streak: Detection, role: Role) -> Detection | None:
         tag = streak.tag
+        if streak.kind == "nonfinite" and not self.roles.has_skipped:  # or a finding says why
+            hint = "Bad samples do that; trainhealth.scan can list them."
+            streak = replace(streak, message=f"{streak.message} {hint}")
         if tag in self.roles.updated:
             return streak
         if streak.cause != "gradients" and role in (*GAUGES, "reward", "other"):
@@ -365,7 +368,8 @@ class RunAnalyzer:
             gauge = self._gauge(role)
             if not isinstance(gauge, RateDetector | GradientDetector):
                 continue
-            if gauge.tag != trouble.tag and not gauge.streak:
+            is_clipped = role == "gradient_norm" and gauge.history.is_at_a_ceiling()
+            if gauge.tag != trouble.tag and not (gauge.streak or is_clipped):
                 changes[role] = gauge.history.change(trouble.onset, trouble.step)
         trouble = replace(trouble, **changes)
         troubles = self.detectors[trouble.tag].troubles

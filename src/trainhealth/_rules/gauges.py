@@ -33,6 +33,13 @@ class ThinnedValues:
                 break
             count //= _TIER_VALUES
 
+    def is_at_a_ceiling(self) -> bool:
+        """Whether the recent values have hit their maximum more than once, as clipped norms do."""
+        values = dict(point for tier in self.tiers for point in tier).values()
+        top = max(values, default=0.0) * (1 - 1e-5)  # clipping leaves rounding errors
+        is_recent = any(value >= top for _, value in self.tiers[0])
+        return is_recent and sum(value >= top for value in values) > 1
+
     def change(self, onset: int, step: int) -> tuple[float, float] | None:
         """The value before `onset`, and at `step`. The last one before may be the cause already."""
         points = sorted({(at, value) for tier in self.tiers for at, value in tier if at <= step})

@@ -28,6 +28,9 @@ _SCHEDULED = _Patience(3, 99)
 #: For a layer that is not meant to learn in every step, such as an expert.
 _OCCASIONAL = _Patience(20, 2000)
 
+#: For experts, most of which get no token. A balancing loss brings them back sooner.
+_COLLAPSED = _Patience(5, 200)
+
 _DEAD_SHARE = 0.9
 _MIN_UNITS = 8
 #: If more of a layer's live units than this are new in a look, the others may wake as well.
@@ -52,10 +55,13 @@ class _Past:
     has_had_gradient: bool = False
     #: Whether it has gone without a gradient, and then had one.
     is_occasional: bool = False
+    #: The last step by which it had a gradient, and the looks since then.
+    used_at: int = 0
+    idle_looks: int = 0
     #: The first step and the number of the looks in a row with each symptom.
     streaks: dict[Fault, tuple[int, int]] = field(default_factory=dict)
 
-    def take(self, layer: LayerFigures) -> None:
+    def take(self, layer: LayerFigures, step: int) -> None:
         last = self.last
         has_gradient = not layer.is_silent
         if layer.grad_norm is None:  # an optimizer moves no weight that has no gradient
@@ -65,11 +71,16 @@ class _Past:
         was_silent = last is not None and last.is_silent and self.has_had_gradient
         self.is_occasional |= has_gradient and (was_silent or layer.is_silent)
         self.has_had_gradient |= has_gradient
+        self.used_at = step if has_gradient or last is None else self.used_at
+        self.idle_looks = 0 if has_gradient else self.idle_looks + 1
         self.has_moved |= layer.has_moved
         self.peak_rate = max(self.peak_rate, layer.learning_rate or 0.0)
         if has_gradient and layer.is_silent:
             self.streaks.pop("no gradient", None)
             self.streaks.pop("dead", None)
+
+    def is_starved(self, step: int) -> bool:
+        return self.idle_looks >= _COLLAPSED.looks and step - self.used_at >= _COLLAPSED.steps
 
 
 class FaultDetector:
@@ -89,13 +100,16 @@ class FaultDetector:
             return []
         pasts = [self._pasts.setdefault(it.name, _Past()) for it in layers]
         for layer, past in zip(layers, pasts, strict=True):
-            past.take(layer)
+            past.take(layer, step)
         model = _Model(layers, has_moved=any(past.has_moved for past in pasts))
         sick: dict[Fault, list[LayerFigures]] = {}
         since: dict[Fault, int] = {}
+        if starved := _starved_experts(layers, pasts, step):
+            sick["routing"] = [layer for layer in layers if layer.name in starved]
+            since["routing"] = max(starved.values())
         for layer, past in zip(layers, pasts, strict=True):
             earlier, past.streaks = past.streaks, {}
-            for fault, patience in _symptoms(layer, past, model):
+            for fault, patience in () if layer.name in starved else _symptoms(layer, past, model):
                 first, looks = earlier.get(fault, (step, 0))
                 past.streaks[fault] = first, looks + 1
                 if looks + 1 >= patience.looks and step - first >= patience.steps:
@@ -133,6 +147,28 @@ class _Model:
         self.active_branches = {layers[index].branch for index in heard}
 
 
+def _starved_experts(
+    layers: Sequence[LayerFigures], pasts: Sequence[_Past], step: int
+) -> dict[str, int]:
+    """The layers of experts that their router has given up, with the step of their last token."""
+    # The members of a list are experts by their name, or by a router beside the list.
+    parts = (layer.name.rpartition(".") for layer in layers)
+    routed = {parent for parent, _, name in parts if name in ("gate", "router", "gating")}
+    lists: dict[str, dict[str, list[tuple[str, _Past]]]] = {}
+    for layer, past in zip(layers, pasts, strict=True):
+        holder = (layer.branch or "").rpartition(".")[0]
+        if layer.branch and (layer.is_expert or holder.rpartition(".")[0] in routed):
+            lists.setdefault(holder, {}).setdefault(layer.branch, []).append((layer.name, past))
+    starved = {}
+    for experts in (members.values() for members in lists.values()):
+        busy = sum(any(not past.idle_looks for _, past in expert) for expert in experts)
+        idle = [expert for expert in experts if all(past.is_starved(step) for _, past in expert)]
+        # With few tokens in a batch, a sound router too uses few experts, but others each time.
+        if len(idle) >= len(experts) - len(idle) and 0 < len(experts) - len(idle) <= 2 * busy:
+            starved |= {name: past.used_at for expert in idle for name, past in expert}
+    return starved
+
+
 def _symptoms(layer: LayerFigures, past: _Past, model: _Model) -> Iterator[tuple[Fault, _Patience]]:
     rate = layer.learning_rate
     if layer.left_out and past.last:  # only a second look can tell that nobody else moves it
@@ -141,7 +177,9 @@ def _symptoms(layer: LayerFigures, past: _Past, model: _Model) -> Iterator[tuple
         yield "not zeroed", _COMPARED
     if layer.grad_norm is None:
         # With no optimizer either it is as good as frozen. If it has learned, its phase is over.
-        is_expected = rate is None or (past.has_had_gradient and not layer.was_called)
+        is_expected = rate is None or (
+            past.has_had_gradient and not (layer.was_called or layer.was_checkpointed)
+        )
         # Every BERT comes with a pooler, and most tasks ignore it.
         is_expected |= "pooler" in layer.name and layer.name not in model.cut_off
         if not is_expected and not layer.has_moved:
@@ -177,7 +215,9 @@ def _is_sparse(layer: LayerFigures, past: _Past) -> bool:
 
 
 def _patience_for(layer: LayerFigures, past: _Past, model: _Model) -> _Patience:
-    if past.is_occasional or "expert" in layer.name.lower():
+    if layer.was_checkpointed and layer.grad_norm is None:
+        return _USUAL
+    if past.is_occasional or layer.is_expert:
         return _OCCASIONAL
     if layer.branch is None or layer.branch in model.active_branches or model.is_silent:
         return _USUAL

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 Fault: TypeAlias = Literal[
-    "no optimizer", "no gradient", "dead", "not zeroed", "rounding", "no movement"
+    "no optimizer", "no gradient", "dead", "not zeroed", "rounding", "no movement", "routing"
 ]
 
 
@@ -30,6 +30,8 @@ class LayerFigures:
     has_moved: bool = False
     #: Whether the forward pass ran it, with gradients enabled and on at least one element.
     was_called: bool | None = None
+    #: Whether it ran only inside an autograd function, as under reentrant checkpointing.
+    was_checkpointed: bool = False
     #: The member of a `ModuleList` or `ModuleDict` that it is part of.
     branch: str | None = None
     #: Itself, or else those of its tensors that have a gradient, no optimizer and no movement.
@@ -48,6 +50,10 @@ class LayerFigures:
     def is_silent(self) -> bool:
         """Whether its gradient is missing or exactly 0."""
         return self.grad_norm is None or self.has_zero_gradient
+
+    @property
+    def is_expert(self) -> bool:
+        return "expert" in self.name.lower()
 
     @property
     def is_never_positive(self) -> bool:

@@ -7,6 +7,7 @@ from .._text import counted, listed, quoted
 from .layer_figures import Fault, LayerFigures
 
 _NAMES_SHOWN = 5
+_BALANCE = "The router sends it no token. Add or strengthen a load-balancing loss."
 
 
 class Evidence(NamedTuple):
@@ -50,6 +51,13 @@ def _no_gradient(evidence: Evidence) -> tuple[str, str]:
     names = [it.name for it in layers]
     if evidence.is_silent:
         advice = "No layer has one at optimizer.step(). Is zero_grad() called after backward()?"
+    elif any(layer.was_checkpointed for layer in layers):
+        advice = (
+            "Reentrant checkpointing cuts off a block whose inputs need no gradient. Pass "
+            "use_reentrant=False, or in transformers call model.enable_input_require_grads()."
+        )
+    elif layers[0].is_expert and not layers[0].was_called:
+        advice = _BALANCE
     elif layers[0].was_called:
         advice = "It runs, but its output does not reach the loss: look for detach() or .data."
     else:
@@ -57,6 +65,13 @@ def _no_gradient(evidence: Evidence) -> tuple[str, str]:
     subject = _subject(names, "has", "have")
     first_line = f"{subject} been given no gradient since step {evidence.since}."
     return names[0], _lines(first_line, _others(names), advice)
+
+
+def _routing(evidence: Evidence) -> tuple[str, str]:
+    names = list(dict.fromkeys(layer.branch or layer.name for layer in evidence.layers))
+    fact = f"{counted(len(names), 'expert')} had no gradient since step {evidence.since}"
+    first_line = f"The routing has collapsed: {fact}, among them {quoted(names[0])}."
+    return evidence.layers[0].name, _lines(first_line, _BALANCE, _others(names))
 
 
 def _dead(evidence: Evidence) -> tuple[str, str]:
@@ -121,6 +136,7 @@ _WORDINGS: dict[Fault, Callable[[Evidence], tuple[str, str]]] = {
     "no optimizer": _no_optimizer,
     "no gradient": _no_gradient,
     "dead": _dead,
+    "routing": _routing,
     "not zeroed": _not_zeroed,
     "rounding": _rounding,
     "no movement": _no_movement,

@@ -104,8 +104,7 @@ class StreakRule:
         first, last, count = episode.first_step, episode.last_step, episode.count
         message = (
             f"{quoted(self._tag)} keeps turning {episode.describe()}: {count} times from step "
-            f"{first} to step {last}, though never {self._patience} in a row. Bad samples do "
-            "that; trainhealth.scan can list them."
+            f"{first} to step {last}, though never {self._patience} in a row."
         )
         return Detection("nonfinite", self._tag, first, last, message, count)
 

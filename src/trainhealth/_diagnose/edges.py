@@ -1,0 +1,69 @@
+"""Operations that turn finite numbers into NaN or Inf at the edge of their domain, and remedies."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+
+from .causes import Cause
+
+#: torch.where passes a gradient of 0 to the branch that it drops, and 0 times Inf is NaN.
+_BEFORE = "Do so before the operation: masking its result does not protect the gradient."
+
+#: By the operations' names: what goes wrong, and the remedy.
+_EDGES = {
+    "sqrt rsqrt pow linalgvectornorm": (
+        "a root (sqrt, pow or norm) of 0 or less",
+        f"A root is NaN below 0, and its slope at 0 is infinite. Add an epsilon. {_BEFORE}",
+    ),
+    "acos asin atanh acosh logit erfinv": (
+        "{} at the edge of its domain",
+        "Its slope is infinite at the edge, and it is NaN beyond. Clamp its argument to just "
+        f"inside, as in clamp(-1 + 1e-6, 1 - 1e-6). {_BEFORE}",
+    ),
+    "log log2 log10 log1p xlogy": (
+        "a logarithm of 0 or less",
+        f"Use log_softmax or logsigmoid on the logits, or clamp to an epsilon. {_BEFORE}",
+    ),
+    "div reciprocal": (
+        "a division by zero",
+        f"Add an epsilon to the divisor, as F.normalize does, or clamp it. {_BEFORE}",
+    ),
+    "std var stdmean varmean": (
+        "the deviation of one element",
+        "std and var divide by n - 1. Pass correction=0, or drop_last=True for a batch of one.",
+    ),
+    "exp expm1": (
+        "an overflow of exp",
+        "Use logsumexp, softmax or softplus, or clamp the exponent.",
+    ),
+}
+_BY_NAME = {name: edge for names, edge in _EDGES.items() for name in names.split()}
+_MASKED_ROW = (
+    "a softmax over a fully masked row",
+    "Every score in the row is -inf, as when padding meets a causal or a local mask. Let each "
+    "position attend to itself, or mask with torch.finfo(dtype).min.",
+)
+_EMPTY = Cause("edge", "a mean of no elements", "Divide the sum by a count of at least 1.")
+
+
+def edge_of(op: str) -> Cause | None:
+    """How an operation, such as "aten.acos" or "AcosBackward0", can fail on finite numbers."""
+    name = re.sub(r"^aten\.|_|Backward\d*$", "", op).lower()
+    if name not in _BY_NAME:
+        return None
+    fact, advice = _BY_NAME[name]
+    return Cause("overflow" if name.startswith("exp") else "edge", fact.format(name), advice)
+
+
+def edge_reached(op: str, given: Sequence[object], result: torch.Tensor) -> Cause | None:
+    """Why an operation has made a NaN or an Inf that it was not given."""
+    first = next((value for value in given if isinstance(value, torch.Tensor)), result)
+    if not first.numel():
+        return _EMPTY
+    if op.endswith("softmax") and first.isneginf().any():
+        # If nothing at all is left of a sample, it may be empty, and the mask right.
+        is_empty = first.ndim > 1 and first.isneginf().flatten(1).all(1).any()
+        return Cause("edge" if is_empty else "mask", *_MASKED_ROW)
+    is_overflow = op.startswith("aten.pow") and first.all() and not result.isnan().any()
+    return None if is_overflow else edge_of(op)
