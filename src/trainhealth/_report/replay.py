@@ -3,6 +3,7 @@
 import heapq
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, repeat
 
 from .._logs.series import Progress, Run, Series
@@ -35,14 +36,17 @@ def replay(
     observe, tag_count = analyzer.observe, len(tags)
     for step, place, value in streams[0] if len(streams) == 1 else heapq.merge(*streams):
         if place < tag_count:
-            if detection := observe(tags[place], step, value):
+            if (detection := observe(tags[place], step, value)) and not detection.is_muted:
                 alerts.append(analyzer.trace(detection))
         elif value == _SNAPSHOT:
             snapshots[place] = analyzer.levels() if events[place].count else {}
         else:
             event = events[place]
             analyzer.observe_event(event)
-            if event.kind == "rollback":
+            if event.kind == "rollback" and event.first_step == event.step:  # it went nowhere
+                analyzer.accept_level(event.onset)
+                event = replace(event, kind="recovered")
+            elif event.kind == "rollback":
                 analyzer.roll_back(snapshots.pop(place, {}))
                 # It stopped nothing, and the rollback's own text tells of it.
                 alerts = deque((it for it in alerts if it.kind != "stopped"), maxlen=MAX_ALERTS)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _TAGS_SHOWN = 20
 #: More than a loop logs of one tag in a step. By then it has gone on to another model.
-_MAX_VALUES_A_STEP = 256
+_MAX_VALUES_A_STEP = 128
 _NO_WRITER_WITH_GROUP = (
     "A writer cannot feed a Watchdog that has a group: a writer often lives on rank 0 alone, and "
     "the other ranks would never vote. Instead call watchdog.update(loss, step) on every rank, and "
@@ -52,7 +52,7 @@ class Stop:
 
 @dataclass(slots=True)
 class Trouble:
-    """A divergence or a would-be stop that is about to be announced, as trouble hooks see it."""
+    """A divergence, a reward's collapse or a would-be stop, as trouble hooks see it."""
 
     core: "WatchdogCore"
     detection: Detection
@@ -124,14 +124,14 @@ class WatchdogCore:
             self._analyzer.roll_back(levels)
         self.announce(Detection("rollback", tag, to_step, step, text, count=len(levels)))
 
-    def accept_level(self, tag: str, step: int, text: str) -> None:
-        """Take the values after `step` for the normal ones, and announce `text`, if there is any.
+    def accept_level(self, tag: str, onset: int, step: int, text: str) -> None:
+        """Take the level since `onset` as normal from `step` on, and announce `text`, if any.
 
         To the journal that is a rollback which goes nowhere.
         """
         with self._queue.lock:
-            self._analyzer.roll_back({})
-        accepted = Detection("rollback", tag, step, step, text)
+            self._analyzer.accept_level(onset)
+        accepted = Detection("rollback", tag, step, step, text, rising_since=onset)
         self.record(accepted)
         if text:
             self._announce("recovered", accepted, text)
@@ -327,6 +327,11 @@ class WatchdogCore:
         with self._queue.lock:
             return self._queue.states[tag].analyzer.detector_of(tag)
 
+    def reward_detector(self) -> Detector | None:
+        """That of the run's reward, if it logs one. Its onsets tell which checkpoint to keep."""
+        with self._queue.lock:
+            return self._analyzer.reward
+
     def summary(self) -> Summary:
         """How the run is doing, by the values that have been judged."""
         stretches = self._bad_stretches()
@@ -366,11 +371,13 @@ class WatchdogCore:
                 trouble = Trouble(
                     self, detection, analyzer.stops_on(detection), analyzer.is_at_stake(detection)
                 )
-            if detection.kind in ("stopped", "divergence"):
+            if detection.kind in ("stopped", "divergence") or (
+                detection.kind == "collapse" and detection.cause == "reward"
+            ):
                 self._trouble_hooks(trouble)
             if detection.is_excused:
                 log.warning("%s", detection.message)
-            elif detection.kind != "stopped":
+            elif detection.kind != "stopped" and not detection.is_muted:
                 text = wording.alert_text(detection, trouble.checkpoint, handled=trouble.handled)
                 self.announce(detection, text)
             if trouble.stops and not trouble.handled:
