@@ -64,25 +64,12 @@ def classified(model, batch):
     return functional.cross_entropy(model(batch[0]), batch[1])
 
 
-def test_a_scan_keeps_its_findings_and_goes_on_without_the_device(logged):
-    model = nn.Linear(4, 3)
-    weight = model.weight
-
-    def loss_fn(batch):
-        return classified(model, [it.cuda() if model.weight is not weight else it for it in batch])
-
-    with Losable(model):
-        nan, label = scan(mislabelled(), loss_fn, model=model, progress=False)
-    assert (nan.samples, label.samples) == ((3, 60), (21, 42))
-    assert "label 7 is out of range" in str(label)
-    assert "on the CPU" in logged()[0]
-    assert model.weight is weight
-
-
-def test_a_scan_that_has_no_model_to_rebuild_names_the_batch(logged):
+def test_a_scan_keeps_its_findings_and_names_the_batch_that_lost_the_device(logged):
     model = nn.Linear(4, 3)
     with Losable(model):
-        nan, lost = scan(mislabelled(), lambda it: classified(model, it), progress=False)
+        nan, lost = scan(
+            mislabelled(), lambda batch: classified(model, batch), model=model, progress=False
+        )
     assert (nan.samples, lost.samples, lost.batch) == ((3,), (), tuple(range(16, 24)))
     assert "only loads the samples" in logged()[0]
 
@@ -113,7 +100,8 @@ def test_the_guard_names_the_batch_wherever_the_error_surfaces(form, delay):
         train()
     _, finding = guard.findings
     assert finding.batch == tuple(range(16, 24))
-    assert finding.samples == (21,)
+    # Only `protect` sees the model's output, whose shape tells which label is out of range.
+    assert finding.samples == (() if form == "Guard" else (21,))
 
 
 class Capped(TorchDispatchMode):

@@ -14,7 +14,7 @@ A spike is diagnosed in the same way, with a bar between the batch and one that 
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -63,6 +63,10 @@ _IN_COMPANY = (
     "Samples pass by themselves and most pairs of them fail, so look at how padding is treated."
 )
 _SOUND = "The data is ordinary, and passes under other weights."
+_DEVICE_LOST = (
+    "The device is lost, most often to a token id or a label that is out of range. To name the "
+    "sample, run trainhealth.scan with the model on the CPU."
+)
 _LINGERS = (
     "A batch that passed before now fails too. The bad value may have stayed in the model, in a "
     "large buffer or a plain attribute, which a skipped step does not put back."
@@ -115,6 +119,14 @@ def opening(failure: Failure, reason: str = "") -> Finding:
         _source=f"It was raised in {place(failure.module)}." if is_placed else "",
         _reason=reason,
     )
+
+
+def device_lost(failure: Failure, pending: Sequence[TrackedBatch]) -> Finding:
+    """List the batches that may have caused a device-side assert, which surfaces late."""
+    finding = opening(replace(failure, module=None), _DEVICE_LOST)
+    if indices := tuple(index for batch in pending for index in batch.origin.indices):
+        return replace(finding, batch=indices)
+    return pending[-1].annotate(finding)
 
 
 def traced(outcome: Outcome) -> Finding:

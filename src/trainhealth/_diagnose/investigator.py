@@ -22,11 +22,10 @@ from .._model.modules import Names
 from .._model.optimizers import PROBE_SCALE, Stepper
 from .._values.tensors import bad_kinds, explain
 from .._watchdog.distributed import timeout_of
-from .by_replay import OUT_OF_BUDGET, Diagnoser, FailedBatch, extremes, opening
+from .by_replay import OUT_OF_BUDGET, Diagnoser, FailedBatch, device_lost, extremes, opening
 from .by_rows import BatchEvidence, CallDiagnoser, looks_empty
 from .finding import Finding, with_remark
 from .loads import Loads
-from .lost_device import diagnose_on_cpu, lost
 from .passes import Pass
 from .replay import LossFn, Replayer, Unsafe
 from .tracked_batch import TrackedBatch
@@ -156,24 +155,13 @@ class Investigator:
         return self._if_affordable(failure, load_again)
 
     def diagnose_lost_device(self, error: Exception, suspects: Sequence[Pass]) -> Finding:
-        """`suspects` are all since the device was last waited for. It costs no budget."""
+        """Name the passes since the last wait for the device, or a label that is out of range."""
         failure, deadline = Failure.of(error, Names(self._model)), _deadline()
         pending = [self.evidence(failure, suspect) for suspect in suspects]
-        why = "the batch passes there"
-        for failed in pending:
-            loss_fn = self._loss_fn if failed.can_call_loss_fn else None
-            try:
-                with _refetcher(failed.tracked_batch, deadline) as refetcher:
-                    finding = diagnose_on_cpu(self._model, loss_fn, failed, refetcher, deadline)
-            except Exception as mishap:
-                why = str(mishap) if isinstance(mishap, Unsafe) else _why(mishap)
-                continue
-            if finding:
-                return failed.tracked_batch.annotate(finding)
         for failed in pending:
             if finding := _by_labels(failed, deadline):
                 return failed.tracked_batch.annotate(finding)
-        return lost(failure, [failed.tracked_batch for failed in pending], why)
+        return device_lost(failure, [failed.tracked_batch for failed in pending])
 
     def diagnose_loss_error(self, suspect: Pass) -> tuple[FailedBatch, Diagnosis] | None:
         """For a pass after which the loop's own loss may have raised. None unless that is shown."""
@@ -374,10 +362,6 @@ def _refetcher(tracked_batch: TrackedBatch, deadline: float) -> Iterator[Refetch
             yield refetcher
     else:
         yield None
-
-
-def _why(mishap: Exception) -> str:
-    return "time ran out" if isinstance(mishap, OutOfBudget) else explain(mishap)
 
 
 def _cut_short(finding: Finding, mishap: Exception) -> Finding:

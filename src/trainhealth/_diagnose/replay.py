@@ -103,7 +103,7 @@ class Replayer:
         self._has_run = self._has_made_room = False
 
     @contextlib.contextmanager
-    def session(self, *, cpu_only: bool = False) -> Iterator[None]:
+    def session(self) -> Iterator[None]:
         if is_sharded(self.model):
             raise Unsafe("the model is sharded, and cannot run on one rank alone")
         with contextlib.ExitStack() as stack:
@@ -113,7 +113,7 @@ class Replayer:
             stack.callback(OwnGenerators([self.loss_fn]).restore)
             # A `loss_fn` may log its parts, which must reach neither charts nor watchdog.
             stack.enter_context(muted())
-            self.devices = () if cpu_only else devices_of(self.model)
+            self.devices = devices_of(self.model)
             stack.callback(unless_device_is_lost()(RandomState.capture(self.devices).restore))
             stack.callback(self._end_session)
             self._protect(list(self.names.modules))

@@ -23,10 +23,8 @@ from .._batches.tree import moved, row_count, take_rows
 from .._log import log
 from .._model.context import ForwardContext, OwnGenerators, RandomState
 from .._values.tensors import require
-from .by_replay import Diagnoser, FailedBatch, opening, traced
+from .by_replay import Diagnoser, FailedBatch, device_lost, opening, traced
 from .finding import Describe, Finding, described
-from .lost_device import lost
-from .on_cpu import on_cpu
 from .replay import LossFn, Replayer, Unsafe
 from .sample_checks import Loaded, expendable, flaw_in, load, whole_dataset
 from .tracked_batch import TrackedBatch
@@ -106,14 +104,10 @@ class BatchChecker:
     def __init__(
         self, replayer: Replayer, refetcher: Refetcher | None, groups: FindingGroups, backward: bool
     ) -> None:
-        self._sessions = contextlib.ExitStack()
-        self._sessions.enter_context(replayer.session())
         self._replayer = replayer
         self._refetcher = refetcher
         self._groups = groups
         self._backward = backward
-        #: Whether the device is lost, and the scan goes on with made-up weights.
-        self._is_on_cpu = False
         self._strikes = 0
         #: The key of a sample that is not odd, to be tried in the same way as those that are.
         self._usual: Sequence[Any] = ()
@@ -130,35 +124,11 @@ class BatchChecker:
             if is_out_of_memory(error):
                 finding = opening(failure, "It was not investigated.")
                 self._groups.add(tracked_batch.annotate(finding))
-            elif not is_device_lost(error):
-                raise
-            elif self._is_on_cpu:
-                self._set_aside("the device is lost, and loss_fn still uses it")
+            elif is_device_lost(error):  # each loss is read, so it surfaces within its batch
+                self._groups.add(device_lost(failure, [tracked_batch]))
+                self._set_aside("the device is lost")
             else:
-                self._go_on_without_device(failure, tracked_batch, odd)
-
-    def close(self) -> None:
-        self._sessions.close()
-
-    def _go_on_without_device(
-        self, failure: Failure, tracked_batch: TrackedBatch, odd: Sequence[Any]
-    ) -> None:
-        """Each batch's loss is read, so an assert on the device surfaces within its batch."""
-        model, named = self._replayer.model, self._groups.count
-        self._replayer = Replayer(model, self._replayer.loss_fn)
-        self._is_on_cpu, self._backward, self._good = True, False, None
-        why = "the batch passes there"
-        try:
-            self._sessions.enter_context(on_cpu(model))
-            self._sessions.enter_context(self._replayer.session(cpu_only=True))
-        except Unsafe as unsafe:
-            why = str(unsafe)
-            self._set_aside(f"the device is lost, and {why}")
-        else:
-            log.warning("The device is lost. The scan goes on on the CPU, with made-up weights.")
-            self.examine(tracked_batch, odd)
-        if self._groups.count == named:
-            self._groups.add(lost(failure, [tracked_batch], why))
+                raise
 
     def _run(
         self, tracked_batch: TrackedBatch, context: ForwardContext, odd: Sequence[Any]
@@ -181,9 +151,7 @@ class BatchChecker:
     def _investigate(self, failed: FailedBatch) -> None:
         diagnoser = Diagnoser(failed, self._replayer, self._refetcher, backward=self._backward)
         finding = diagnoser.run()
-        # With made-up weights, nothing can be said about the weights or the model.
-        is_telling = finding.verdict == "sample" or not self._is_on_cpu
-        for part in diagnoser.each_sample(finding) if is_telling else ():
+        for part in diagnoser.each_sample(finding):
             self._groups.add(failed.tracked_batch.annotate(replace(part, _reason=finding._reason)))
         is_general = finding.verdict in ("model", "weights") and self._good is None
         self._strikes = self._strikes + 1 if is_general else 0
@@ -365,8 +333,8 @@ def scan(
         try:
             if loss_fn is not None:
                 replayer = Replayer(model, _on_device(loss_fn, device))
+                stack.enter_context(replayer.session())
                 checker = BatchChecker(replayer, refetcher, groups, backward)
-                stack.callback(checker.close)
             if refetcher:
                 counts = DatasetPass(refetcher, checker, groups).run()
                 total, unit = _length(refetcher.loader.dataset), "sample"
