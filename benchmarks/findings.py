@@ -450,9 +450,8 @@ def main():
                 print(*(f"[{each.verdict}] {each}\n" for each in run[:1] + run[1:][-1:]), sep="\n")
         print(f"{CAUSES[name][1]:11}{name:50}{cells}", flush=True)
     shares = {key: count / (len(names) * options.seeds) for key, count in right.items()}
-    print(
-        f"{len(names)} causes. Right: {shares[True]:.0%} with a loss_fn, {shares[False]:.0%} without."
-    )
+    print(f"Right, of {len(names)} causes: {shares[True]:.0%} with a loss_fn,", end=" ")
+    print(f"{shares[False]:.0%} without.")
     print(f"Runs in which an innocent sample was named: {innocent}.")
     return int(innocent > 0 or any(shares[key] < target for key, target in TARGETS.items()))
 

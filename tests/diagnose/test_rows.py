@@ -30,13 +30,16 @@ def test_a_nan_target_is_named(batch_size):
     assert "The loss was not replayed" in str(finding)
 
 
-def test_a_finite_target_that_the_loss_cannot_take_is_named_by_the_gradient():
+def test_a_finite_target_that_the_loss_cannot_take_is_a_suspect_until_it_fails_again():
     def loss(model, batch):
         return (model(batch[0]) - (batch[1] + 10).log()).square().mean()
 
-    (finding,) = protected(Net(), shuffled(with_target(-11, [13])), loss)
-    assert finding.samples == (13,)
-    assert "gradient of the model's output" in str(finding)
+    loader = DataLoader(with_target(-11, [13]), 8, sampler=[*range(32), *range(31, -1, -1)])
+    first, second = protected(Net(), loader, loss)
+    assert (first.verdict, first.samples, first.suspects) == ("inconclusive", (), (13,))
+    assert "gradient of the model's output" in str(first)
+    assert "A loss_fn would settle it" in str(first)
+    assert (second.verdict, second.samples, second.suspects) == ("sample", (13,), ())
 
 
 @pytest.mark.parametrize("loss_fn", [False, True])
@@ -458,7 +461,8 @@ def test_a_nan_that_the_loop_has_moved_to_another_row_names_no_innocent():
     dataset = table()
     dataset.tensors[0][13, 0] = NAN
     (finding,) = protected(nn.Linear(4, 1), DataLoader(dataset, 8), loss)
-    assert (finding.samples, finding.positions) == ((), ((1, 6),))
+    assert (finding.samples, finding.positions) == ((), ())
+    assert "It shows in row 6" in str(finding)
 
 
 def test_nor_is_a_time_step_named_where_the_shifted_sequence_is_as_long_as_the_batch():

@@ -69,10 +69,10 @@ def test_a_finding_of_format_1_opens_and_replays():
 
 
 def test_a_newer_format_or_another_file_is_refused_clearly(tmp_path):
-    torch.save({"format": "trainhealth.finding", "version": 2}, tmp_path / "newer.pt")
+    torch.save({"format": "trainhealth.finding", "version": 3}, tmp_path / "newer.pt")
     torch.save(Net().state_dict(), tmp_path / "model.pt")
     (tmp_path / "text.pt").write_text("text")
-    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
         Finding.load(tmp_path / "newer.pt")
     for name in ("model.pt", "text.pt"):
         with pytest.raises(ValueError, match="is not a saved finding"):

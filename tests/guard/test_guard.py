@@ -386,14 +386,14 @@ def test_an_investigation_that_fails_gives_the_indices_and_hides_nothing(mishap)
     assert "during the replay" in raised.value.__notes__[0]
 
 
-def test_after_a_dead_cuda_context_the_batch_is_tried_once_on_the_cpu():
+def test_after_a_dead_cuda_context_the_batch_is_named_and_not_replayed():
     def loss(model, batch):
         raise RuntimeError("CUDA error: device-side assert triggered")
 
     run = Run(loss=loss)
     with pytest.raises(RuntimeError, match="device-side") as raised:
         run.epoch(DataLoader(table(), 4))
-    assert run.calls == 2
+    assert run.calls == 1
     assert "0, 1, 2, 3" in raised.value.__notes__[0]
 
 

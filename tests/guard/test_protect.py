@@ -658,7 +658,8 @@ def test_a_step_reads_the_device_once(is_fused, accumulate, monkeypatch):
     assert reads.count + len(lists) == 5
 
 
-def test_findings_neither_wait_for_a_webhook_nor_pass_its_throttle():
+def test_findings_neither_wait_for_a_webhook_nor_pass_its_throttle(monkeypatch):
+    monkeypatch.setattr("trainhealth._guard.findings._MAX_ALERTS", 100)
     loop = Loop(nn.Linear(4, 1))
     with ChatServer() as server:
         server.open.clear()  # it hangs

@@ -17,8 +17,9 @@ from .._text import printable, shortened
 from .._values.tensors import elements
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-#: The last is for generated code.
-_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), _PACKAGE, "<")
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+#: Where code is not the user's. "<" begins the file name of generated code.
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), _PACKAGE, _TORCH, "<")
 
 
 @dataclass(frozen=True, slots=True)

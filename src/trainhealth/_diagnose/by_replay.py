@@ -89,6 +89,7 @@ class FailedBatch:
     #: What the model was called with, for this batch and for the good one.
     call: ModelCall | None = None
     good_call: ModelCall | None = None
+    good_context: ForwardContext | None = None
     #: False if `tracked_batch` is not what a `loss_fn` takes, so that only `call` is evidence.
     can_call_loss_fn: bool = True
     #: Why the weights are to blame even if only some samples fail, or "".
@@ -139,17 +140,19 @@ def traced(outcome: Outcome) -> Finding:
         finding = replace(finding, op=op, _source=sentence)
     elif source is not None:
         finding = replace(finding, module=source.module, op=source.op, _source=str(source))
+        finding = replace(finding, _cause=source.holder)
         if source.edge and not outcome.cause:
             return explained(finding, source.edge)
     return explained(finding, outcome.cause) if outcome.cause else finding
 
 
 def explained(finding: Finding, cause: Cause) -> Finding:
-    if cause.advice in finding._source:
+    """Add a known cause and its remedy to a finding, once."""
+    if finding._cause == cause.name:
         return finding
     message = "; ".join(filter(None, [finding._message.rstrip("."), cause.fact]))
     source = "\n".join(filter(None, [finding._source, cause.advice]))
-    return replace(finding, _message=f"{message}.", _source=source)
+    return replace(finding, _message=f"{message}.", _source=source, _cause=cause.name)
 
 
 def extremes(batch: Any, good: Any, ratio: float = _EXTREME) -> str:

@@ -41,7 +41,7 @@ from .by_replay import UNLUCKY_MASK, UNUSUAL, Diagnoser, FailedBatch, explained,
 from .calls import ModelCall
 from .causes import IGNORE_INDEX, no_labels
 from .edges import edge_of
-from .finding import Finding, only_suspected, with_remark
+from .finding import Doubt, Finding, only_suspected, with_remark
 from .own_loss import unscored_labels
 from .replay import LossFn, Replayer, Unsafe
 from .tracked_batch import TrackedBatch
@@ -223,7 +223,7 @@ class CallDiagnoser:
         assert failed.call
         self.evidence = BatchEvidence(failed, refetcher)
         self._failed, self._call = failed, failed.call
-        self._replays = replays
+        self._new_replayer, self._replays = new_replayer, replays
         self._refetcher = refetcher
         self._from_batch = self._loss_fn_for_batches()
         if self._from_batch:
@@ -246,9 +246,8 @@ class CallDiagnoser:
         return self._call.replay(swapped(inputs, self._moved))
 
     def is_at_fault(self) -> bool:
-        """Whether this call shows the failure, which all calls of the step and all ranks share."""
-        is_spike = self._failed.failure.kind == "spike"
-        if any(self._flagged()) or (not is_spike and self._has_bad_gradient()):
+        """Whether some of this call's rows stand out, or the model fails on it again."""
+        if any(self._flagged()):
             return True
         with self._replayer.session():
             return self._diagnoser().recurs()
@@ -267,8 +266,9 @@ class CallDiagnoser:
         if finding is None or finding._doubt:
             self._is_model_sound = True
             if failure.kind in ("loss", "gradient"):
-                is_whole = finding or self._call.returns_loss()
-                self.evidence.finding = replace(known, _doubt="passed" if is_whole else "loop")
+                has_passed = finding or self._failed_inside_model()
+                doubt = "passed" if has_passed else self._doubt_of_loop()
+                self.evidence.finding = replace(known, _doubt=doubt)
             return None
         finding = replace(finding, _source=finding._source or known._source)
         if finding.verdict == "inconclusive":
@@ -287,7 +287,32 @@ class CallDiagnoser:
         named, is_bad = self._naming(finding, rows)
         if is_bad or not is_loops:
             return named
-        return replace(only_suspected(named, "inconclusive", _LOOPS_VALUES), _doubt="loop")
+        suspected = only_suspected(named, "inconclusive", _LOOPS_VALUES)
+        return replace(suspected, _doubt=self._doubt_of_loop())
+
+    def _failed_inside_model(self) -> bool:
+        """Whether the real pass went wrong in the part that a replay of the model covers."""
+        failed, call = self._failed, self._call
+        if call.returns_loss() or call.has_bad_output(as_returned=True):
+            return True
+        # The replay's gradients have another size, so an overflow under autocast need not recur.
+        if (
+            failed.failure.kind == "loss"
+            or failed.loss_settings.edge_ops
+            or failed.context.autocast
+        ):
+            return False
+        return bool(call.output_gradients) and not call.has_bad_gradient(counts_inf=True)
+
+    def _doubt_of_loop(self) -> Doubt:
+        """Tell whether the loop drew random numbers between the last good call and this one."""
+        failed = self._failed
+        good, context = failed.good_call, failed.good_context
+        if not (good and context and good.inputs_are_intact()):
+            return "loop"
+        with (replayer := self._new_replayer(good.replay)).session():
+            replayer.run(good.inputs, context, backward=False)
+            return "random" if failed.context.random.has_advanced() else "loop"
 
     def _passes_without_loop(self, diagnoser: Diagnoser, rows: Rows) -> bool:
         """Whether these rows pass with another row's values wherever the loader gave none."""
@@ -332,7 +357,7 @@ class CallDiagnoser:
         if kind in ("error", "buffer"):
             return None
         spoilt = self.evidence.spoilt_rows()
-        if not flagged if kind == "spike" else self._has_bad_gradient(even_if_scaled=True):
+        if not flagged if kind == "spike" else self._call.has_bad_gradient(counts_inf=True):
             for field, rows in spoilt.items():
                 is_confirmed = any(rows <= it for it in flagged) and self._has_all_rows()
                 if is_confirmed or (self._failed.good and not flagged and self._kept(rows)):
@@ -340,7 +365,7 @@ class CallDiagnoser:
         settings, finding = self._failed.loss_settings, self.evidence.finding
         if self._size == 1 and kind == "loss" and self._failed.good and settings.ctc_cause([0]):
             flagged = {frozenset([0])}
-        if finding._doubt == "loop" and not finding._source:
+        if finding._doubt in ("loop", "random") and not finding._cause:
             finding = self.evidence.finding = _with_edges(finding, settings.edge_ops)
         # A bad weight on another rank's shard spoils just the rows that use it.
         if len(flagged) != 1 or not (self._is_model_sound or kind == "spike"):
@@ -362,10 +387,6 @@ class CallDiagnoser:
         coped_with = set(map(frozenset, nonfinite_rows(self._inputs, self._size).values()))
         targets = set(spoilt.values()) - coped_with
         return bool(targets) and all(map(rows.isdisjoint, targets))
-
-    def _has_bad_gradient(self, *, even_if_scaled: bool = False) -> bool:
-        counts_inf = even_if_scaled or self._failed.grad_scale == 1
-        return any(_is_bad(it, counts_inf).any() for it in self._call.output_gradients)
 
     def _flagged(self) -> set[Rows]:
         """The rows that the outputs' gradients single out: several answers, if they are in doubt.

@@ -40,8 +40,8 @@ class ModelCall:
                 self.inputs[key] = mapped(value, _without_graph)
         self.versions = [pair for value in self.inputs.values() for pair in versions(value)]
         self.output_shapes: list[torch.Size] = []
-        #: Until the backward pass, the outputs if they are small, or else their sums if asked for.
-        self._outputs: list[torch.Tensor] = []
+        #: The outputs if they are small, or else their sums if asked for, with their versions.
+        self._outputs: list[tuple[torch.Tensor, int]] = []
         self._norms: dict[Path, torch.Tensor] = {}
         #: Small gradients wait here, since a healthy step never needs their norms.
         self._whole: dict[Path, torch.Tensor] = {}
@@ -57,7 +57,6 @@ class ModelCall:
         is_small = sum(map(torch.Size.numel, self.output_shapes)) <= _KEPT_WHOLE
 
         def note(path: Path, gradient: torch.Tensor | None) -> None:
-            self._outputs.clear()
             if on_backward:
                 on_backward()
             if gradient is not None and is_small:
@@ -68,16 +67,20 @@ class ModelCall:
         for path, tensor in outputs.items():
             tensor.register_hook(partial(note, path))
             if is_small:
-                self._outputs.append(tensor.detach())
+                self._outputs.append((tensor.detach(), tensor._version))
             elif sums:
-                self._outputs.append(elements(tensor).sum(dtype=wide(tensor.dtype)))
+                self._outputs.append((elements(tensor).sum(dtype=wide(tensor.dtype)), 0))
 
     def is_given_a_graph(self) -> bool:
         return any(tensor.requires_grad for tensor, _ in self.versions)
 
-    def has_bad_output(self) -> bool:
-        """For a call that has had no backward pass. -Inf among scores only rules a class out."""
-        return any(set(bad_kinds(output)) - {"neginf"} for output in self._outputs)
+    def has_bad_output(self, *, as_returned: bool = False) -> bool:
+        """Whether an output holds NaN or +Inf. -Inf among scores only rules a class out.
+
+        `as_returned` leaves out the outputs that the loop has since changed in place.
+        """
+        outputs = (kept for kept, at in self._outputs if kept._version == at or not as_returned)
+        return any(set(bad_kinds(output)) - {"neginf"} for output in outputs)
 
     @property
     def gradients(self) -> dict[Path, torch.Tensor]:
@@ -90,6 +93,11 @@ class ModelCall:
     def output_gradients(self) -> list[torch.Tensor]:
         """The rows' norms, on the device, and still scaled by a `GradScaler`."""
         return [norms for norms in self.gradients.values() if norms.ndim]
+
+    def has_bad_gradient(self, *, counts_inf: bool) -> bool:
+        """Whether the loss sent back a NaN, or with `counts_inf` any value that is not finite."""
+        found = {kind for norms in self.output_gradients for kind in bad_kinds(norms)}
+        return bool(found) if counts_inf else "nan" in found
 
     def got_no_gradient(self) -> bool:
         """Whether the loss sent back nothing but zeros."""

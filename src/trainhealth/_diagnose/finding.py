@@ -1,9 +1,10 @@
 """The result of a diagnosis: how it reads, and the file in which it is saved.
 
-Format 2 is a dict that holds only what `torch.load(weights_only=True)` accepts:
+The file is a dict that holds only what `torch.load(weights_only=True)` accepts:
 
-- "format": "trainhealth.finding", "version": 2.
-- "finding": the fields of the `Finding`. Format 1 lacks "suspects" and "doubt".
+- "format": "trainhealth.finding".
+- "version": 2 if the finding has suspects. Otherwise 1, which older releases open too.
+- "finding": the fields of the `Finding`. Version 1 lacks "suspects".
 - "batch": the batch as dicts, lists, tuples and CPU tensors; None if it could not be loaded.
 - "forms": a `(path, form)` pair for each part of the batch that was something else: a tensor's
   device, "numpy", "numpy scalar", or a container's class as "module:name".
@@ -17,7 +18,7 @@ import os
 import sys
 from collections import UserDict
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -31,6 +32,9 @@ from .._text import joined, listed_indices, printable, shortened
 Verdict: TypeAlias = Literal[
     "sample", "weights", "optimizer", "model", "rng", "device", "inconclusive"
 ]
+#: Why later failures may settle a finding: its replay "passed", or the failure lies in the "loop",
+#: where no replay reaches, or in a loop that also draws "random" numbers.
+Doubt: TypeAlias = Literal["", "passed", "loop", "random"]
 Describe: TypeAlias = Callable[[Any], object]
 
 _SAMPLES_SHOWN = 20
@@ -77,14 +81,16 @@ class Finding:
     _source: str = ""
     _reason: str = ""
     suspects: tuple[Any, ...] = ()
-    # What later failures may settle: the replay "passed", or it could not cover the "loop".
-    _doubt: Literal["", "passed", "loop"] = ""
+    # Only for the diagnosis in progress: these are neither compared nor saved.
+    _doubt: Doubt = field(default="", compare=False)
+    _cause: str = field(default="", compare=False)
+    _suspect_rows: tuple[int, ...] = field(default=(), compare=False)
 
     def __setstate__(self, state: list[Any]) -> None:
-        """An older pickle lacks the last fields."""
-        for number, field in enumerate(dataclasses.fields(self)):
-            value = state[number] if number < len(state) else field.default
-            object.__setattr__(self, field.name, value)
+        """Unpickle, with defaults for the fields that an older pickle lacks."""
+        for number, declared in enumerate(dataclasses.fields(self)):
+            value = state[number] if number < len(state) else declared.default
+            object.__setattr__(self, declared.name, value)
 
     def __str__(self) -> str:
         when = "" if self.step is None else f" at step {self.step}"
@@ -113,8 +119,11 @@ class Finding:
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        """Read a finding that a `Guard` has saved. No code in the file is run."""
-        return cls(**read_fields(path))
+        """Read a saved finding. No code in the file is run."""
+        sentences = ("symptom", "message", "source", "reason")
+        fields = _read(path)["finding"]
+        renamed = {f"_{name}" if name in sentences else name: fields[name] for name in fields}
+        return cls(**renamed, path=os.fsdecode(path))
 
     def replay(self, loss_fn: Callable[[Any], Any]) -> Any:
         """Call `loss_fn` on the saved batch, with the saved random state and autocast mode.
@@ -124,7 +133,7 @@ class Finding:
         """
         if self.path is None:
             raise ValueError("This finding was not saved: give the Guard a writer to have it saved")
-        return replay(self.path, loss_fn)
+        return _replay(self.path, loss_fn)
 
 
 def with_remark(finding: Finding, sentence: str) -> Finding:
@@ -132,17 +141,25 @@ def with_remark(finding: Finding, sentence: str) -> Finding:
 
 
 def only_suspected(finding: Finding, verdict: Verdict, reason: str) -> Finding:
-    """The finding, with the samples that it accuses as mere suspects."""
-    if rows := [row for _, row in finding.positions]:
+    """Turn the samples or positions that a finding accuses into suspects."""
+    if rows := tuple(row for _, row in finding.positions):
         reason = f"It shows in row{'s' * (len(rows) > 1)} {listed_indices(rows)}. {reason}"
-    cleared = dataclasses.replace(finding, samples=(), positions=(), descriptions=())
-    return dataclasses.replace(cleared, verdict=verdict, suspects=finding.samples, _reason=reason)
+    finding = dataclasses.replace(finding, suspects=finding.samples, _suspect_rows=rows)
+    return dataclasses.replace(
+        finding, verdict=verdict, samples=(), positions=(), descriptions=(), _reason=reason
+    )
+
+
+def rows_of(finding: Finding) -> tuple[int, ...]:
+    """The guilty or suspected rows that have no dataset index."""
+    return tuple(row for _, row in finding.positions) or finding._suspect_rows
 
 
 def cause_of(finding: Finding) -> tuple[Any, ...]:
-    """Equal for findings of one cause, whatever their samples. Memory runs out in any module."""
+    """A key that is equal for findings of one cause, whatever their samples."""
+    # Memory, for one, runs out in any module.
     module = finding.module if finding.verdict != "inconclusive" else None
-    return finding.verdict, finding._symptom, module, finding.op
+    return finding.verdict, finding._symptom, module, finding.op, finding._cause
 
 
 def described(samples: Sequence[Any], describe: Describe | None) -> tuple[str, ...]:
@@ -160,11 +177,13 @@ def described(samples: Sequence[Any], describe: Describe | None) -> tuple[str, .
 
 def save_finding(path: str, finding: Any, batch: Any, context: ForwardContext | None) -> None:
     forms: dict[Path, str] = {}
-    fields = {field.name: getattr(finding, field.name) for field in dataclasses.fields(finding)}
-    del fields["path"]
+    names = (declared.name for declared in dataclasses.fields(finding) if declared.compare)
+    fields = {name: getattr(finding, name) for name in names if name != "path"}
+    if not finding.suspects:
+        del fields["suspects"]
     content = {
         "format": _FORMAT,
-        "version": _VERSION,
+        "version": _VERSION if finding.suspects else 1,
         "finding": _plain({name.lstrip("_"): value for name, value in fields.items()}, {}),
         "batch": _plain(batch, forms),
         "forms": list(forms.items()),
@@ -234,14 +253,7 @@ def _read(path: StrPath) -> dict[str, Any]:
     return content
 
 
-def read_fields(path: StrPath) -> dict[str, Any]:
-    sentences = ("symptom", "message", "source", "reason", "doubt")
-    fields = _read(path)["finding"]
-    renamed = {f"_{name}" if name in sentences else name: fields[name] for name in fields}
-    return {**renamed, "path": os.fsdecode(path)}
-
-
-def replay(path: StrPath, loss_fn: Callable[[Any], Any]) -> Any:
+def _replay(path: StrPath, loss_fn: Callable[[Any], Any]) -> Any:
     content = _read(path)
     if content["random"] is None:
         raise ValueError(

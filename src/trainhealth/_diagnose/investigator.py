@@ -24,7 +24,7 @@ from .._values.tensors import bad_kinds, explain
 from .._watchdog.distributed import timeout_of
 from .by_replay import OUT_OF_BUDGET, Diagnoser, FailedBatch, device_lost, extremes, opening
 from .by_rows import BatchEvidence, CallDiagnoser, looks_empty
-from .finding import Finding, with_remark
+from .finding import Finding, rows_of, with_remark
 from .loads import Loads
 from .passes import Pass
 from .replay import LossFn, Replayer, Unsafe
@@ -126,6 +126,7 @@ class Investigator:
             grad_scale=PROBE_SCALE if self._stepper.scaler else 1.0,
             call=suspect.call,
             good_call=good.call if good else None,
+            good_context=good.context if good else None,
             can_call_loss_fn=can_replay and self._loss_fn is not None,
             loss_settings=suspect.loss_settings,
         )
@@ -230,19 +231,29 @@ class Investigator:
         """The batch that shows a failure of the gradient, which is a sum over batches and ranks."""
         deadline = _deadline()
         candidates = (self.evidence(failure, suspect) for suspect in suspects)
-        return next((failed for failed in candidates if self.recurs(failed, deadline)), None)
+        shown = (one for one in candidates if _got_bad_gradient(one) or self.recurs(one, deadline))
+        return next(shown, None)
 
     def is_data_bad(self, failed: FailedBatch, finding: Finding | None) -> bool:
-        """Whether the batch is shown to be what fails, where the weights hold no NaN."""
-        if _has_new_bad_values(failed) or _looks_empty(failed):
+        """Whether the batch is shown to be what fails, where the weights hold no NaN.
+
+        A batch that was seen whole, holds ordinary values and fails in all rows is not.
+        """
+        if _has_new_bad_values(failed) or _looks_empty(failed) or failed.loss_settings.ctc_cause():
             return True
         if finding and finding.verdict != "inconclusive":
             return finding.verdict == "sample"
         if not failed.good or self._divergence(failed):
             return False
+        if extremes(failed.tracked_batch.batch, failed.good.batch):
+            return True
+        is_whole = failed.tracked_batch.loader is not None or failed.can_call_loss_fn
+        if finding and is_whole and not (finding.suspects or rows_of(finding)):
+            return False
         deadline = _deadline()
         control = replace(failed, tracked_batch=failed.good, call=failed.good_call)
-        return bool(self.recurs(failed, deadline)) and self.recurs(control, deadline) is False
+        fails = self.recurs(failed, deadline) or (not is_whole and _got_bad_gradient(failed))
+        return fails and self.recurs(control, deadline) is False
 
     def holds_nan(self, suspect: Pass) -> bool:
         """Whether a pass's batch holds NaN or Inf that is not meant."""
@@ -333,6 +344,13 @@ def _has_new_bad_values(failed: FailedBatch) -> bool:
     if failed.good:
         return bool(found - bad_values(failed.good.batch))
     return any(kind != "neginf" for _, kind in found)  # which a mask holds
+
+
+def _got_bad_gradient(failed: FailedBatch) -> bool:
+    """Whether the loop's own loss sent a bad gradient back to this call of the model."""
+    if failed.can_call_loss_fn or failed.failure.kind == "spike" or not failed.call:
+        return False
+    return failed.call.has_bad_gradient(counts_inf=failed.grad_scale == 1)
 
 
 def _looks_empty(failed: FailedBatch) -> bool:

@@ -1,7 +1,9 @@
 """When a state was last loaded into the model or an optimizer, and whether it came back whole."""
 
 import contextlib
+import weakref
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import nn
 from torch.optim import Optimizer
@@ -9,6 +11,7 @@ from torch.optim import Optimizer
 from .._hooks import Handle
 from .._model.hooks import hidden_from_copies
 from .._values.tensors import elements
+from .finding import Finding, Verdict
 
 #: Trouble that begins within so many steps of a load is put down to it.
 _SOON = 20
@@ -17,7 +20,7 @@ _HUGE_UPDATE = 100
 
 
 class Loads:
-    """`step` gives the number of the step in progress."""
+    """Notes the loads of a state. `step` gives the number of the step in progress."""
 
     def __init__(self, step: Callable[[], int]) -> None:
         self._step = step
@@ -25,17 +28,19 @@ class Loads:
         self._damage = ""
 
     def watch(
-        self, model: nn.Module, optimizers: list[Optimizer], on_damage: Callable[[int, str], None]
+        self, model: nn.Module, optimizers: list[Optimizer], on_damage: Callable[[Finding], None]
     ) -> Handle:
-        """`on_damage` is given the step and a sentence when an optimizer's state is damaged."""
+        """Hook the loads. The method `on_damage`, held weakly, is told of a damaged state."""
+        report = weakref.WeakMethod(on_damage)
 
         def on_load(owner: object, *_: object) -> None:
             self._loaded_at = self._step()
             if isinstance(owner, Optimizer):
                 with contextlib.suppress(Exception):  # a state of a form that we do not know
                     self._damage = _damage(owner)
-                if self._damage:
-                    on_damage(self._loaded_at, self._damage)
+                if self._damage and (method := report()):
+                    finding = Finding("optimizer", _symptom="Damaged optimizer state")
+                    method(replace(finding, step=self._loaded_at, _reason=self._damage))
 
         for optimizer in optimizers:  # most programs load before they call `protect`
             if self._step() > 1 or any(state.get("step", 1) for state in optimizer.state.values()):
@@ -46,8 +51,15 @@ class Loads:
                 handles.append(owner.register_load_state_dict_post_hook(on_load))
         return hidden_from_copies(handles)
 
+    def blame_jump(self, onset: int) -> Finding | None:
+        """A finding for a rise of the loss that began at this step, if that was after a load."""
+        verdict: Verdict = "optimizer" if self._damage else "weights"
+        advice = self.advice(onset)
+        finding = Finding(verdict, step=onset, _symptom="A jump of the loss", _reason=advice)
+        return finding if advice else None
+
     def advice(self, onset: int | None = None) -> str:
-        """For trouble that began at this step, or else now: "" unless that is just after a load."""
+        """Advice on trouble that began at this step, or else now: "" unless it follows a load."""
         onset = self._step() if onset is None else onset
         if self._loaded_at is None or not 0 <= onset - self._loaded_at <= _SOON:
             return ""
@@ -56,11 +68,12 @@ class Loads:
 
 
 def _damage(optimizer: Optimizer) -> str:
-    """A sentence on Adam's moments, if they are what no gradients could have made them."""
+    """Describe Adam's moments if no gradients could have made them so, or return ""."""
     lost, are_all_zero = 0, set()
     for group in optimizer.param_groups:
         for state in (optimizer.state.get(parameter, {}) for parameter in group["params"]):
-            if "exp_avg_sq" in state and "exp_avg" in state and state.get("step"):
+            # A distributed checkpoint makes one empty step to set the state up.
+            if "exp_avg_sq" in state and "exp_avg" in state and state.get("step", 0) > 1:
                 first, second = elements(state["exp_avg"]), elements(state["exp_avg_sq"])
                 lost += int(((second == 0) & (first.abs() > _HUGE_UPDATE * group["eps"])).sum())
                 are_all_zero.add(not second.any())

@@ -202,8 +202,6 @@ class Replayer:
             if were_finite and not all_finite(map(self._buffers().__getitem__, were_finite)):
                 return failed(BAD_BUFFER)
             if backward and getattr(loss, "grad_fn", None):
-                if tracer:
-                    tracer.start_backward()
                 with tracing:
                     visit_gradients(loss, self._grad_scale, self.trained(), gradients.add)
                 if not gradients.are_finite():

@@ -24,7 +24,7 @@ from .._log import log
 from .._model.context import ForwardContext, OwnGenerators, RandomState
 from .._values.tensors import require
 from .by_replay import Diagnoser, FailedBatch, device_lost, opening, traced
-from .finding import Describe, Finding, described
+from .finding import Describe, Finding, cause_of, described
 from .replay import LossFn, Replayer, Unsafe
 from .sample_checks import Loaded, expendable, flaw_in, load, whole_dataset
 from .tracked_batch import TrackedBatch
@@ -67,8 +67,7 @@ class FindingGroups:
         samples = [sample for sample in finding.samples if not self.has(sample)]
         if finding.samples and not samples:
             return
-        cause = finding.verdict, finding._symptom, finding._source
-        group = self._groups.setdefault(cause, _Group(finding))
+        group = self._groups.setdefault(cause_of(finding), _Group(finding))
         group.samples += samples
         group.suspects += finding.suspects
         group.positions += finding.positions

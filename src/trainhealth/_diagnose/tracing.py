@@ -26,7 +26,7 @@ from .._model.modules import Names, joined, place
 from .._text import quoted
 from .._values.tensors import bad_kinds, elements
 from .causes import Cause, arguments_of, cause_of_error, cause_of_result
-from .edges import edge_reached
+from .edges import INFINITE_MASK, edge_reached
 
 #: These are made to take -inf, however it was computed. A NaN from them is a row with nothing else.
 _TAKE_MASKS = ("softmax", "attention", "logsumexp", "logaddexp")
@@ -58,7 +58,7 @@ class Source:
         if self.holder:
             return f"{self.holder} held {KINDS[self.kind]}, which entered {where}."
         direction = "backward" if self.nature == "backward" else "forward"
-        return f"It began in {where}, in the {direction} pass{self.line and f' of {self.line}'}."
+        return f"It began in {where}, in the {direction} pass{self.line and f', at {self.line}'}."
 
 
 class Tracer(TorchDispatchMode):
@@ -100,12 +100,6 @@ class Tracer(TorchDispatchMode):
         for kind in bad_kinds(tensor):
             self._entry(tensor)[kind] = Source(nature, kind, holder=name)
 
-    def start_backward(self) -> None:
-        """The loss was finite, so whatever the forward pass made was harmless there."""
-        for sources in self._sources.values():
-            for kind in [kind for kind, source in sources.items() if not source.holder]:
-                del sources[kind]
-
     def source_of(self, results: Iterable[torch.Tensor]) -> Source | None:
         found = (self._entry(t).get(kind) for t in results for kind in bad_kinds(t))
         return next(filter(None, found), None)
@@ -144,9 +138,8 @@ class Tracer(TorchDispatchMode):
                 facts = output.dtype == torch.float16, self._cause_at(op)
                 edge = edge_reached(op, given, output)
                 for kind in kinds:
-                    source = _blame(
-                        Source(nature, kind, module, op, "", *facts, edge, line), before
-                    )
+                    here = Source(nature, kind, module, op, "", *facts, edge, line)
+                    source = _blame(here, before)
                     self._entry(output)[kind] = source
                     self.newest = self.newest if source.nature == "mask" else source
         return result
@@ -186,7 +179,10 @@ def _blame(here: Source, inputs: list[tuple[Kind, Source | None]]) -> Source:
         _, source = max(suspects, key=lambda suspect: suspect[0] == here.kind)
         if source.holder and source.module is None:
             return replace(source, module=here.module, op=here.op)
-        return source
+        # A harmless NaN of the forward pass comes back through the same operation's gradient.
+        is_own = here.nature == "backward" and here.edge and here.edge == source.edge
+        return here if is_own and source.nature == "forward" else source
     if here.nature == "forward" and here.kind != "nan" and any(k == here.kind for k, _ in inputs):
         return replace(here, nature="mask")
-    return here
+    is_masked = here.kind == "nan" and any(kind == "neginf" for kind, _ in inputs)
+    return replace(here, edge=INFINITE_MASK) if is_masked and not here.edge else here

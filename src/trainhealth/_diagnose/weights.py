@@ -59,8 +59,9 @@ class WeightHistory:
 
     def began_badly(self) -> bool:
         """Whether no update has been made, or the weights were bad before the first."""
-        norms = map(float, self._first)
-        return not self._steps or any(not norm < _ENORMOUS and norm != math.inf for norm in norms)
+        pairs = zip(self._first, self._weights(), strict=False)
+        bad = (weight for norm, weight in pairs if not float(norm) < _ENORMOUS)
+        return not self._steps or any("neginf" not in bad_kinds(weight) for weight in bad)
 
     def growth(self, *, or_since_start: bool) -> str:
         """A sentence on a growth that no healthy run shows, or "" if there has been none."""
@@ -75,10 +76,12 @@ class WeightHistory:
                 return f"The weights' norm has grown from {before:.3g} to {now:.3g} {span}."
         return ""
 
+    def _weights(self) -> list[torch.Tensor]:
+        trained = (weight for weight in self._model.parameters() if weight.requires_grad)
+        return [elements(weight) for weight in trained if not nn.parameter.is_lazy(weight)]
+
     def _norms(self) -> list[torch.Tensor]:
-        trained = (it for it in self._model.parameters() if it.requires_grad)
-        weights = [elements(it) for it in trained if not nn.parameter.is_lazy(it)]
-        return list(torch._foreach_norm(weights)) if weights else []
+        return list(torch._foreach_norm(weights)) if (weights := self._weights()) else []
 
 
 def _total(norms: list[torch.Tensor]) -> float:

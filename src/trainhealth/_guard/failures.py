@@ -8,7 +8,6 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Literal, TypeAlias
 
 from torch import nn
@@ -16,7 +15,7 @@ from torch import nn
 from .._batches.failure import BAD_BUFFER, BAD_GRADIENT, BAD_LOSS, Failure
 from .._batches.rows import row_hashes
 from .._diagnose.by_replay import FailedBatch
-from .._diagnose.finding import Finding, Verdict, with_remark
+from .._diagnose.finding import Finding, rows_of, with_remark
 from .._diagnose.investigator import Diagnosis, Investigator
 from .._diagnose.passes import Pass, unseen_pass
 from .._diagnose.recurrence import weighed
@@ -84,8 +83,7 @@ class Failures:
         self._outliers: set[Hashable] = set()
         self._outlier_rows: Counter[int] = Counter()
         self._has_lost_device = False
-        on_damage = partial(self._add_on_load, "optimizer", "Damaged optimizer state")
-        self.remove = investigator.loads.watch(model, stepper.optimizers, on_damage).remove
+        self.remove = investigator.loads.watch(model, stepper.optimizers, self._add_on_load).remove
 
     @property
     def is_data_at_fault(self) -> bool:
@@ -198,9 +196,9 @@ class Failures:
     def _remember_outliers(self, finding: Finding, own: FailedBatch | None) -> None:
         if len(self._outliers) + len(self._outlier_rows) < _MAX_OUTLIERS:
             self._outliers.update(map(repr, finding.samples or finding.suspects))
-            if own and finding.positions:
+            if own and rows_of(finding):
                 hashes = row_hashes(own.tracked_batch.batch, own.tracked_batch.size)
-                rows = {hashes[row] for _, row in finding.positions if row < len(hashes)}
+                rows = {hashes[row] for row in rows_of(finding) if row < len(hashes)}
                 self._outlier_rows.update(rows - self._outlier_rows.keys())
 
     def has_known_outlier(self, check: Check) -> bool:
@@ -253,12 +251,11 @@ class Failures:
 
     def on_jump(self, onset: int) -> None:
         """Point at a load, if there was one just before the loss began to rise."""
-        if advice := self._investigator.loads.advice(onset):
-            self._add_on_load("weights", "A jump of the loss", onset, advice)
+        if finding := self._investigator.loads.blame_jump(onset):
+            self._add_on_load(finding)
 
-    def _add_on_load(self, verdict: Verdict, symptom: str, number: int, reason: str) -> None:
+    def _add_on_load(self, finding: Finding) -> None:
         if self._ranks.is_first:  # all ranks load alike
-            finding = Finding(verdict, step=number, _symptom=symptom, _reason=reason)
             self._log.add(Diagnosis(finding), self._ranks.alone())
 
     # Exceptions and stops.
@@ -301,14 +298,12 @@ class Failures:
     def _add(self, failed: FailedBatch, diagnosis: Diagnosis, number: int) -> Finding:
         tracked = failed.tracked_batch
         diagnosis = self._placed(diagnosis, tracked, number)
-        return self._log.add(diagnosis, self._ranks.alone(), tracked.batch, failed.context)[
-            0
-        ].finding
+        (added,) = self._log.add(diagnosis, self._ranks.alone(), tracked.batch, failed.context)
+        return added.finding
 
     def _placed(self, diagnosis: Diagnosis, batch: TrackedBatch, number: int) -> Diagnosis:
-        finding = replace(diagnosis.finding, step=number, rank=self._ranks.rank)
-        finding = weighed(finding, self._log.findings, self._ranks.size)
-        return diagnosis._replace(finding=batch.annotate(finding))
+        finding = replace(batch.annotate(diagnosis.finding), step=number, rank=self._ranks.rank)
+        return diagnosis._replace(finding=weighed(finding, self._log.findings, self._ranks.size))
 
 
 def _last(passes: Sequence[Pass]) -> Pass:

@@ -20,7 +20,7 @@ _MAX_KEPT = 1000
 _MAX_SAVED = 10
 #: One cause may have many guilty samples. After so many alerts, they are only logged.
 _MAX_ALERTS = 3
-_MORE = "Further samples that fail in this way are only logged. If they are valid, fix the formula."
+_MORE = "Further samples that fail in this way are only logged. trainhealth.scan lists them all."
 
 
 class FindingLog:
@@ -56,7 +56,7 @@ class FindingLog:
     ) -> list[Diagnosis]:
         """Collective. Takes this rank's diagnosis, if it is at fault, and returns those of all."""
         directory = next(filter(None, [self._directory, *ranks.share(self._directory)]), None)
-        if diagnosis and directory:
+        if diagnosis and directory and (context or diagnosis.finding.batch):
             diagnosis = self._save(diagnosis, batch, context, directory)
         diagnoses = _pooled([shared for shared in ranks.share(diagnosis) if shared])
         for finding, was_investigated in diagnoses:

@@ -108,7 +108,6 @@ class StepMonitor:
         self.step = Step(first_step)
         self._investigator = Investigator(model, stepper, loss_fn, self.step_counter())
         self.failures = Failures(model, stepper, self._investigator, ranks, self.log)
-        self._remove_load_hooks = weakref.finalize(self, self.failures.remove)
         self._spikes = SpikeRule()
         self._blow_up = partial(self._investigator.history.growth, or_since_start=False)
         #: The forward pass in progress, and the thread that has run the latest one.
@@ -164,7 +163,7 @@ class StepMonitor:
             self._note_doubt(False)
             while self._handles:
                 self._handles.pop().remove()
-            self._remove_load_hooks()
+            self.failures.remove()
             if self.rollback:
                 self.rollback.remove()
             self.pending.clear()

@@ -7,7 +7,7 @@ from .._text import counted, listed, quoted
 from .layer_figures import Fault, LayerFigures
 
 _NAMES_SHOWN = 5
-_BALANCE = "The router sends it no token. Add or strengthen a load-balancing loss."
+_BALANCE = "The router sends no tokens there. Add or strengthen a load-balancing loss."
 
 
 class Evidence(NamedTuple):
