@@ -68,6 +68,13 @@ def test_a_finding_of_format_1_opens_and_replays():
     assert finding.replay(lambda batch: draws()) == finding.replay(lambda batch: draws())
 
 
+def test_a_finding_of_format_2_opens_with_its_suspects():
+    finding = Finding.load(ROOT / "tests/fixtures/finding-v2.pt")
+    assert (finding.verdict, finding.samples, finding.suspects) == ("inconclusive", (), (9,))
+    assert "It shows in sample 9 (u9.wav)" in str(finding)
+    assert finding.replay(lambda batch: batch[1][1].item()) == -6
+
+
 def test_a_newer_format_or_another_file_is_refused_clearly(tmp_path):
     torch.save({"format": "trainhealth.finding", "version": 3}, tmp_path / "newer.pt")
     torch.save(Net().state_dict(), tmp_path / "model.pt")

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 from torch.optim.lr_scheduler import LambdaLR
+from torch.utils.checkpoint import checkpoint
 
 from support.layer_toys import Net, Run, loss_of, train
 from trainhealth import DivergenceError
@@ -192,6 +193,43 @@ def test_the_error_and_the_report_name_the_layer_that_moved_first(tmp_path, caps
     run.writer.close()
     main(["report", str(tmp_path)])
     assert "First layer to move: 'third'" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("is_reentrant", [True, False])
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_adapters_that_reentrant_checkpointing_cuts_off(run, is_reentrant):
+    blocks = nn.ModuleList(Lora(nn.Linear(16, 16).requires_grad_(False)) for _ in range(2))
+    model = nn.ModuleDict({"blocks": blocks, "head": nn.Linear(16, 1)})
+
+    def loss(model):
+        x = torch.randn(8, 16)
+        for block in blocks:
+            x = checkpoint(block, x, use_reentrant=is_reentrant)
+        return model.head(x).square().mean()
+
+    watched(run, model, loss=loss)
+    assert len(run.alerts) == is_reentrant
+    if is_reentrant:
+        layer, message = run.only_alert()
+        assert layer.startswith("blocks.")
+        assert "use_reentrant=False" in message
+        assert "freeze" not in message
+
+
+@pytest.mark.parametrize("in_use", [2, 8])
+def test_routing_that_has_collapsed_is_told_from_routing_of_few_tokens(run, in_use):
+    model = nn.ModuleDict({"experts": nn.ModuleList(nn.Linear(4, 1) for _ in range(8))})
+
+    def loss(model):
+        return sum(loss_of(model.experts[index]) for index in torch.randperm(in_use)[:2])
+
+    optimizer = AdamW(model.parameters())
+    run.watch(model, optimizer, every=50)
+    train(model, optimizer, 400, loss=loss)
+    assert len(run.alerts) == (in_use == 2)
+    if in_use == 2:
+        assert run.only_alert()[1].startswith("The routing has collapsed: 6 experts")
+        assert "load-balancing" in run.only_alert()[1]
 
 
 # Healthy.

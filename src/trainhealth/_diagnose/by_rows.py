@@ -259,7 +259,7 @@ class CallDiagnoser:
             return None  # the real loss says more than the size of the outputs
         with self._replayer.session():
             diagnoser = self._diagnoser()
-            finding = diagnoser.run() if diagnoser.recurs() else None
+            finding = diagnoser.run() if diagnoser.recurs() or self._makes_neginf() else None
             rows = frozenset(row for _, row in finding.positions) if finding else frozenset()
             is_loops = rows and not self._from_batch and self._passes_without_loop(diagnoser, rows)
         known = self.evidence.finding
@@ -289,6 +289,17 @@ class CallDiagnoser:
             return named
         suspected = only_suspected(named, "inconclusive", _LOOPS_VALUES)
         return replace(suspected, _doubt=self._doubt_of_loop())
+
+    def _makes_neginf(self) -> bool:
+        """Whether an output holds a -Inf that no mask has made. From then on it counts as bad."""
+        failed, call = self._failed, self._call
+        if failed.failure.kind != "loss" or self.evidence.spoilt_rows():
+            return False
+        batch = failed.tracked_batch.batch if self._from_batch else self._inputs
+        call.allows_neginf = False
+        source = self._replayer.run(batch, failed.context, backward=False, trace=True).source
+        call.allows_neginf = not (source and source.edge and source.kind == "neginf")
+        return not call.allows_neginf
 
     def _failed_inside_model(self) -> bool:
         """Whether the real pass went wrong in the part that a replay of the model covers."""

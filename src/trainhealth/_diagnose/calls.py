@@ -24,11 +24,14 @@ _KEPT_WHOLE = 2**18
 
 
 class ModelCall:
-    """Keeps the inputs, and of the outputs only the size of their gradients, row by row.
+    """Keeps the inputs, small outputs, and the size of the outputs' gradients, row by row.
 
     Make it before the forward pass, and call `watch` after it. Neither copies the batch nor waits
     for the device.
     """
+
+    #: Whether -Inf in an output only rules a class out, and so is no failure of a replay.
+    allows_neginf = True
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.module = module
@@ -124,7 +127,10 @@ class ModelCall:
         if (path := self._loss_path()) in outputs:
             return outputs[path]
         used = [it for path, it in outputs.items() if path in self.gradients or not self.gradients]
-        sizes = [_size(it) for it in used if it.is_floating_point() and it.numel()]
+        used = [output for output in used if output.is_floating_point() and output.numel()]
+        if self.allows_neginf:
+            used = [output.masked_fill(output.isneginf(), 0) for output in used]
+        sizes = [output.abs().mean(dtype=wide(output.dtype)) for output in used]
         return sum(sizes[1:], sizes[0]) if sizes else torch.zeros(())
 
     def fed_from(
@@ -189,8 +195,3 @@ def _row_norms(gradient: torch.Tensor) -> torch.Tensor:
     dtype = torch.float32 if gradient.dtype == torch.float16 else None  # bfloat16 has the range
     norms: torch.Tensor = torch.linalg.vector_norm(gradient, dim=dims, dtype=dtype)
     return norms.to(wide(gradient.dtype))
-
-
-def _size(output: torch.Tensor) -> torch.Tensor:
-    """-Inf among scores rules a class out, and is no failure."""
-    return output.masked_fill(output.isneginf(), 0).abs().mean(dtype=wide(output.dtype))

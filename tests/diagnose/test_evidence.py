@@ -1,0 +1,297 @@
+"""Faults from public bug reports: no clean sample is accused, and the advice fits the facts."""
+
+import contextlib
+import itertools
+import math
+import os
+import random
+import socket
+
+import pytest
+import torch
+from torch import distributed, multiprocessing, nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from support.culprits import NAN, Apply, mse, protected, shuffled, table, with_target
+from trainhealth import TrainingHealthError, Watchdog, protect
+
+both_ways = pytest.mark.parametrize("has_loss_fn", [True, False])
+
+
+class Training:
+    """A plain loop under `protect`, with all that the user is told."""
+
+    def __init__(self, model, loss=mse, has_loss_fn=False, optimizer=None, **options):
+        self.model, self.loss, self.alerts, self.stop = model, loss, [], None
+        self.optimizer = optimizer or torch.optim.Adam(model.parameters(), 1e-2)
+        loss_fn = (lambda batch: loss(model, batch)) if has_loss_fn else None
+        watchdog = Watchdog(alerts=self.alerts.append)
+        self.guard = protect(model, self.optimizer, loss_fn, watchdog=watchdog, **options)
+
+    def train(self, loader, epochs=1, after_backward=lambda: None):
+        try:
+            for _ in range(epochs):
+                for batch in self.guard.track(loader):
+                    self.loss(self.model, batch).backward()
+                    after_backward()
+                    self.optimizer.step()
+                    self.optimizer.zero_grad()
+        except TrainingHealthError as error:
+            self.stop = error
+        return self
+
+    @property
+    def told(self):
+        return "\n".join(alert.message for alert in self.alerts)
+
+    def last_finding(self):
+        """Of a run in which nobody may be accused."""
+        assert not any(finding.samples or finding.positions for finding in self.guard.findings)
+        return self.guard.findings[-1]
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+# Formulas.
+
+
+def angle(model, batch):
+    return (functional.normalize(model(batch[0])) * batch[1]).sum(1).clamp(-1, 1).acos().mean()
+
+
+@both_ways
+def test_acos_at_one_is_named_and_the_samples_that_reach_it_are_only_suspects(has_loss_fn):
+    points = torch.randn(96, 2)
+    loader = shuffled(TensorDataset(points, functional.normalize(points)))
+    run = Training(nn.Linear(2, 2, bias=False), angle, has_loss_fn).train(loader, 30)
+    finding = run.last_finding()
+    assert (finding.verdict, finding.op) == ("model", "AcosBackward0")
+    assert run.guard.findings[0].suspects
+    assert "clamp(-1 + 1e-6, 1 - 1e-6)" in run.told
+    assert (f"test_evidence.py:{angle.__code__.co_firstlineno + 1}" in run.told) == has_loss_fn
+    assert sum(alert.kind == "finding" for alert in run.alerts) == (1 if has_loss_fn else 2)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: (x - x).sqrt(), "a root (sqrt, pow or norm) of 0"),
+        (lambda x: (x - x).log(), "a logarithm of 0"),
+        (lambda x: x / (x - x), "a division by zero"),
+        (lambda x: x[:, :1].std(1, keepdim=True), "variance of one element"),
+        (lambda x: x[:, :0].mean(1, keepdim=True), "a mean of no elements"),
+        (lambda x: (x + 200).exp(), "an overflow of exp"),
+        (lambda x: x + torch.zeros(1) * -math.inf, "arithmetic on an infinite mask"),
+        (lambda x: (x - x).lgamma(), "lgamma at the edge of its domain"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:std")
+def test_an_operation_at_the_edge_of_its_domain_is_named_with_its_line(function, words):
+    model = nn.Sequential(nn.Linear(4, 1), Apply(function))
+    (finding,) = protected(model, DataLoader(table(8), 8))
+    assert (finding.verdict, finding.module, finding.samples) == ("model", "1", ())
+    assert words in str(finding)
+    assert f"test_evidence.py:{function.__code__.co_firstlineno}" in str(finding)
+
+
+class LocalAttention(nn.Module):
+    """Only the first position is read, so a row of NaN spoils the gradient and not the loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.attention = nn.Embedding(30, 8), nn.MultiheadAttention(8, 2)
+
+    def forward(self, ids):
+        x, positions = self.embed(ids.T), torch.arange(ids.shape[1])
+        far = (positions[:, None] - positions).abs() > 2
+        return self.attention(x, x, x, attn_mask=far, key_padding_mask=ids == 0)[0][0]
+
+
+@both_ways
+def test_a_fully_masked_row_is_blamed_on_the_mask_and_not_on_short_samples(has_loss_fn):
+    ids = torch.randint(1, 30, (32, 10))
+    ids[[13, 27], 4:] = 0
+    run = Training(LocalAttention(), lambda model, ids: model(ids).square().mean(), has_loss_fn)
+    finding = run.train(DataLoader(ids, 8)).last_finding()
+    assert (finding.verdict, finding.module, finding.op) == ("model", "attention", "aten._softmax")
+    assert "a softmax over a fully masked row" in run.told
+
+
+@both_ways
+@pytest.mark.filterwarnings("ignore:std")
+def test_a_last_batch_of_one_clears_its_sample_for_good(has_loss_fn):
+    def loss(model, batch):
+        return mse(model, (batch[0], batch[1] / (batch[1].std() + 1e-8)))
+
+    run = Training(nn.Linear(4, 1), loss, has_loss_fn).train(shuffled(table(33)), 5)
+    assert run.last_finding().verdict == "model"
+    assert "one element" in run.told
+    assert "keeps turning NaN" in run.told
+    assert "samples do" not in run.told
+    assert "scan" not in run.told
+
+
+def test_a_sample_that_every_failed_batch_holds_keeps_the_formula_from_being_blamed():
+    def loss(model, batch):
+        return mse(model, (batch[0], (batch[1] + 5).log())).sqrt()
+
+    run = Training(nn.Linear(4, 1), loss).train(shuffled(with_target(-6, [13])), 5)
+    assert len(run.guard.findings) == 5
+    assert {finding.verdict for finding in run.guard.findings} == {"inconclusive"}
+
+
+@both_ways
+def test_a_random_timestep_is_blamed_on_chance(has_loss_fn):
+    def loss(model, batch):
+        return ((model(batch[0]) - batch[1]).square() / torch.randint(40, (8, 1))).mean()
+
+    run = Training(nn.Linear(4, 1), loss, has_loss_fn).train(shuffled(table(400)))
+    assert run.last_finding().verdict == "rng"
+
+
+@both_ways
+def test_clean_batches_that_fail_in_all_rows_stop_the_run_at_its_patience(has_loss_fn):
+    scale = torch.ones(())
+    run = Training(nn.Linear(4, 1), lambda model, batch: mse(model, batch) * scale, has_loss_fn)
+    run.train(shuffled(table()))
+    scale.fill_(NAN)
+    run.train(shuffled(table()), 50)
+    assert run.stop
+    assert run.guard.skipped == 5
+    assert run.last_finding().verdict != "device"
+    assert "data was bad" not in run.told
+
+
+# Devices.
+
+
+def make_faulty(module):
+    """Now and then one element of its output is NaN, whatever the data and the seed."""
+    chance = random.Random(1)
+
+    def spoil(module, inputs, output):
+        if chance.random() < 0.15:
+            output.detach().numpy().flat[chance.randrange(output.numel())] = NAN
+
+    module.register_forward_hook(spoil)
+
+
+@both_ways
+def test_failures_that_no_replay_repeats_are_blamed_on_the_device(has_loss_fn):
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1))
+    make_faulty(model[0])
+    run = Training(model, mse, has_loss_fn).train(shuffled(table(480)))
+    assert run.last_finding().verdict == "device"
+    assert run.told.count("likely a hardware fault") == 1
+
+
+def test_what_fails_in_each_step_and_in_no_replay_is_not_blamed_on_the_device():
+    run = Training(nn.Linear(4, 1), mse, has_loss_fn=True)
+    run.train(shuffled(table(64)), after_backward=lambda: run.model.bias.grad.fill_(NAN))
+    assert run.stop
+    assert {finding.verdict for finding in run.guard.findings} == {"inconclusive"}
+
+
+def train_with_a_faulty_rank(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    model, dataset = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1)), table(960)
+    if rank == 1:
+        make_faulty(model[0])
+    run = Training(nn.parallel.DistributedDataParallel(model))
+    finding = run.train(DataLoader(dataset, 8, sampler=DistributedSampler(dataset))).last_finding()
+    distributed.destroy_process_group()
+    assert (finding.verdict, finding.rank) == ("device", 1)
+    assert f"Rank 1 on {socket.gethostname()}" in str(finding)
+
+
+def test_a_faulty_rank_is_named_with_its_host(tmp_path):
+    multiprocessing.spawn(train_with_a_faulty_rank, (tmp_path / "store",), nprocs=2)
+
+
+def test_errors_of_one_cause_are_announced_once(logged):
+    def run_out(x):
+        if next(steps) % 4 == 3:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+        return x
+
+    run, steps = Training(nn.Sequential(Apply(run_out), nn.Linear(4, 1))), itertools.count()
+    for batch in run.guard.track(DataLoader(table(6400), 16)):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            mse(run.model, batch).backward()
+            run.optimizer.step()
+        run.optimizer.zero_grad()
+    assert (len(run.guard.findings), len(run.alerts), len(logged())) == (100, 1, 1)
+
+
+def test_many_bad_samples_of_one_cause_are_all_logged_and_few_are_alerts(logged):
+    run = Training(nn.Linear(4, 1)).train(DataLoader(table(80, bad=range(4, 80, 8)), 4))
+    assert (len(run.alerts), len(logged())) == (3, 10)
+    assert "only logged" in run.alerts[-1].message
+
+
+# Advice.
+
+
+@both_ways
+@pytest.mark.parametrize("value", [NAN, 3e32])
+@pytest.mark.parametrize("row", [0, 20])
+def test_a_weight_that_was_bad_from_the_start_gets_no_advice_to_go_back(row, value, has_loss_fn):
+    model = nn.Sequential(nn.Embedding(32, 4), nn.Linear(4, 1))
+    model[0].weight.data[row] = value
+    run = Training(model, lambda model, ids: model(ids).square().mean(), has_loss_fn)
+    assert run.train(DataLoader(range(32), 8)).last_finding().verdict == "weights"
+    assert "'0.weight'" in run.told
+    assert "torch.empty" in run.told
+    assert not any(words in run.told for words in ("earlier", "lower learning", "diverged"))
+
+
+@pytest.mark.parametrize("is_loaded_first", [True, False])
+@pytest.mark.parametrize("change", [torch.Tensor.half, torch.zeros_like, torch.clone])
+def test_an_optimizer_state_that_comes_back_damaged_is_named(change, is_loaded_first):
+    def loss(model, batch):
+        return mse(model, batch) / 1000
+
+    model = nn.Linear(4, 1)
+    first = Training(model, loss).train(shuffled(table()), 2)
+    first.guard.remove()
+    saved, optimizer = first.optimizer.state_dict(), torch.optim.Adam(model.parameters())
+    for state in saved["state"].values():
+        state["exp_avg_sq"] = change(state["exp_avg_sq"])
+    if is_loaded_first:
+        optimizer.load_state_dict(saved)
+    run = Training(model, loss, optimizer=optimizer, start_step=8)
+    if not is_loaded_first:
+        optimizer.load_state_dict(saved)
+    verdicts = [finding.verdict for finding in run.guard.findings]
+    assert verdicts == ([] if change is torch.clone else ["optimizer"])
+    assert ("exp_avg_sq is 0" in run.told) == bool(verdicts)
+
+
+@pytest.mark.parametrize("skip_spikes", [True, False])
+def test_a_jump_right_after_a_load_points_at_the_load(skip_spikes):
+    model, dataset = nn.Linear(4, 1), table(64)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    run = Training(model, optimizer=optimizer, skip_spikes=skip_spikes)
+    run.train(shuffled(dataset), 20)
+    model.load_state_dict({name: value + 8 for name, value in model.state_dict().items()})
+    assert run.train(shuffled(dataset), 30).last_finding().verdict == "weights"
+    assert "It follows the load of a state at step 160" in run.told
+    assert "lower learning rate" not in str(run.guard.findings[0])
+
+
+@pytest.mark.parametrize("is_clipped", [True, False])
+def test_a_clipped_gradient_norm_is_not_quoted(is_clipped):
+    def clip():
+        nn.utils.clip_grad_norm_(run.model.parameters(), 0.01 if is_clipped else math.inf)
+
+    run = Training(nn.Linear(4, 1))
+    run.train(shuffled(table()), 10, clip)
+    run.model.bias.data.fill_(NAN)
+    run.train(shuffled(table()), 2, clip)
+    assert "The learning rate stayed" in str(run.stop)
+    assert ("gradient norm" in str(run.stop)) != is_clipped
