@@ -142,6 +142,7 @@ def test_a_sample_that_every_failed_batch_holds_keeps_the_formula_from_being_bla
     run = Training(nn.Linear(4, 1), loss).train(shuffled(with_target(-6, [13])), 5)
     assert len(run.guard.findings) == 5
     assert {finding.verdict for finding in run.guard.findings} == {"inconclusive"}
+    assert run.last_finding().suspects == (13,)
 
 
 @both_ways
@@ -169,22 +170,24 @@ def test_clean_batches_that_fail_in_all_rows_stop_the_run_at_its_patience(has_lo
 # Devices.
 
 
-def make_faulty(module):
-    """Now and then one element of its output is NaN, whatever the data and the seed."""
+def make_faulty(module, value=NAN, rate=0.15):
+    """Now and then one element of its output is wrong, whatever the data and the seed."""
     chance = random.Random(1)
 
     def spoil(module, inputs, output):
-        if chance.random() < 0.15:
-            output.detach().numpy().flat[chance.randrange(output.numel())] = NAN
+        if chance.random() < rate:
+            output.detach().numpy().flat[chance.randrange(output.numel())] = value
 
     module.register_forward_hook(spoil)
 
 
 @both_ways
-def test_failures_that_no_replay_repeats_are_blamed_on_the_device(has_loss_fn):
+@pytest.mark.parametrize(("value", "rate"), [(NAN, 0.15), (3e37, 0.15), (1e6, 0.04)])
+def test_failures_that_no_replay_repeats_are_blamed_on_the_device(value, rate, has_loss_fn):
     model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1))
-    make_faulty(model[0])
     run = Training(model, mse, has_loss_fn).train(shuffled(table(480)))
+    make_faulty(model[0], value, rate)
+    run.train(shuffled(table(960)))
     assert run.last_finding().verdict == "device"
     assert run.told.count("likely a hardware fault") == 1
 
@@ -225,7 +228,8 @@ def test_errors_of_one_cause_are_announced_once(logged):
             mse(run.model, batch).backward()
             run.optimizer.step()
         run.optimizer.zero_grad()
-    assert (len(run.guard.findings), len(run.alerts), len(logged())) == (100, 1, 1)
+    assert len(run.guard.findings) == 100
+    assert run.told.count("OutOfMemoryError") == "".join(logged()).count("OutOfMemoryError") == 1
 
 
 def test_many_bad_samples_of_one_cause_are_all_logged_and_few_are_alerts(logged):

@@ -16,6 +16,7 @@ import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
 from torch.optim import Optimizer
@@ -28,7 +29,7 @@ from .._model.modules import Names, place
 from .._values.tensors import largest_finite
 from .bisection import Isolation, Unbuildable
 from .calls import ModelCall
-from .causes import Cause, bfloat16_for_float16, float16_range, other_weights
+from .causes import WEIGHT_FACTORS, Cause, bfloat16_for_float16, float16_range, other_weights
 from .finding import Finding, Verdict, only_suspected
 from .own_loss import LossSettings
 from .replay import Outcome, Replayer
@@ -40,8 +41,6 @@ from .weights import DIVERGED, blame, enormous, largest, nonfinite_weights
 _OTHER_SEEDS = 4
 #: A device that fails at random fails in some replays too, and would get any sample accused.
 _REPEATS = 2
-#: A sound sample may fail under half of all weights, as for the root of an output.
-_OTHER_WEIGHTS = 8
 #: A sample that fails by chance is named if the batch fails under 4 of 16 seeds and the rest never.
 _PAIRED_SEEDS, _PAIRED_FAILURES = 16, 4
 #: Weights that suffice to explain a good batch's failure.
@@ -56,6 +55,8 @@ _LOSS_EXCESS, _GRADIENT_EXCESS = 0.5, 2.0
 _EXTREME = 30
 #: A sample in which a failure shows is itself bad if its values are so many times the usual.
 UNUSUAL = 10
+#: A replay has not repeated a pass whose result was so many times larger.
+NOT_REPEATED = 100
 
 OUT_OF_BUDGET = "The search for samples ran out of budget."
 UNLUCKY_MASK = "It depends on chance: loaded again, the same samples have labels."
@@ -83,6 +84,8 @@ class FailedBatch:
     #: A batch that passed, and the first finite loss of the run.
     good: TrackedBatch | None = None
     first_loss: float | None = None
+    #: The real losses of this batch and of the good one, where they are known.
+    losses: tuple[float, float] | None = None
     optimizer: Optimizer | None = None
     #: What a replay multiplies the loss by for its backward pass.
     grad_scale: float = 1.0
@@ -275,6 +278,8 @@ class Diagnoser:
         if failed.good is None:
             return self._conclude("inconclusive", "There is no good batch to compare it with.")
         size = self._set_bar()
+        if self._was_far_larger(size):
+            return self._not_repeated(None)
         others = (self._replay(failed.tracked_batch.batch, seed=n) for n in range(_OTHER_SEEDS))
         if all(0 <= self._size(outcome) < size / UNUSUAL for outcome in others):
             return self._blame_chance()
@@ -284,6 +289,8 @@ class Diagnoser:
                 f"Replayed, it gives {size:,.3g} and a batch that passed {self._usual:,.3g}, so no "
                 "sample stands out. Look at the last updates and the learning rate.",
             )
+        if not all(self.fails(failed.tracked_batch.batch) for _ in range(_REPEATS)):
+            return self._not_repeated(None)
         source = (
             "" if self._is_model_alone else extremes(failed.tracked_batch.batch, failed.good.batch)
         )
@@ -298,6 +305,13 @@ class Diagnoser:
         if search and (search := self._with_margin(search)):
             return self._blame_samples(search)
         return self._conclude("inconclusive", "No single sample makes the batch extreme.")
+
+    def _was_far_larger(self, size: float) -> bool:
+        """Whether the real loss dwarfs its replay, also if the loop has scaled all its losses."""
+        if not (self._failed.losses and self._failed.failure.is_of_loss) or self._is_model_alone:
+            return False
+        real, good = map(abs, self._failed.losses)
+        return real > NOT_REPEATED * abs(size) * max(1.0, good / (abs(self._usual) or math.inf))
 
     def _set_bar(self) -> float:
         """Returns the size of the spike, in the replay's own units."""
@@ -335,15 +349,15 @@ class Diagnoser:
         failed, self.finding = self._failed, opening(self._failed.failure)
         if finding := failed.blame_nonfinite_weights(self.finding, self._replayer.names):
             return finding
-        first, second = (self._replay(failed.tracked_batch.batch).loss for _ in range(2))
-        if abs(first - second) > abs(first) / 100:
+        losses = [self._replay(failed.tracked_batch.batch).loss for _ in range(3)]
+        if all(abs(one - two) > abs(one) / 100 for one, two in combinations(losses, 2)):
             return self._conclude("rng", "It depends on chance: no two replays are alike.")
         instead = f"ended otherwise ({other})" if other else "passed"
         reason = (
             f"Replayed with the same random state, the batch {instead}. The cause is outside "
             "loss_fn, or depends on something besides batch, weights and random state."
         )
-        is_open = not other and failed.failure.kind in ("loss", "gradient")
+        is_open = not other and failed.failure.kind in ("loss", "gradient", "spike")
         return replace(self.finding, _reason=reason, _doubt="passed" if is_open else "")
 
     def _blame_weights(self, outcome: Outcome) -> Finding | None:
@@ -433,7 +447,7 @@ class Diagnoser:
             return False
         with contextlib.suppress(Unbuildable):  # the other weights may not suit its stand-ins
             batch = alone if self.fails(alone := search.build((member,) * search.size)) else batch
-        for draw in range(_OTHER_WEIGHTS):
+        for draw in range(len(WEIGHT_FACTORS)):
             with other_weights(self._replayer.trained(), draw):
                 if not self.fails(batch):
                     return True

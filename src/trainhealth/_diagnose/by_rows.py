@@ -37,13 +37,22 @@ from .._batches.tree import (
 )
 from .._model.modules import Names
 from .._values.tensors import largest_finite
-from .by_replay import UNLUCKY_MASK, UNUSUAL, Diagnoser, FailedBatch, explained, extremes, opening
+from .by_replay import (
+    NOT_REPEATED,
+    UNLUCKY_MASK,
+    UNUSUAL,
+    Diagnoser,
+    FailedBatch,
+    explained,
+    extremes,
+    opening,
+)
 from .calls import ModelCall
 from .causes import IGNORE_INDEX, no_labels
 from .edges import edge_of
 from .finding import Doubt, Finding, only_suspected, with_remark
 from .own_loss import unscored_labels
-from .replay import LossFn, Replayer, Unsafe
+from .replay import LossFn, Outcome, Replayer, Unsafe
 from .tracked_batch import TrackedBatch
 from .trial_batches import TrialBatches, distinct
 from .weights import enormous
@@ -255,14 +264,18 @@ class CallDiagnoser:
     def by_replay(self) -> Finding | None:
         """The model by itself is diagnosed like any `loss_fn`, if it fails again."""
         failure = self._failed.failure
-        if failure.kind == "spike" and not self._call.returns_loss() and any(self._flagged()):
-            return None  # the real loss says more than the size of the outputs
+        known = self.evidence.finding
         with self._replayer.session():
             diagnoser = self._diagnoser()
-            finding = diagnoser.run() if diagnoser.recurs() or self._makes_neginf() else None
+            if failure.kind in ("loss", "gradient", "spike") and self._gives_other_outputs():
+                self._is_model_sound, self.evidence.finding = True, replace(known, _doubt="passed")
+                return None
+            if failure.kind == "spike" and not self._call.returns_loss() and any(self._flagged()):
+                return None  # the real loss says more than the size of the outputs
+            self._judge_neginf()
+            finding = diagnoser.run() if diagnoser.recurs() else None
             rows = frozenset(row for _, row in finding.positions) if finding else frozenset()
             is_loops = rows and not self._from_batch and self._passes_without_loop(diagnoser, rows)
-        known = self.evidence.finding
         if finding is None or finding._doubt:
             self._is_model_sound = True
             if failure.kind in ("loss", "gradient"):
@@ -290,21 +303,26 @@ class CallDiagnoser:
         suspected = only_suspected(named, "inconclusive", _LOOPS_VALUES)
         return replace(suspected, _doubt=self._doubt_of_loop())
 
-    def _makes_neginf(self) -> bool:
-        """Whether an output holds a -Inf that no mask has made. From then on it counts as bad."""
-        failed, call = self._failed, self._call
-        if failed.failure.kind != "loss" or self.evidence.spoilt_rows():
-            return False
-        batch = failed.tracked_batch.batch if self._from_batch else self._inputs
-        call.allows_neginf = False
-        source = self._replayer.run(batch, failed.context, backward=False, trace=True).source
-        call.allows_neginf = not (source and source.edge and source.kind == "neginf")
-        return not call.allows_neginf
+    def _forward(self, *, trace: bool = False) -> Outcome:
+        batch = self._failed.tracked_batch.batch if self._from_batch else self._inputs
+        return self._replayer.run(batch, self._failed.context, backward=False, trace=trace)
+
+    def _gives_other_outputs(self) -> bool:
+        """Whether the real outputs were not finite, or far larger than those of a replay."""
+        real, outcome = abs(self._call.real_result()), self._forward()
+        return not (outcome.failure or real <= NOT_REPEATED * abs(outcome.loss))
+
+    def _judge_neginf(self) -> None:
+        """Count -Inf in the outputs as a failure, if an operation's edge and no mask makes it."""
+        if self._failed.failure.kind == "loss" and not self.evidence.spoilt_rows():
+            self._call.allows_neginf = False
+            source = self._forward(trace=True).source
+            self._call.allows_neginf = not (source and source.edge and source.kind != "nan")
 
     def _failed_inside_model(self) -> bool:
         """Whether the real pass went wrong in the part that a replay of the model covers."""
         failed, call = self._failed, self._call
-        if call.returns_loss() or call.has_bad_output(as_returned=True):
+        if call.returns_loss():
             return True
         # The replay's gradients have another size, so an overflow under autocast need not recur.
         if (
@@ -329,13 +347,16 @@ class CallDiagnoser:
         """Whether these rows pass with another row's values wherever the loader gave none."""
         loaded, size = self.evidence.loaded(), self._size
         given = tensors(loaded).values()
+        others = [row for row in range(size) if row not in rows][:_STAND_INS]
+        compared = [*rows, *others]  # one row of a random draw may rank like the data by chance
         made = [
             path
             for path, field in with_rows(self._inputs, size).items()
             if not any(same(field, other) for other in given)
-            and not (is_taken_from(field, loaded) or kept_their_place(rows, field, loaded, size))
+            and not (
+                is_taken_from(field, loaded) or kept_their_place(compared, field, loaded, size)
+            )
         ]
-        others = [row for row in range(size) if row not in rows][:_STAND_INS]
         trials = (
             mapped(self._inputs, lambda path, leaf: leaf[[row] * size] if path in made else leaf)  # noqa: B023
             for row in others

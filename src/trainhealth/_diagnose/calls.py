@@ -43,8 +43,8 @@ class ModelCall:
                 self.inputs[key] = mapped(value, _without_graph)
         self.versions = [pair for value in self.inputs.values() for pair in versions(value)]
         self.output_shapes: list[torch.Size] = []
-        #: The outputs if they are small, or else their sums if asked for, with their versions.
-        self._outputs: list[tuple[torch.Tensor, int]] = []
+        #: The outputs with their versions if they are small, or else their sums if asked for.
+        self._outputs: dict[Path, tuple[torch.Tensor, int | None]] = {}
         self._norms: dict[Path, torch.Tensor] = {}
         #: Small gradients wait here, since a healthy step never needs their norms.
         self._whole: dict[Path, torch.Tensor] = {}
@@ -70,20 +70,21 @@ class ModelCall:
         for path, tensor in outputs.items():
             tensor.register_hook(partial(note, path))
             if is_small:
-                self._outputs.append((tensor.detach(), tensor._version))
+                self._outputs[path] = tensor.detach(), tensor._version
             elif sums:
-                self._outputs.append((elements(tensor).sum(dtype=wide(tensor.dtype)), 0))
+                self._outputs[path] = elements(tensor).sum(dtype=wide(tensor.dtype)), None
 
     def is_given_a_graph(self) -> bool:
         return any(tensor.requires_grad for tensor, _ in self.versions)
 
-    def has_bad_output(self, *, as_returned: bool = False) -> bool:
-        """Whether an output holds NaN or +Inf. -Inf among scores only rules a class out.
+    def has_bad_output(self) -> bool:
+        """Whether an output holds NaN or +Inf. -Inf among scores only rules a class out."""
+        return any(set(bad_kinds(output)) - {"neginf"} for output, _ in self._outputs.values())
 
-        `as_returned` leaves out the outputs that the loop has since changed in place.
-        """
-        outputs = (kept for kept, at in self._outputs if kept._version == at or not as_returned)
-        return any(set(bad_kinds(output)) - {"neginf"} for output in outputs)
+    def real_result(self) -> float:
+        """What `replay` should give, from the outputs that are still as they were returned."""
+        intact = {path: kept for path, (kept, at) in self._outputs.items() if kept._version == at}
+        return float(self._result(intact))
 
     @property
     def gradients(self) -> dict[Path, torch.Tensor]:
@@ -123,7 +124,9 @@ class ModelCall:
         """A `loss_fn` for inputs like these: the model's own loss, or else its outputs' size."""
         args = [value for key, value in inputs.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in inputs.items() if isinstance(key, str)}
-        outputs = tensors(self.module(*args, **kwargs))
+        return self._result(tensors(self.module(*args, **kwargs)))
+
+    def _result(self, outputs: dict[Path, torch.Tensor]) -> torch.Tensor:
         if (path := self._loss_path()) in outputs:
             return outputs[path]
         used = [it for path, it in outputs.items() if path in self.gradients or not self.gradients]

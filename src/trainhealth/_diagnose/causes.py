@@ -19,6 +19,9 @@ Arguments = Mapping[str, Any]
 
 #: The label that torch's losses, and so Hugging Face's collators, leave out by default.
 IGNORE_INDEX = -100
+#: Means and spreads of factors on the weights: smaller, nearly the same, larger, and of any sign.
+#: There are many, since a sound sample may fail under half of all weights, as in a root.
+WEIGHT_FACTORS = ((0.5, 0.4), (1, 0.1), (2, 1), (-1, 0.4), *[(0, 0.4), (0, 0.4), (0, 2)] * 2)
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,7 +210,8 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
 
 
 def other_weights(parameters: Iterable[torch.Tensor], draw: int) -> TorchDispatchMode:
-    """Compute as if each trained weight were scaled by its own factor. Draw 0 keeps the signs."""
+    """Compute as if each trained weight were scaled by its own factor, from `WEIGHT_FACTORS`."""
+    mean, spread = WEIGHT_FACTORS[draw]
 
     def address(tensor: torch.Tensor) -> int:
         return elements(tensor).untyped_storage().data_ptr()
@@ -217,7 +221,7 @@ def other_weights(parameters: Iterable[torch.Tensor], draw: int) -> TorchDispatc
             return tensor
         # A function of the value, so that all views of a weight agree, and none is stored.
         noise = torch.sin(1e4 * tensor.float() + 2.4 * draw)
-        return (tensor * (0.4 * noise + 0.5 * (not draw))).to(tensor.dtype)
+        return (tensor * (mean + spread * noise)).to(tensor.dtype)
 
     trained = {address(parameter) for parameter in parameters if parameter.requires_grad}
     return _Converting(scaled, lambda dtype: dtype)

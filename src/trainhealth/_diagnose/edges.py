@@ -75,8 +75,10 @@ def edge_reached(op: str, given: Sequence[object], result: torch.Tensor) -> Caus
         # If nothing at all is left of a sample, it may be empty, and the mask right.
         is_empty = first.ndim > 1 and first.isneginf().flatten(1).all(1).any()
         return Cause("edge" if is_empty else "mask", *_MASKED_ROW)
-    sizes = [*map(largest_finite, arguments), *(abs(x) for x in given if isinstance(x, float))]
-    is_modest = all_finite(arguments) and max(sizes) < _MODEST
+    numbers = (abs(value) for value in given if isinstance(value, float))
+    is_modest = (
+        all_finite(arguments) and max(*map(largest_finite, arguments), *numbers, 0) < _MODEST
+    )
     has_nan = bool(result.isnan().any())
     can_overflow = op.startswith(("aten.pow", "aten.std", "aten.var", "aten.linalg_vector"))
     if can_overflow and not has_nan and first.all():

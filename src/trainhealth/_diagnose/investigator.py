@@ -116,12 +116,16 @@ class Investigator:
         # One batch may pass the turn of one optimizer, and fail the next one's.
         others = [good for good in self._good if not good.has_batch_of(suspect)] or self._good
         good = others[-1] if others else None
+        losses = None
+        if failure.is_of_loss and good and good.loss is not None and suspect.loss is not None:
+            losses = float(suspect.loss), float(good.loss)
         return FailedBatch(
             failure,
             tracked.source_of(suspect.call),
             replace(suspect.context, random=random) if random else suspect.context,
             good=good.input.tracked_batch if good and good.input.can_replay == can_replay else None,
             first_loss=self._first_loss,
+            losses=losses,
             optimizer=self._stepper.optimizers[0],
             grad_scale=PROBE_SCALE if self._stepper.scaler else 1.0,
             call=suspect.call,

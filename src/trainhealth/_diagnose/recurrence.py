@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from .._text import printable
-from .finding import Finding, rows_of
+from .finding import Finding, cause_of, only_suspected, rows_of
 
 #: Two failures may have something in common by accident.
 _RECURRENT = 3
@@ -15,10 +15,11 @@ _ODDS = 16
 _MOST = 0.75
 
 _RETURNS = "It failed again when it came back. The loss was not replayed."
+_SHARED = "Every batch that failed has that in common. A loss_fn would settle it."
 _FORMULA = "Different samples keep failing in this way, so the formula is the likely cause."
 _LOSS = (
     "Different batches keep failing as a whole, and the model passes, so the loss is the likely "
-    "cause. Look for a division by zero, or a mean or std of no or one element."
+    "cause. Look for a division by zero, a mean of no elements or the std of one element."
 )
 _CHANCE = (
     "Different samples keep failing, and the loop draws random numbers, so it likely depends on "
@@ -28,12 +29,15 @@ _CHANCE = (
 
 def weighed(finding: Finding, earlier: Sequence[Finding], rank_count: int) -> Finding:
     """Give a finding its verdict if the same sample, rank or operation keeps coming back."""
+    if finding.verdict == "sample" and finding._cause == "edge":
+        as_formula = only_suspected(finding, "model", _FORMULA)
+        return as_formula if cause_of(as_formula) in map(cause_of, earlier) else finding
     if not finding._doubt:
         return finding
     alike = [other for other in (*earlier, finding) if other._doubt]
     suspects = [repr(index) for other in alike for index in other.suspects or other.samples]
     # Among many random suspects some come twice, so they must all do so on average.
-    if finding._doubt != "passed" and len(suspects) >= 2 * len(set(suspects)) > 0:
+    if finding.suspects and finding._doubt != "passed" and len(suspects) >= 2 * len(set(suspects)):
         if finding.op or not _always_fail(finding, alike):
             return finding  # the samples that a model fits best reach a formula's edge each time
         samples = finding.suspects
@@ -46,9 +50,11 @@ def weighed(finding: Finding, earlier: Sequence[Finding], rank_count: int) -> Fi
         )
         return replace(finding, verdict="device", _reason=reason)
     same = [other for other in alike if other.op == finding.op and other._doubt != "passed"]
-    shared = [index for index in finding.batch if all(index in other.batch for other in same)]
-    if finding._doubt == "passed" or len(same) < _RECURRENT or shared:
+    if finding._doubt == "passed" or len(same) < _RECURRENT:
         return finding
+    if shared := tuple(key for key in finding.batch if all(key in other.batch for other in same)):
+        is_telling = len(shared) < len(finding.batch) and not finding.suspects
+        return replace(finding, suspects=shared, _reason=_SHARED) if is_telling else finding
     # An operation with a module was traced to the loop's values. One without is in the loss.
     is_random = sum(other._doubt == "random" for other in same) >= _RECURRENT
     if is_random and (finding.op is None or finding.module is not None):
@@ -68,7 +74,7 @@ def _always_fail(finding: Finding, alike: Sequence[Finding]) -> bool:
         ]
         if len(met) < needed or not all(met):
             return False
-    return bool(finding.suspects)
+    return True
 
 
 def _failures_of_device(finding: Finding, alike: Sequence[Finding], rank_count: int) -> int:
