@@ -71,7 +71,7 @@ class Gpt(nn.Module):
         self.h = nn.ModuleList(Block(width) for _ in range(depth))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 128, bias=False)
         self.head.weight = self.tokens.weight
-        for weight in (it for it in self.parameters() if it.dim() == 2):
+        for weight in (parameter for parameter in self.parameters() if parameter.dim() == 2):
             nn.init.normal_(weight, std=0.02)
 
     def forward(self, ids):

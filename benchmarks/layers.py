@@ -121,7 +121,7 @@ def cost():
 def costs_of(model, loss_of, looks=12):
     """The CPU time of a step, what a look adds to one, and what counting adds to each."""
     optimizer, hooks = AdamW(model.parameters(), 1e-4), Stopwatch()
-    layers = [it for it in model.modules() if list(it.parameters(recurse=False))]
+    layers = [module for module in model.modules() if list(module.parameters(recurse=False))]
     for layer in layers:
         layer.register_forward_hook(hooks.start)
     times = []
@@ -138,8 +138,10 @@ def costs_of(model, loss_of, looks=12):
             for handle in last:
                 handle.remove()
     # Of each three steps, the first only counts, the second attaches hooks, and the third looks.
-    idle, attach, look = (statistics.median(it[1] for it in times[3 + n :: 3]) for n in range(3))
-    return statistics.median(it[0] for it in times), attach + look - 2 * idle, idle
+    idle, attach, look = (
+        statistics.median(pair[1] for pair in times[3 + n :: 3]) for n in range(3)
+    )
+    return statistics.median(pair[0] for pair in times), attach + look - 2 * idle, idle
 
 
 # Faults. Each takes a model and a layer of it, and gives the optimizer and options for `train`.
@@ -147,7 +149,7 @@ def costs_of(model, loss_of, looks=12):
 
 def others(model, layer):
     own = set(layer.parameters())
-    return [it for it in model.parameters() if it not in own]
+    return [parameter for parameter in model.parameters() if parameter not in own]
 
 
 def in_two_groups(model, layer):
@@ -235,7 +237,7 @@ def faults():
             model, loss_of = task(width=16) if task is tasks.cnn else task()
             layer = before_relu if "ead" in name else usual
             optimizer, options = fault(model, model.get_submodule(layer))
-            has_one = lambda alerts: any(it.kind == "layer" for it in alerts)  # noqa: E731
+            has_one = lambda alerts: any(alert.kind == "layer" for alert in alerts)  # noqa: E731
             came = of_layers(train(model, loss_of, optimizer, 450, until=has_one, **options)[0])
             is_right = len(came) == 1 and words in came[0][1].message
             is_right = is_right and (came[0][1].tag == layer or fault is no_movement)
@@ -312,11 +314,13 @@ def ramp(steps=1000):
             loss_of,
             optimizer,
             steps,
-            before=lambda step, it=optimizer: set_rate(it, 1e-3 * 1000 ** (step / steps)),
-            until=lambda alerts: {it.kind == "layer" for it in alerts} == {True, False},
+            before=lambda step, optimizer=optimizer: set_rate(
+                optimizer, 1e-3 * 1000 ** (step / steps)
+            ),
+            until=lambda alerts: {alert.kind == "layer" for alert in alerts} == {True, False},
         )
         layer, alert = next(iter(of_layers(came)), (math.inf, None))
-        loss = next((step for step, it in came if it.kind != "layer"), math.inf)
+        loss = next((step for step, alert in came if alert.kind != "layer"), math.inf)
         print_row(seed, layer, loss, loss - layer, alert and alert.message.splitlines()[0])
         is_met &= layer < loss
     return is_met
@@ -325,6 +329,6 @@ def ramp(steps=1000):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.getLogger("trainhealth").setLevel(logging.ERROR)
-    parts = {it.__name__: it for it in (cost, faults, healthy, lora, ramp)}
+    parts = {part.__name__: part for part in (cost, faults, healthy, lora, ramp)}
     results = [parts[name]() for name in sys.argv[1:] or parts]
     sys.exit(not all(results))

@@ -266,4 +266,7 @@ def layers(dataset: Any) -> list[Any]:
     """A dataset and those that it wraps, as `Subset` and `ConcatDataset` do."""
     attributes = getattr(dataset, "__dict__", {})
     inner = dataset.datasets if isinstance(dataset, ConcatDataset) else [attributes.get("dataset")]
-    return [dataset, *(layer for it in inner if isinstance(it, Dataset) for layer in layers(it))]
+    return [
+        dataset,
+        *(layer for wrapped in inner if isinstance(wrapped, Dataset) for layer in layers(wrapped)),
+    ]

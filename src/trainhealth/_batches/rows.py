@@ -39,9 +39,9 @@ def _got_nonfinite_from_other_row(ours: torch.Tensor, theirs: torch.Tensor, row:
 
 
 def _is_only_at(row: int, sample: Any, samples: Sequence[Any]) -> bool:
-    return bool(tensors(sample)) and [n for n, it in enumerate(samples) if same(sample, it)] == [
-        row
-    ]
+    return bool(tensors(sample)) and [
+        n for n, other in enumerate(samples) if same(sample, other)
+    ] == [row]
 
 
 def copied_from(rows: Collection[int], given: Any, size: int, loaded: Any) -> frozenset[int]:
@@ -53,7 +53,7 @@ def copied_from(rows: Collection[int], given: Any, size: int, loaded: Any) -> fr
         frozenset(torch.isin(theirs, ours[list(rows)]).nonzero().flatten().tolist())
         for ours, theirs in _copies(with_rows(given, size), loaded)
     }
-    answers = {it for it in answers if len(it) <= len(rows)}
+    answers = {answer for answer in answers if len(answer) <= len(rows)}
     return answers.pop() if len(answers) == 1 else frozenset()
 
 
@@ -84,7 +84,7 @@ def row_hashes(batch: Any, size: int) -> list[int]:
 
 def sequence_first(batch: Any, size: int) -> list[Path]:
     """The tensors that have `size` rows in their second dimension, as an RNN takes them."""
-    shapes = {path: it.shape for path, it in with_rows(batch).items()}
+    shapes = {path: tensor.shape for path, tensor in with_rows(batch).items()}
     return [path for path, shape in shapes.items() if shape[0] != size and shape[1:2] == (size,)]
 
 
@@ -112,7 +112,9 @@ def _comparable(
         starts = [slice(length) for length in ours.shape]
         ends = [slice(-length, None) for length in ours.shape]
         views = [theirs[tuple(starts)], theirs[tuple(ends)]]
-    return [(_features(ours), _features(it)) for it in views if it.numel() == ours.numel() > 0]
+    return [
+        (_features(ours), _features(view)) for view in views if view.numel() == ours.numel() > 0
+    ]
 
 
 def _features(rows: torch.Tensor) -> torch.Tensor:

@@ -140,10 +140,12 @@ def row_count(batch: Any) -> int | None:
     """The length that all arrays share, or else all `sample_lists` and the arrays beside them."""
     if (count := _shared_length(batch)) is not None:
         return count
-    for size in {len(it) for path, it in _lists(batch) if path}:
+    for size in {len(items) for path, items in _lists(batch) if path}:
         lists = sample_lists(batch, size)
-        beside = (it for path, it in leaves(batch) if _has_rows(it) and not _is_in(path, lists))
-        if any(map(tensors, lists.values())) and all(len(it) == size for it in beside):
+        beside = (
+            leaf for path, leaf in leaves(batch) if _has_rows(leaf) and not _is_in(path, lists)
+        )
+        if any(map(tensors, lists.values())) and all(len(leaf) == size for leaf in beside):
             return size
     return None
 
@@ -161,7 +163,7 @@ def sample_lists(batch: Any, size: int) -> dict[Path, Sequence[Any]]:
     is_stacked, found = _shared_length(batch) == size, dict[Path, Sequence[Any]]()
     for path, items in _lists(batch):
         if len(items) == size and not _is_in(path, found):
-            forms = {_form(it) for it in items if it is not None}
+            forms = {_form(item) for item in items if item is not None}
             if len(forms) <= 1 and not (is_stacked and any(forms)):
                 found[path] = items
     return found
@@ -176,29 +178,33 @@ def _lists(node: Any, path: Path = ()) -> Iterator[tuple[Path, Sequence[Any]]]:
 
 
 def _form(item: Any) -> tuple[Any, ...]:
-    return next(((it.ndim, it.dtype) for _, it in leaves(item) if _has_rows(it)), ())
+    return next(((leaf.ndim, leaf.dtype) for _, leaf in leaves(item) if _has_rows(leaf)), ())
 
 
 def _is_in(path: Path, lists: Iterable[Path]) -> bool:
-    return any(path[: len(it)] == it for it in lists)
+    return any(path[: len(prefix)] == prefix for prefix in lists)
 
 
 def with_rows(batch: Any, size: int | None = None) -> dict[Path, torch.Tensor]:
     """The tensors that have rows, or that have one for each of `size` samples."""
     lists = sample_lists(batch, size) if size else {}
-    found = ((path, it) for path, it in tensors(batch).items() if not _is_in(path, lists))
-    return {path: it for path, it in found if _has_rows(it) and size in (None, len(it))}
+    found = ((path, tensor) for path, tensor in tensors(batch).items() if not _is_in(path, lists))
+    return {
+        path: tensor for path, tensor in found if _has_rows(tensor) and size in (None, len(tensor))
+    }
 
 
 def nonfinite_rows(batch: Any, size: int | None = None) -> dict[Path, list[int]]:
     """For each such tensor or list of samples that holds NaN or Inf, the rows that do."""
     found = {
-        path: (~it.isfinite()).reshape(len(it), -1).any(dim=1).nonzero().flatten().tolist()
-        for path, it in with_rows(batch, size).items()
-        if bad_kinds(it)
+        path: (~field.isfinite()).reshape(len(field), -1).any(dim=1).nonzero().flatten().tolist()
+        for path, field in with_rows(batch, size).items()
+        if bad_kinds(field)
     }
     for path, items in (sample_lists(batch, size) if size else {}).items():
-        if rows := [n for n, it in enumerate(items) if any(map(bad_kinds, tensors(it).values()))]:
+        if rows := [
+            n for n, item in enumerate(items) if any(map(bad_kinds, tensors(item).values()))
+        ]:
             found[path] = rows
     return found
 
@@ -212,7 +218,7 @@ def take_rows(batch: Any, rows: Sequence[int], size: int) -> Any:
     """The given rows of every array and list that has `size` of them. The rest stays as it is."""
 
     def take(field: Any) -> Any:
-        return field[list(rows)] if _has_rows(field) else type(field)(field[it] for it in rows)
+        return field[list(rows)] if _has_rows(field) else type(field)(field[row] for row in rows)
 
     return _with_fields(batch, size, take)
 
@@ -225,7 +231,7 @@ def _with_fields(batch: Any, size: int, change: Callable[[Any], Any]) -> Any:
             return change(node)
         if (parts := children(node)) is None:
             return node
-        return with_children(node, {key: visit(it, (*path, key)) for key, it in parts.items()})
+        return with_children(node, {key: visit(part, (*path, key)) for key, part in parts.items()})
 
     return visit(batch, ())
 

@@ -74,7 +74,9 @@ def _candidates(size: int, outsiders: Sequence[Trial]) -> Iterator[Trial]:
         yield tuple(range(size // 2, size))
     if size > 1:
         yield from ((sample,) for sample in range(0, size, -(-size // _SINGLES)))
-        yield from itertools.islice(((it,) for group in outsiders for it in group), 2 * _SINGLES)
+        yield from itertools.islice(
+            ((sample,) for group in outsiders for sample in group), 2 * _SINGLES
+        )
 
 
 class _Search:

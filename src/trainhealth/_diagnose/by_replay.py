@@ -403,7 +403,9 @@ class Diagnoser:
             return self._conclude("model", "All samples tried fail.")
         members = list(range(search.size))
         is_by_chance = search.keys is None and bool(self._failed.tracked_batch.origin.keys)
-        if is_by_chance or not all(self.fails(search.build((it,) * search.size)) for it in members):
+        if is_by_chance or not all(
+            self.fails(search.build((member,) * search.size)) for member in members
+        ):
             return self._conclude("inconclusive", "No single sample could be shown to cause it.")
         reason = "Each fails by itself, and other samples pass."
         return self._naming(self._conclude("sample", reason), search, members)

@@ -161,12 +161,12 @@ class BatchEvidence:
                 return _has_no_labels(batch, ignored)
             size = self._tracked_batch.size
             fields = with_rows(batch_first(batch, size), size).values()
-            return _has_no_labels([it[sorted(rows)] for it in fields], ignored)
+            return _has_no_labels([field[sorted(rows)] for field in fields], ignored)
 
         finding = replace(finding, positions=(), descriptions=())
         if not is_empty(self._tracked_batch.batch):
             return replace(finding, verdict="inconclusive", _reason=_LOOPS_LABELS)
-        if self._trials.passes_when_loaded_anew(lambda it: not is_empty(it)):
+        if self._trials.passes_when_loaded_anew(lambda batch: not is_empty(batch)):
             return replace(finding, verdict="rng", _reason=UNLUCKY_MASK)
         return None
 
@@ -182,9 +182,9 @@ class BatchEvidence:
         else:
             allowed = nonfinite_rows(good.batch, good.size or None) if good else {}
             found = {
-                key: it for key, it in nonfinite_rows(batch, size).items() if key not in allowed
+                key: rows for key, rows in nonfinite_rows(batch, size).items() if key not in allowed
             }
-        return {key: frozenset(it) for key, it in found.items() if 0 < len(it) < max(size, 2)}
+        return {key: frozenset(rows) for key, rows in found.items() if 0 < len(rows) < max(size, 2)}
 
     def by_data(self, field: Path, rows: Rows) -> Finding:
         what = "extreme values" if self._failed.failure.kind == "spike" else "NaN or Inf"
@@ -391,7 +391,7 @@ class CallDiagnoser:
         spoilt = self.evidence.spoilt_rows()
         if not flagged if kind == "spike" else self._call.has_bad_gradient(counts_inf=True):
             for field, rows in spoilt.items():
-                is_confirmed = any(rows <= it for it in flagged) and self._has_all_rows()
+                is_confirmed = any(rows <= answer for answer in flagged) and self._has_all_rows()
                 if is_confirmed or (self._failed.good and not flagged and self._kept(rows)):
                     return self.evidence.by_data(field, rows)
         settings, finding = self._failed.loss_settings, self.evidence.finding
@@ -493,8 +493,10 @@ def _ignored_label(failed: FailedBatch) -> int:
 
 
 def _has_no_labels(batch: Any, ignored: int) -> bool:
-    labels = [it for it in tensors(batch).values() if it.dtype in _LABEL_TYPES and it.numel()]
-    return any(bool((it.long() == ignored).all()) for it in labels)
+    labels = [
+        field for field in tensors(batch).values() if field.dtype in _LABEL_TYPES and field.numel()
+    ]
+    return any(bool((field.long() == ignored).all()) for field in labels)
 
 
 def _extreme_rows(
@@ -532,7 +534,7 @@ def _layout(call: ModelCall, tracked_batch: TrackedBatch) -> tuple[int, list[Pat
 
     if size and (rows := with_rows(call.inputs, size)):
         # A sequence may be as long as the batch is large.
-        square = [path for path, it in rows.items() if it.shape[1:2] == (size,)]
+        square = [path for path, field in rows.items() if field.shape[1:2] == (size,)]
         is_moved = square and not is_as_loaded(call.inputs)
         return size, square if is_moved and is_as_loaded(swapped(call.inputs, square)) else []
     if size and any(map(tensors, sample_lists(call.inputs, size).values())):
@@ -541,5 +543,5 @@ def _layout(call: ModelCall, tracked_batch: TrackedBatch) -> tuple[int, list[Pat
     is_part = is_taken_from(call.inputs, loaded)
     if not is_part and (moved := sequence_first(call.inputs, size)):
         return size, moved
-    lengths = (len(it) for it in with_rows(call.inputs).values())
+    lengths = (len(field) for field in with_rows(call.inputs).values())
     return row_count(call.inputs) or next(lengths, 0), []

@@ -55,8 +55,8 @@ class ModelCall:
         """`on_backward` is called whenever a backward pass reaches one of the outputs."""
         found = {(): output} if type(output) is torch.Tensor else tensors(output)
         # A parameter would collect a hook at every step.
-        outputs = {path: it for path, it in found.items() if it.grad_fn is not None}
-        self.output_shapes = [it.shape for it in outputs.values()]
+        outputs = {path: output for path, output in found.items() if output.grad_fn is not None}
+        self.output_shapes = [output.shape for output in outputs.values()]
         is_small = sum(map(torch.Size.numel, self.output_shapes)) <= _KEPT_WHOLE
 
         def note(path: Path, gradient: torch.Tensor | None) -> None:
@@ -89,7 +89,7 @@ class ModelCall:
     @property
     def gradients(self) -> dict[Path, torch.Tensor]:
         """By an output's path, its gradient's norm over all dimensions but the first one or two."""
-        self._norms.update({path: _row_norms(it) for path, it in self._whole.items()})
+        self._norms.update({path: _row_norms(gradient) for path, gradient in self._whole.items()})
         self._whole.clear()
         return self._norms
 
@@ -105,7 +105,9 @@ class ModelCall:
 
     def got_no_gradient(self) -> bool:
         """Whether the loss sent back nothing but zeros."""
-        return bool(self.output_gradients) and not any(it.any() for it in self.output_gradients)
+        return bool(self.output_gradients) and not any(
+            norms.any() for norms in self.output_gradients
+        )
 
     def inputs_are_intact(self) -> bool:
         return are_unchanged(self.versions)
@@ -129,7 +131,11 @@ class ModelCall:
     def _result(self, outputs: dict[Path, torch.Tensor]) -> torch.Tensor:
         if (path := self._loss_path()) in outputs:
             return outputs[path]
-        used = [it for path, it in outputs.items() if path in self.gradients or not self.gradients]
+        used = [
+            output
+            for path, output in outputs.items()
+            if path in self.gradients or not self.gradients
+        ]
         used = [output for output in used if output.is_floating_point() and output.numel()]
         if self.allows_neginf:
             used = [output.masked_fill(output.isneginf(), 0) for output in used]
@@ -150,7 +156,7 @@ class ModelCall:
         fields, sources = tensors(batch), {}
         for path, given in leaves(self.inputs):
             if isinstance(given, torch.Tensor):
-                alike = (p for p, it in fields.items() if it.shape == given.shape)
+                alike = (p for p, field in fields.items() if field.shape == given.shape)
                 found = [p for p in alike if is_source(given, parts[p])]
             else:
                 found = [p for p in parts if p[-1:] == path[-1:] and same(given, parts[p])]
@@ -164,7 +170,9 @@ class ModelCall:
             parts = dict(leaves(trial))
             if not parts.keys() >= set(sources.values()):
                 raise Unsafe("its batches differ in form")
-            inputs = mapped(self.inputs, lambda at, it: parts[sources[at]] if at in sources else it)
+            inputs = mapped(
+                self.inputs, lambda at, leaf: parts[sources[at]] if at in sources else leaf
+            )
             return self.replay(placed_like(inputs, self.inputs))
 
         return loss_fn
@@ -173,7 +181,7 @@ class ModelCall:
 def _ending_most_like(path: Path, others: list[Path]) -> list[Path]:
     """Keys and the samples' numbers stay as they are when a loop takes a batch apart."""
     for length in range(1, len(path) + 1):
-        others = [it for it in others if it[-length:] == path[-length:]] or others
+        others = [other for other in others if other[-length:] == path[-length:]] or others
     return others
 
 

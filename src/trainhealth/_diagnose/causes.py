@@ -38,8 +38,12 @@ class Cause:
 def arguments_of(func: Any, args: Any, kwargs: Arguments) -> Arguments:
     """An operation's arguments by name."""
     declared = func._schema.arguments
-    defaults = {it.name: it.default_value for it in declared}
-    return {**defaults, **dict(zip((it.name for it in declared), args, strict=False)), **kwargs}
+    defaults = {argument.name: argument.default_value for argument in declared}
+    return {
+        **defaults,
+        **dict(zip((argument.name for argument in declared), args, strict=False)),
+        **kwargs,
+    }
 
 
 def no_labels(ignore_index: int = IGNORE_INDEX) -> Cause:
@@ -93,7 +97,7 @@ def cause_of_error(op: str, arguments: Arguments) -> Cause | None:
     if op in ("aten.embedding", "aten._embedding_bag", "aten._embedding_bag_forward_only"):
         return _outside_table(arguments["indices"], len(arguments["weight"]))
     if op in ("aten.nll_loss_forward", "aten.nll_loss2d_forward"):
-        scores, labels, ignored = (arguments[it] for it in ("self", "target", "ignore_index"))
+        scores, labels, ignored = (arguments[name] for name in ("self", "target", "ignore_index"))
         return label_out_of_range(labels, class_count(scores), ignored)
     if op in ("aten.gather", "aten.index_select", "aten.scatter", "aten.scatter_"):
         source = arguments["self"]

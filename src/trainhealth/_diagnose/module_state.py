@@ -22,11 +22,13 @@ class Parameters:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         found = {
-            it
+            parameter
             for module in modules
-            for it in module._parameters.values()
-            if it is not None and _is_plain(it) and not it.is_meta
-            if it.numel() <= SMALL or not it.requires_grad or getattr(module, "max_norm", None)
+            for parameter in module._parameters.values()
+            if parameter is not None and _is_plain(parameter) and not parameter.is_meta
+            if parameter.numel() <= SMALL
+            or not parameter.requires_grad
+            or getattr(module, "max_norm", None)
         }
         plain = sorted(found, key=torch.numel)
         totals = itertools.accumulate(map(torch.numel, plain))
@@ -62,13 +64,13 @@ class ModuleState:
         self._buffers = SavedBuffers(grouped(slots_of(ready)))
         self._generators = OwnGenerators(ready)
         # Metrics add to their tensors in place, and modules collect outputs in lists.
-        attributes = [it for module in ready for it in vars(module).values()]
-        self._lists = [(it, list(it)) for it in attributes if type(it) is list]
+        attributes = [value for module in ready for value in vars(module).values()]
+        self._lists = [(value, list(value)) for value in attributes if type(value) is list]
         self._tensors = [
-            (it.data, it.data.clone())
-            for it in attributes
-            if isinstance(it, torch.Tensor) and _is_plain(it) and not it.is_inference()
-            if it.numel() <= SMALL
+            (value.data, value.data.clone())
+            for value in attributes
+            if isinstance(value, torch.Tensor) and _is_plain(value) and not value.is_inference()
+            if value.numel() <= SMALL
         ]
 
     def restore(self) -> None:

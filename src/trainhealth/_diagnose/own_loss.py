@@ -33,7 +33,7 @@ class LossSettings(NamedTuple):
         for frames, labels in self.ctc_lengths:
             if labels > frames:
                 return ctc_too_long(labels, frames)
-        lengths = (it for row, it in enumerate(self.ctc_lengths) if row in failing_rows)
+        lengths = (pair for row, pair in enumerate(self.ctc_lengths) if row in failing_rows)
         return next((ctc_too_long(n, frames) for frames, n in lengths if 2 * n - 1 > frames), None)
 
 
@@ -120,4 +120,6 @@ def _search(
 
 
 def _rows_outside(labels: torch.Tensor, classes: int, ignored: int) -> frozenset[int]:
-    return frozenset(n for n, it in enumerate(labels) if label_out_of_range(it, classes, ignored))
+    return frozenset(
+        n for n, label in enumerate(labels) if label_out_of_range(label, classes, ignored)
+    )

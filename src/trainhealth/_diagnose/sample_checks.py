@@ -203,7 +203,7 @@ def whole_dataset(loader: data.DataLoader[Any]) -> Iterator[list[Any]]:
         size, inner = sampler.batch_size, sampler.sampler
     if count is not None and _chooses_among(inner, count):
         return _each_index(count, size, mixed=type(inner) is not data.SequentialSampler)
-    draws: Iterator[list[Any]] = (list(keys_of(it, draws_lists(loader))) for it in sampler)
+    draws: Iterator[list[Any]] = (list(keys_of(draw, draws_lists(loader))) for draw in sampler)
     if type(sampler) is data.BatchSampler:
         draws = map(list, data.BatchSampler(inner, size, drop_last=False))
     return draws if count is None else _completed(draws, count)
@@ -219,7 +219,7 @@ def _each_index(count: int, size: int, *, mixed: bool) -> Iterator[list[int]]:
     """Neighbours are often alike, so a loader that shuffles meets faults that they hide."""
     # Steps of the golden section spread evenly, and need no table of the order.
     strides = itertools.count(round(count * 0.618)) if mixed else [1]
-    stride = next(it for it in strides if math.gcd(it, count) == 1)
+    stride = next(stride for stride in strides if math.gcd(stride, count) == 1)
     for start in range(0, count, size):
         # The last batch overlaps the one before it: a small one may fail for being small.
         end = min(start + size, count)
@@ -243,4 +243,4 @@ def _completed(draws: Iterator[list[Any]], count: int) -> Iterator[list[Any]]:
         # Each in a batch of its own copies, since only the sampler knows what it fits with.
         copies = min(len(last), 2) or 1
         missed = (index for index in range(count) if not seen[index])
-        yield from ([key_like(last[0], it) if last else it] * copies for it in missed)
+        yield from ([key_like(last[0], index) if last else index] * copies for index in missed)

@@ -140,7 +140,7 @@ class BatchChecker:
         else:
             self._good, self._strikes = tracked_batch, 0
         keys, suspects = tracked_batch.origin.keys or (), distinct(odd)
-        usual = (it for it in keys if as_index(it) not in suspects and not self._groups.has(it))
+        usual = (key for key in keys if as_index(key) not in suspects and not self._groups.has(key))
         self._usual = list(itertools.islice(usual, 1)) or self._usual
         for key in odd:
             self._try_alone(key, len(keys), context)
@@ -160,7 +160,7 @@ class BatchChecker:
     def _try_alone(self, key: Any, size: int, context: ForwardContext) -> None:
         if self._refetcher is None or not self._usual or self._groups.has(key):
             return
-        batches = [self._refetcher.build([it] * size) for it in (key, *self._usual)]
+        batches = [self._refetcher.build([sample] * size) for sample in (key, *self._usual)]
         if any(isinstance(batch, Failure) for batch in batches):
             return
         run, backward = self._replayer.run, self._backward

@@ -49,7 +49,11 @@ class TrackedBatch:
         """This batch, unless the call's input was copied from an earlier one. Waits for a GPU."""
         if not (call and self.earlier):
             return self
-        sources = (it for it in (self, *self.earlier) if is_taken_from(call.inputs, it.batch))
+        sources = (
+            tracked
+            for tracked in (self, *self.earlier)
+            if is_taken_from(call.inputs, tracked.batch)
+        )
         return next(sources, self)
 
     def describe_rows(self, rows: Sequence[int]) -> tuple[str, ...]:

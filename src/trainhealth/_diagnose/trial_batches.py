@@ -137,7 +137,9 @@ class TrialBatches:
         """Whether the batch's samples are ever made into another batch, one that `passes`."""
         batches = (self.anew(self._keys, seed) for seed in range(_MASKINGS))
         others = (
-            it for it in batches if it is not None and not same(it, self._tracked_batch.batch)
+            batch
+            for batch in batches
+            if batch is not None and not same(batch, self._tracked_batch.batch)
         )
         return any(map(passes, others))
 
@@ -155,15 +157,19 @@ class TrialBatches:
             return [self._keys[row] for row in rows]
         # A collate_fn that sorts: find the sample that gives the row by itself.
         again = tensors(anew)
-        fields = {p: it for p, it in with_rows(loaded, size).items() if same(it, again.get(p))}
-        spoilt = [p for p, it in nonfinite_rows(loaded, size).items() if it == sorted(rows)]
+        fields = {
+            p: field for p, field in with_rows(loaded, size).items() if same(field, again.get(p))
+        }
+        spoilt = [p for p, bad in nonfinite_rows(loaded, size).items() if bad == sorted(rows)]
         singles = [tensors(self.anew([key], 0)) for key in self._keys] if fields or spoilt else []
         found = [_sample_of_row(row, fields, singles) for row in rows]
         if None not in found:
             return [self._keys[i] for i in found if i is not None]
         # Augmentation changes the values, but not which samples hold NaN.
         for path in spoilt:
-            holders = [i for i, it in enumerate(singles) if path in it and bad_kinds(it[path])]
+            holders = [
+                i for i, single in enumerate(singles) if path in single and bad_kinds(single[path])
+            ]
             if len(holders) == len(rows):
                 return [self._keys[i] for i in holders]
         return None
@@ -243,7 +249,9 @@ def _sample_of_row(
     for path, field in fields.items():
         fitting = [i for i, single in enumerate(singles) if begins(path, row, single)]
         others = (other for other in range(len(field)) if other != row)
-        if len(fitting) == 1 and not any(begins(path, it, singles[fitting[0]]) for it in others):
+        if len(fitting) == 1 and not any(
+            begins(path, other, singles[fitting[0]]) for other in others
+        ):
             found.add(fitting[0])
     return found.pop() if len(found) == 1 else None
 

@@ -19,7 +19,7 @@ _MIN_CHARTS = 12
 
 
 def scalars(figures: ModelFigures, singled_out: Collection[str]) -> Iterator[tuple[str, float]]:
-    chart_of = charts(tuple(sorted((it.name for it in figures.layers), key=_natural)))
+    chart_of = charts(tuple(sorted((layer.name for layer in figures.layers), key=_natural)))
     members: dict[str, list[LayerFigures]] = defaultdict(list)
     for layer in figures.layers:
         own = [layer.name] if layer.name in singled_out else []
@@ -32,13 +32,13 @@ def scalars(figures: ModelFigures, singled_out: Collection[str]) -> Iterator[tup
 
 def _statistics(layers: Sequence[LayerFigures]) -> Iterator[tuple[str, float]]:
     """Of the layers taken as one."""
-    yield "weight_norm", math.hypot(*(it.weight_norm for it in layers))
-    if gradients := [it.grad_norm for it in layers if it.grad_norm is not None]:
+    yield "weight_norm", math.hypot(*(layer.weight_norm for layer in layers))
+    if gradients := [layer.grad_norm for layer in layers if layer.grad_norm is not None]:
         yield "grad_norm", math.hypot(*gradients)
-    updated = [it for it in layers if it.update_norm is not None]
-    if weights := math.hypot(*(it.weight_norm for it in updated)):
-        yield "update_ratio", math.hypot(*(it.update_norm or 0.0 for it in updated)) / weights
-    if peaks := [it.max_activation for it in layers if it.max_activation is not None]:
+    updated = [layer for layer in layers if layer.update_norm is not None]
+    if weights := math.hypot(*(layer.weight_norm for layer in updated)):
+        yield "update_ratio", math.hypot(*(layer.update_norm or 0.0 for layer in updated)) / weights
+    if peaks := [layer.max_activation for layer in layers if layer.max_activation is not None]:
         yield "max_activation", math.nan if any(map(math.isnan, peaks)) else max(peaks)
 
 
@@ -60,7 +60,7 @@ def charts(names: tuple[str, ...]) -> dict[str, str]:
 
 def _ranges(modules: list[str]) -> dict[str, str]:
     """Numbered neighbours share a chart. A few others, such as an embedding, keep their own."""
-    runs = [list(run) for _, run in groupby(modules, lambda it: it.rstrip(digits))]
+    runs = [list(run) for _, run in groupby(modules, lambda module: module.rstrip(digits))]
     if len(runs) > _MIN_CHARTS:
         runs = [modules]
     width = math.ceil(len(modules) / _MIN_CHARTS)

@@ -49,9 +49,11 @@ class BackwardSteps:
         #: Of the gradient after the last pass. Zeroing it in place makes another.
         self._last_version: int | None = None
         self._handles = {
-            id(it): it.register_hook(unserializable_hook(partial(self._before_accumulation, it)))
-            for it in model.parameters()
-            if it.requires_grad and not nn.parameter.is_lazy(it)
+            id(parameter): parameter.register_hook(
+                unserializable_hook(partial(self._before_accumulation, parameter))
+            )
+            for parameter in model.parameters()
+            if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
         }
 
     def expect_step(self) -> None:

@@ -45,7 +45,7 @@ class Memory:
         self.mostly_zero = result.mostly_zero()
         layers = result.figures.layers if result.figures else ()
         dead = {layer.name for layer in layers if has_dead_units(layer)}
-        self.live_units = {name: it for name, it in self.live_units.items() if name in dead}
+        self.live_units = {name: units for name, units in self.live_units.items() if name in dead}
 
 
 @dataclass(slots=True)
@@ -103,7 +103,7 @@ class Look:
             gradient = layer.first.grad
             if type(gradient) is Tensor and id(gradient) == self._memory.gradients.get(layer.name):
                 found[layer.name] = layer.first
-        return {name: it for name, it in found.items() if it.requires_grad}
+        return {name: parameter for name, parameter in found.items() if parameter.requires_grad}
 
     def remove_hooks(self) -> None:
         self._outputs.remove()
@@ -117,10 +117,12 @@ class Look:
         held = {key for other in known for key in groups_of(other)}
         wanted = self._layers.ids - held if optimizer is None else groups
         named = {
-            key: it
+            key: parameter
             for layer in self._layers.trainable
-            for key, it in layer.parameters.items()
-            if id(it) in wanted and it.requires_grad and key not in self.result.tensors
+            for key, parameter in layer.parameters.items()
+            if id(parameter) in wanted
+            and parameter.requires_grad
+            and key not in self.result.tensors
         }
         self._read.update(map(id, named.values()))
         limit = min(max(_SAMPLE_TOTAL // max(len(self._layers.ids), 1), _SAMPLE_MIN), _SAMPLE_MAX)
@@ -163,10 +165,18 @@ class Look:
 
     def read_gradients(self, optimizer: Optimizer | None) -> None:
         for batch in self._batches[optimizer]:
-            given = {key: it.grad for key, it in batch.parameters.items() if it.grad is not None}
+            given = {
+                key: parameter.grad
+                for key, parameter in batch.parameters.items()
+                if parameter.grad is not None
+            }
             gradients = self._plain(given)
             self._readings.add_norms("gradient", gradients)
-            dense = {key: it for key, it in gradients.items() if given[key].layout == torch.strided}
+            dense = {
+                key: gradient
+                for key, gradient in gradients.items()
+                if given[key].layout == torch.strided
+            }
             batch.has_gradient = batch.sample.take(dense).ne_(0)
             self._readings.add_norms("nonzero", batch.sample.split(batch.has_gradient))
         for layer in self._layers_of(optimizer):
@@ -178,7 +188,11 @@ class Look:
             self._readings.add("overflow", {str(id(optimizer)): overflow.sum()})
 
     def _layers_of(self, optimizer: Optimizer | None) -> list[Layer]:
-        held = {id(it) for batch in self._batches[optimizer] for it in batch.parameters.values()}
+        held = {
+            id(parameter)
+            for batch in self._batches[optimizer]
+            for parameter in batch.parameters.values()
+        }
         return [layer for layer in self._layers.trainable if id(layer.first) in held]
 
     def _count_units(self, layer: Layer, gradient: Tensor) -> None:
@@ -204,7 +218,9 @@ class Look:
             self._read_second_moments(optimizer)
         for batch in self._batches.pop(optimizer):
             sample = batch.sample
-            after = sample.take({key: elements(it) for key, it in batch.parameters.items()})
+            after = sample.take(
+                {key: elements(parameter) for key, parameter in batch.parameters.items()}
+            )
             last_sample, last = self._memory.samples.get(sample.names[0], (None, batch.before))
             self._memory.samples[sample.names[0]] = sample, after
             change = after - (last if last_sample == sample else batch.before)
@@ -237,13 +253,18 @@ class Look:
         self._readings.send()
         self._memory.trainable = self._read
         samples, tensors = self._memory.samples, self.result.tensors
-        self._memory.samples = {key: it for key, it in samples.items() if key in tensors}
+        self._memory.samples = {key: sample for key, sample in samples.items() if key in tensors}
         self.result.calls, self.result.checkpointed = (
             self._outputs.calls(),
             self._outputs.checkpointed,
         )
         self.result.layers = [
-            LayerFacts(it.name, it.branch, (*it.parameters,), isinstance(it.module, _WITH_UNITS))
-            for it in self._layers.trainable
+            LayerFacts(
+                layer.name,
+                layer.branch,
+                (*layer.parameters,),
+                isinstance(layer.module, _WITH_UNITS),
+            )
+            for layer in self._layers.trainable
         ]
         return self.result

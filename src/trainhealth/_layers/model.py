@@ -132,12 +132,17 @@ def _runs_hooks(optimizer: Any) -> bool:
 
 def groups_of(optimizer: Optimizer) -> dict[int, dict[str, Any]]:
     """Each parameter's group, by the parameter's `id`."""
-    return {id(it): group for group in optimizer.param_groups for it in group["params"]}
+    return {
+        id(parameter): group for group in optimizer.param_groups for parameter in group["params"]
+    }
 
 
 def trainable_in(optimizer: Optimizer) -> set[int]:
     return {
-        id(it) for group in optimizer.param_groups for it in group["params"] if it.requires_grad
+        id(parameter)
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if parameter.requires_grad
     }
 
 
@@ -145,5 +150,5 @@ def steps_taken(optimizer: Optimizer) -> int:
     """By its own count, which survives a checkpoint. 0 if it keeps none, as SGD does not."""
     counts = [state["step"] for state in optimizer.state.values() if "step" in state]
     # Each count on a GPU is a wait, so the first stands for all.
-    on_host = [it for it in counts if getattr(it, "is_cpu", True)]
+    on_host = [count for count in counts if getattr(count, "is_cpu", True)]
     return max(map(int, on_host or counts[:1]), default=0)

@@ -66,10 +66,14 @@ class Publisher:
             for tag, value in _scalars(result, self._named) if needs_charts else ():
                 self._writer.add_scalar(tag, value, result.step)
             if figures := result.figures:
-                for it in self._analyzer.observe(figures):
-                    self._named |= {it.tag} if it.message else set()
+                for detection in self._analyzer.observe(figures):
+                    self._named |= {detection.tag} if detection.message else set()
                     self._core.record_layer(
-                        it.tag, it.first_step, it.step, movement=it.movement, alert=it.message
+                        detection.tag,
+                        detection.first_step,
+                        detection.step,
+                        movement=detection.movement,
+                        alert=detection.message,
                     )
             yield result
 

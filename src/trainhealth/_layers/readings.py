@@ -38,9 +38,9 @@ class Readings:
         vectors, self._vectors = self._vectors, []
         if not vectors:
             return
-        device = next((it.device for it in vectors if not it.is_cpu), vectors[0].device)
+        device = next((vector.device for vector in vectors if not vector.is_cpu), vectors[0].device)
         # Never towards the host, where a copy that does not block would be read too early.
-        numbers = torch.cat([it.to(device, non_blocking=True) for it in vectors])
+        numbers = torch.cat([vector.to(device, non_blocking=True) for vector in vectors])
         if transport := TRANSPORTS.get(device.type):
             transport.check_usable()
             self.pending = PendingValue(transport, numbers)
@@ -78,10 +78,15 @@ class Sample:
     dtype: torch.dtype
 
     def __init__(self, tensors: Mapping[str, Tensor], limit: int) -> None:
-        first, counts = next(iter(tensors.values())), [it.numel() for it in tensors.values()]
+        first, counts = (
+            next(iter(tensors.values())),
+            [tensor.numel() for tensor in tensors.values()],
+        )
         self.names, self.device, self.dtype = list(tensors), first.device, first.dtype
         self.strides = [_stride(count, limit) for count in counts]
-        self.sizes = [-(-count // it) for count, it in zip(counts, self.strides, strict=True)]
+        self.sizes = [
+            -(-count // stride) for count, stride in zip(counts, self.strides, strict=True)
+        ]
 
     def take(self, tensors: Mapping[str, Tensor]) -> Tensor:
         """Copy those elements into a vector of at least float32. A missing tensor gives zeros."""

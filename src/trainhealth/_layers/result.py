@@ -64,9 +64,9 @@ class LookResult:
             place = order.get(layer.name, place)  # one that did not run stays by its neighbour
             if tensors := {key: self.tensors[key] for key in layer.tensors if key in self.tensors}:
                 placed.append((place, self._figures_of(layer, tensors)))
-        placed.sort(key=lambda it: it[0])
+        placed.sort(key=lambda pair: pair[0])
         variances = self._table["running_variance"]
-        bad = tuple(name for name, it in variances.items() if not math.isfinite(it))
+        bad = tuple(name for name, variance in variances.items() if not math.isfinite(variance))
         return ModelFigures(self.step, tuple(layer for _, layer in placed), bad)
 
     def mostly_zero(self) -> set[str]:
@@ -86,20 +86,22 @@ class LookResult:
         """Of the whole tensors, from the elements that were read."""
         norms, is_sampled = self._table[quantity], quantity == "update"
         parts = [
-            norms[key] * math.sqrt(it.size / (it.sampled if is_sampled else it.held))
-            for key, it in tensors.items()
+            norms[key] * math.sqrt(facts.size / (facts.sampled if is_sampled else facts.held))
+            for key, facts in tensors.items()
             if key in norms
         ]
         return math.hypot(*parts) if parts else None
 
     def _figures_of(self, layer: LayerFacts, tensors: dict[str, TensorFacts]) -> LayerFigures:
         name, table = layer.name, self._table
-        rates = [table["rate"].get(key, it.rate) for key, it in tensors.items()]
-        rate = max((it for it in rates if it is not None), default=None)
+        rates = [table["rate"].get(key, facts.rate) for key, facts in tensors.items()]
+        rate = max((known for known in rates if known is not None), default=None)
         moved = {key for key in tensors if table["change"].get(key) or table["update"].get(key)}
-        unheld = [] if self.spans_step else [key for key, it in tensors.items() if it.rate is None]
+        unheld = (
+            [] if self.spans_step else [key for key, facts in tensors.items() if facts.rate is None]
+        )
         left_out = [key for key in unheld if key in table["gradient"] and key not in moved]
-        key, largest = max(tensors.items(), key=lambda it: it[1].size)
+        key, largest = max(tensors.items(), key=lambda pair: pair[1].size)
         lost = None
         if key in table["lost"] and (due := self._count("nonzero", key)):
             lost = (largest.dtype, self._count("lost", key) / due)
@@ -108,13 +110,13 @@ class LookResult:
             dead = (units - round(table["live_units"][name]), units)
         grad_norm = self._norm("gradient", tensors)
         # A norm is 0 also when its squares underflow. Nor does a shard of an embedding tell much.
-        is_zero = grad_norm == 0 and not any(self._count("nonzero", it) for it in tensors)
+        is_zero = grad_norm == 0 and not any(self._count("nonzero", tensor) for tensor in tensors)
         low = table["output_min"].get(name)
         # An optimizer that we do not know of makes its update at another time.
         sees_update = rate is not None or self.spans_step
         return LayerFigures(
             name=name,
-            size=sum(it.size for it in tensors.values()),
+            size=sum(facts.size for facts in tensors.values()),
             weight_norm=self._norm("weight", tensors) or 0.0,
             grad_norm=grad_norm,
             update_norm=self._norm("update", tensors) if sees_update else None,

@@ -125,7 +125,7 @@ class LayerWatcher:
             return
         if optimizer not in self._strangers:
             held = groups_of(optimizer)
-            if any(id(it) in held for it in self._model.parameters()):
+            if any(id(parameter) in held for parameter in self._model.parameters()):
                 self._attach(optimizer)  # in time for this step: an optimizer's own hooks run last
                 return
             self._strangers.add(optimizer)

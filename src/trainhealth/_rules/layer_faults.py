@@ -96,9 +96,9 @@ class FaultDetector:
     def observe(self, figures: ModelFigures) -> list[Detection]:
         layers, step = figures.layers, figures.step
         # Once weights or gradients are not finite, that is the story, and others tell it.
-        if not all(math.isfinite(it.weight_norm + (it.grad_norm or 0.0)) for it in layers):
+        if not all(math.isfinite(layer.weight_norm + (layer.grad_norm or 0.0)) for layer in layers):
             return []
-        pasts = [self._pasts.setdefault(it.name, _Past()) for it in layers]
+        pasts = [self._pasts.setdefault(layer.name, _Past()) for layer in layers]
         for layer, past in zip(layers, pasts, strict=True):
             past.take(layer, step)
         model = _Model(layers, has_moved=any(past.has_moved for past in pasts))
@@ -140,10 +140,10 @@ class _Model:
     def __init__(self, layers: Sequence[LayerFigures], *, has_moved: bool) -> None:
         self.layers = layers
         self.has_moved = has_moved
-        self.is_silent = all(it.is_silent for it in layers)
-        heard = [index for index, it in enumerate(layers) if not it.is_silent]
+        self.is_silent = all(layer.is_silent for layer in layers)
+        heard = [index for index, layer in enumerate(layers) if not layer.is_silent]
         #: The layers before the first that has a gradient: a cut or a dead layer silences those.
-        self.cut_off = {it.name for it in layers[: heard[0] if heard else len(layers)]}
+        self.cut_off = {layer.name for layer in layers[: heard[0] if heard else len(layers)]}
         self.active_branches = {layers[index].branch for index in heard}
 
 

@@ -26,9 +26,11 @@ class _Statistic(NamedTuple):
     lead: float
 
 
-_UPDATES = _Statistic("update ratio", lambda it: it.update_ratio, 0.02, 10)
-_WEIGHTS = _Statistic("weight size", lambda it: it.weight_norm / math.sqrt(it.size), 1.0, 3)
-_OUTPUTS = _Statistic("largest activation", lambda it: it.max_activation, 100.0, 10)
+_UPDATES = _Statistic("update ratio", lambda layer: layer.update_ratio, 0.02, 10)
+_WEIGHTS = _Statistic(
+    "weight size", lambda layer: layer.weight_norm / math.sqrt(layer.size), 1.0, 3
+)
+_OUTPUTS = _Statistic("largest activation", lambda layer: layer.max_activation, 100.0, 10)
 #: A cause comes before its effect.
 _STATISTICS = (_UPDATES, _WEIGHTS, _OUTPUTS)
 
@@ -83,11 +85,13 @@ class RunawayDetector:
 
     @property
     def wants_confirmation(self) -> bool:
-        return not self._has_alerted and any(it.looks_ahead for it in self._movements.values())
+        return not self._has_alerted and any(
+            movement.looks_ahead for movement in self._movements.values()
+        )
 
     def observe(self, figures: ModelFigures) -> list[Detection]:
         step, history = figures.step, self._history
-        if not all(math.isfinite(it.weight_norm) for it in figures.layers):
+        if not all(math.isfinite(layer.weight_norm) for layer in figures.layers):
             return []  # what had moved before that stands
         while len(history) > _MIN_LOOKS and history[0][0] < step - _WINDOW:
             history.popleft()
@@ -107,7 +111,9 @@ class RunawayDetector:
 
     def _past(self, statistic: _Statistic, layer: str) -> list[tuple[int, float]]:
         return [
-            (step, it[statistic][layer]) for step, it in self._history if layer in it[statistic]
+            (step, values[statistic][layer])
+            for step, values in self._history
+            if layer in values[statistic]
         ]
 
     def _level(self, statistic: _Statistic, layer: str) -> float | None:
@@ -165,7 +171,7 @@ class RunawayDetector:
 
     def _news(self, step: int) -> Iterator[Detection]:
         movements = sorted(self._movements.values(), key=_Movement.rank)
-        runaways = [it for it in movements if it.has_run_away]
+        runaways = [movement for movement in movements if movement.has_run_away]
         last, self._first = self._first, next(iter(runaways or movements), None)
         if last and (self._first is None or self._first.layer != last.layer):
             yield Detection("layer", last.layer, last.since, step, "")
@@ -185,7 +191,9 @@ def _describe(runaways: list[_Movement]) -> str:
         f"Its {label} went from {first.level:.3g} to {first.value:.3g}, "
         f"while the other layers' median is {first.others:.3g}.",
     ]
-    if others := list(dict.fromkeys(it.layer for it in runaways if it.layer != first.layer)):
+    if others := list(
+        dict.fromkeys(movement.layer for movement in runaways if movement.layer != first.layer)
+    ):
         lines.append(f"Also running away: {listed(others, 5)}.")
     lines.append("The loss may follow. Try a lower learning rate, or more weight decay, for it.")
     return "\n".join(lines)

@@ -47,8 +47,8 @@ def _no_optimizer(evidence: Evidence) -> tuple[str, str]:
 
 def _no_gradient(evidence: Evidence) -> tuple[str, str]:
     # Of those that ran, the last is where the gradient ends.
-    layers = sorted(evidence.layers, key=lambda it: it.was_called is not False)[::-1]
-    names = [it.name for it in layers]
+    layers = sorted(evidence.layers, key=lambda layer: layer.was_called is not False)[::-1]
+    names = [layer.name for layer in layers]
     if evidence.is_silent:
         advice = "No layer has one at optimizer.step(). Is zero_grad() called after backward()?"
     elif any(layer.was_checkpointed for layer in layers):
@@ -76,8 +76,10 @@ def _routing(evidence: Evidence) -> tuple[str, str]:
 
 def _dead(evidence: Evidence) -> tuple[str, str]:
     # A dead layer silences all before it, and the next one too if that has no bias.
-    layers = sorted(evidence.layers, key=lambda it: (it.is_never_positive, it.max_activation != 0))
-    layer, names = layers[-1], [it.name for it in reversed(layers)]
+    layers = sorted(
+        evidence.layers, key=lambda layer: (layer.is_never_positive, layer.max_activation != 0)
+    )
+    layer, names = layers[-1], [other.name for other in reversed(layers)]
     name, since = quoted(layer.name), evidence.since
     first_line = f"The gradient of {name} has been exactly 0 since step {since}."
     if layer.dead_units and not layer.has_zero_gradient:
@@ -95,7 +97,7 @@ def _dead(evidence: Evidence) -> tuple[str, str]:
 
 
 def _not_zeroed(evidence: Evidence) -> tuple[str, str]:
-    names = [it.name for it in evidence.layers]
+    names = [layer.name for layer in evidence.layers]
     return names[0], _lines(
         f"The gradient{'s' * (len(names) > 1)} of {_subject(names, 'is', 'are')} never zeroed.",
         _others(names),
@@ -104,8 +106,8 @@ def _not_zeroed(evidence: Evidence) -> tuple[str, str]:
 
 
 def _rounding(evidence: Evidence) -> tuple[str, str]:
-    layers = sorted(evidence.layers, key=lambda it: -it.size)
-    layer, names = layers[0], [it.name for it in layers]
+    layers = sorted(evidence.layers, key=lambda layer: -layer.size)
+    layer, names = layers[0], [layer.name for layer in layers]
     assert layer.lost_updates
     dtype, share = layer.lost_updates
     return layer.name, _lines(
@@ -120,14 +122,14 @@ def _rounding(evidence: Evidence) -> tuple[str, str]:
 
 def _no_movement(evidence: Evidence) -> tuple[str, str]:
     layers = evidence.layers
-    rates = [it.learning_rate for it in layers if it.learning_rate is not None]
+    rates = [layer.learning_rate for layer in layers if layer.learning_rate is not None]
     if not rates:
         cause = "No optimizer has stepped them. Is optimizer.step() called, and are they in it?"
     elif max(rates) == 0:
         cause = "The learning rate is 0." + " Is scheduler.step() called?" * layers[0].is_scheduled
     else:
         cause = f"At a learning rate of {max(rates):.3g}, the updates are too small to change them."
-    subject = _subject([it.name for it in layers], "has a gradient", "have gradients")
+    subject = _subject([layer.name for layer in layers], "has a gradient", "have gradients")
     first_line = f"No weight has moved since step {evidence.since}, though {subject}."
     return layers[0].name, _lines(first_line, cause)
 
