@@ -10,6 +10,7 @@ from torch.utils.tensorboard.summary import text
 from .._alerts.alert import Alert
 from .._events import encode
 from .._events.buffer import RESERVE_BYTES
+from .._events.destination import Urgency
 from .._hooks import Hooks
 from .._rules.detection import BadStretch
 from .._rules.journal import JournalValue
@@ -49,6 +50,9 @@ class WatchdogLink:
     def is_open(self) -> bool:
         return self.recorder.is_open
 
+    def drop_watchdog(self) -> None:
+        self.watchdog = self._core = None
+
     def offer(self, tag: str, value: float | PendingValue, step: int) -> None:
         """Have a scalar judged, if its tag is watched. Raises the watchdog's verdict."""
         if self.scalar_hooks:
@@ -81,6 +85,8 @@ class WatchdogLink:
                     self._core.raise_postponed()
             self.warn_if_idle()
         finally:
+            if self._core and self.is_open:
+                self._core.note_end()
             self.recorder.close()
 
     def check(self) -> None:
@@ -115,6 +121,9 @@ class WatchdogLink:
 
     def persist(self) -> None:
         self.recorder.persist()
+
+    def write_out(self) -> None:
+        self.recorder.thread.flush(Urgency.NOW)
 
     def bad_stretches(self) -> list[BadStretch]:
         with self.recorder.locked(bounded=True) as encoder:

@@ -13,6 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -25,7 +26,7 @@ from .._diagnose.finding import Describe, described
 from .._events.encode import PLAIN
 from .._guard.counting import Step
 from .._guard.step import StepMonitor
-from .._hooks import Handle
+from .._hooks import Handle, Hooks
 from .._layers import LayerWatcher
 from .._model.optimizers import Stepper
 from .._rollback.policy import Attempt
@@ -35,7 +36,7 @@ from .._rules.roles import GAUGES, guess
 from .._text import printable, quoted, shortened
 from .._values.scalars import read_scalar
 from .._values.tensors import one_number
-from .._watchdog.core import Stop, Trouble
+from .._watchdog.core import Stop, Trouble, WatchdogCore
 from .._watchdog.watchdog import Watchdog, core_of
 from .._writer.watchdog_link import WatchdogLink
 from .._writer.writer import SummaryWriter, link_of
@@ -54,6 +55,7 @@ _VALUES = {"nan": math.nan, "posinf": math.inf, "neginf": -math.inf}
 class TrainingContext:
     """What a framework tells of a run when it begins."""
 
+    model_name: str
     #: The last step that the model has been trained on.
     last_step: int
     weights: Weights
@@ -81,6 +83,10 @@ class TrainingContext:
     lower_rate: Callable[[str], str]
     #: Is given the step that a rollback went back to, and the checkpoints that it has abandoned.
     on_rollback: Callable[[int, list[str]], None]
+
+
+#: Are given each run as it begins.
+run_hooks: Hooks[tuple["RunMonitor", TrainingContext]] = Hooks()
 
 
 @dataclass(slots=True)
@@ -114,6 +120,12 @@ class _WatchedStep:
         return describe_sources(sources) + (f" ({listing}{more})" if texts else "")
 
 
+def _last_good(checkpoints: Checkpoints, core: WatchdogCore, tag: str) -> str | None:
+    """The path of the last checkpoint from before any trouble, for the alert on a crash."""
+    checkpoint = checkpoints.last_before(core.detector_of(tag).trouble_since)
+    return checkpoint.path if checkpoint else None
+
+
 class RunMonitor:
     """Lives as long as its callback, through any number of runs.
 
@@ -121,10 +133,12 @@ class RunMonitor:
     """
 
     def __init__(self, watchdog: Watchdog, tag: str, if_blind: str = "") -> None:
-        self._watchdog, self._core = watchdog, core_of(watchdog)
+        self.watchdog, self._core = watchdog, core_of(watchdog)
         self._tag = tag
         self._if_blind = if_blind
         self.checkpoints = Checkpoints()
+        #: Is called at the end of each step that is only watched.
+        self.on_step: Callable[[], None] = lambda: None
         self._run: TrainingContext | None = None
         #: Outlasts the run, since a checkpoint may be saved after it.
         self._writer: SummaryWriter | None = None
@@ -169,6 +183,7 @@ class RunMonitor:
         elif self._last_step not in (None, run.last_step):  # another run, with another loss curve
             self._load(RunMonitor(Watchdog(), self._tag).state_dict(), run)
         self.checkpoints.exists = run.exists
+        core.liveness.last_checkpoint = partial(_last_good, self.checkpoints, core, self._tag)
         if run.resumed_from:
             sound = run.weights.began_sound
             self.checkpoints.add(Checkpoint(run.resumed_from, run.last_step, sound))
@@ -178,7 +193,7 @@ class RunMonitor:
         # The ranks can tell each other of bad batches only if all of them hear the verdicts.
         synced = len(core.sync.ranks) if core.sync else 1
         self._ranks = synced if synced > 1 and synced == dist.get_world_size() else 1
-        if run.writer is not None and link_of(run.writer).watchdog is not self._watchdog:
+        if run.writer is not None and link_of(run.writer).watchdog is not self.watchdog:
             # The writer gets the alerts, but does not feed: it has the validation losses too.
             self._link = WatchdogLink(link_of(run.writer).recorder, None)
             core.dispatcher.attach(self._link)
@@ -189,9 +204,12 @@ class RunMonitor:
         if run.guard:
             self._handles.append(run.guard.step_hooks.register(self._note_guarded))
             self._handles.append(run.guard.rollback_hooks.register(self._after_rollback))
+        run_hooks((self, run))
 
     def end(self) -> None:
         """Let go of the model, and leave the watchdog free for other uses."""
+        if self._run:
+            self._core.note_end()
         run, self._run, self._link = self._run, None, None
         self._hidden_loss.note_end()
         while self._handles:
@@ -246,12 +264,13 @@ class RunMonitor:
                 self._hidden_loss.note_step(has_loss=False)
             guard.end_step(number)
         elif run := self._run:
+            self.on_step()
             if run.stepper:
                 self._add_gauges(step, run.stepper)
             self._hidden_loss.note_step(has_loss=bool(step.losses))
             if step.losses:
                 self._recent.append(step)
-                self._watchdog.update(step.loss(is_sum=run.sums_losses), number, self._tag)
+                self.watchdog.update(step.loss(is_sum=run.sums_losses), number, self._tag)
                 self._catch_up()
 
     def settle(self) -> None:
