@@ -45,20 +45,22 @@ _PLAIN = (bool, int, float, str, type(None))
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """Why a batch failed. `str()` gives the diagnosis.
+    """Why a batch failed. `str()` gives the diagnosis, with the remedy if one is known.
 
     Attributes:
-        verdict: "sample", "weights", "optimizer", "model", "rng", "device" or "inconclusive".
-        samples: The dataset indices of the samples shown to be guilty, and of no others.
+        verdict: The cause: "sample", "model" (a formula or a mask), "rng" (a random draw),
+            "weights", "optimizer", "device" (likely hardware) or "inconclusive".
+        samples: The samples shown to be guilty, and no others. They index `loader.dataset`, so
+            for a `Subset` they count within it.
+        suspects: The samples in whose rows the failure showed, and which may well be sound.
+        positions: For guilty samples without a known index, (number of the batch, row in it).
         descriptions: What `describe` said of each of `samples`, `positions` or `suspects`.
+        batch: The dataset indices of the whole batch, where they are known.
         module: The module in which it began: "" for the model itself, None if unknown or in none.
         op: The operation, such as "aten.std" or, in the backward pass, "SqrtBackward0".
         step: The number of the step, or None from `scan`.
-        rank: The rank at fault, or None if that is unknown.
-        batch: The dataset indices of the whole batch, where they are known.
-        positions: For guilty samples without a known index, (number of the batch, row in it).
+        rank: The rank at fault, or None if no single rank is known to be.
         path: The file that holds the batch and the random state, if they were saved.
-        suspects: The dataset indices of samples in whose rows it showed, and which may be sound.
     """
 
     __module__ = "trainhealth"
@@ -119,7 +121,11 @@ class Finding:
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        """Read a saved finding. No code in the file is run."""
+        """Read a saved finding. No code in the file is run.
+
+        `torch.load(path, weights_only=True)` opens it too. Its "batch" then holds only dicts,
+        lists, tuples, scalars and CPU tensors. Raises `ValueError` for any other file.
+        """
         sentences = ("symptom", "message", "source", "reason")
         fields = _read(path)["finding"]
         renamed = {f"_{name}" if name in sentences else name: fields[name] for name in fields}
@@ -130,6 +136,9 @@ class Finding:
 
         Returns what it returns, or raises what it raises. This is a real call, for use under a
         debugger: it updates BatchNorm statistics like any other. The random state is put back.
+
+        Devices, arrays, named tuples, dataclasses and `UserDict`s are restored. Any other object
+        comes back as a dict of its attributes if it holds tensors, and as text if not.
         """
         if self.path is None:
             raise ValueError("This finding was not saved: give the Guard a writer to have it saved")

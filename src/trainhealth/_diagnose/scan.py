@@ -305,13 +305,21 @@ def scan(
 ) -> list[Finding]:
     """Go through a loader's whole dataset, and return one finding for each cause of failure.
 
-    The model, the sampler and the random state are left as they were. Ctrl-C returns what was
-    found so far.
+    If the dataset has a length, every index is covered, whatever the sampler or `drop_last` leaves
+    out. If not, one epoch of the sampler is, which under DDP is this rank's share. A sample whose
+    stated length disagrees with its array is also tried as the longest of a batch. Ctrl-C returns
+    what was found so far.
+
+    The model, its gradients, the random state and the position of a sampler or `IterableDataset`
+    stay as they were. A generator is used up, and a loader with its own `__iter__` is not copied.
+
+    A batch that runs out of memory is listed, and the scan goes on. After a device-side assert, or
+    if `loss_fn` fails on the first batches whatever their data, the rest is only loaded.
 
     Args:
         loader: Its dataset, `collate_fn`, batch size and workers are used.
         loss_fn: Takes a batch and returns its loss. Without it, the scan finds the samples that
-            fail to load or collate, are empty, or hold NaN or Inf.
+            fail to load or collate, are empty, or hold NaN or Inf, with a finding for each field.
         model: The model that `loss_fn` calls, for the names of its modules.
         describe: Turns a dataset index into a path, say. Without indices it is given the row.
         backward: Whether to check the gradients as well as the loss.

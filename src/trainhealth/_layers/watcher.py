@@ -41,15 +41,26 @@ def watch(
     writer: SummaryWriter,
     every: int = 50,
 ) -> Handle:
-    """Chart each layer's figures, and alert on a layer that does not learn or that runs away.
+    """Chart each layer's statistics, and alert on a layer that does not learn or that blows up.
 
     It only observes, and never stops a run. Returns a handle whose `remove()` ends it.
 
+    A layer is a module with trainable parameters of its own. A large model is charted by block
+    ("h.17") or by range ("h.14..20"), and a layer that an alert names gets its own charts. Steps
+    count the optimizer's updates from 1, or on from its own count after a resume, which SGD lacks.
+    Under `protect` and the callbacks, the steps are theirs.
+
+    A measurement keeps a sample of at most about two million weights. One that fails, as for lack
+    of memory, is left out with a warning, and three in a row end the watching. If the optimizer's
+    step is compiled, no activations are measured.
+
     Args:
-        model: With or without its DDP, FSDP2 or `torch.compile` wrapper.
+        model: With or without its DDP, FSDP2 or `torch.compile` wrapper. Call `fully_shard` first.
         optimizer: One or several. By default, those that turn out to step the model's weights.
-        writer: Is given `layers/<statistic>/<name>`, and the alerts. So is its watchdog, if any.
-        every: The optimizer steps from one look to the next.
+            Updates made by hand are seen too.
+        writer: Is given `layers/<statistic>/<name>`, and the alerts, whose tag is the layer's name.
+            Its watchdog's sinks get the alerts too.
+        every: How many optimizer steps lie between measurements. The first step is measured too.
     """
     require(callable(getattr(writer, "add_scalar", None)), "writer", "a SummaryWriter", writer)
     return Handle(LayerWatcher(model, optimizer, writer=writer, every=every).remove)
