@@ -100,8 +100,8 @@ class Stopwatch:
 
 
 def cost():
-    """A look is measured every third step, and its cost is spread over fifty."""
-    print_header("Model", "Tensors", "Step", "Look", "Share of the time at `every=50`")
+    """A measurement is timed every third step, and its cost is spread over fifty."""
+    print_header("Model", "Tensors", "Step", "Measurement", "Share of the time at `every=50`")
     is_met = True
     for name, task in {
         "MLP, 3.2M weights, batch 256": partial(tasks.mlp, 1024, 256),
@@ -110,16 +110,16 @@ def cost():
         "MLP, 15k weights, batch 32 (no target)": tasks.mlp,
     }.items():
         model, loss_of = task()
-        step, look, counting = costs_of(model, loss_of)
-        share = (look + EVERY * counting) / (EVERY * step)
+        step, measurement, counting = costs_of(model, loss_of)
+        share = (measurement + EVERY * counting) / (EVERY * step)
         tensors = len(list(model.parameters()))
-        print_row(name, tensors, duration(step), duration(look), f"{share:.2%}")
+        print_row(name, tensors, duration(step), duration(measurement), f"{share:.2%}")
         is_met &= share < MAX_COST or "no target" in name
     return is_met
 
 
-def costs_of(model, loss_of, looks=12):
-    """The CPU time of a step, what a look adds to one, and what counting adds to each."""
+def costs_of(model, loss_of, measurements=12):
+    """The CPU time of a step, what a measurement adds to one, and what counting adds to each."""
     optimizer, hooks = AdamW(model.parameters(), 1e-4), Stopwatch()
     layers = [module for module in model.modules() if list(module.parameters(recurse=False))]
     for layer in layers:
@@ -128,7 +128,7 @@ def costs_of(model, loss_of, looks=12):
     with tempfile.TemporaryDirectory() as folder, SummaryWriter(folder) as writer:
         with hooks.around([optimizer.register_step_pre_hook, optimizer.register_step_post_hook]):
             watch(model, optimizer, writer=writer, every=3)
-        for _ in range(3 * looks):
+        for _ in range(3 * measurements):
             last = [layer.register_forward_hook(hooks.stop) for layer in layers]
             hooks.seconds, start = 0.0, time.process_time()
             optimizer.zero_grad()
@@ -137,11 +137,11 @@ def costs_of(model, loss_of, looks=12):
             times.append((time.process_time() - start - hooks.seconds, hooks.seconds))
             for handle in last:
                 handle.remove()
-    # Of each three steps, the first only counts, the second attaches hooks, and the third looks.
-    idle, attach, look = (
+    # Of each three steps, the first counts, the second attaches hooks, and the third measures.
+    idle, attach, measurement = (
         statistics.median(pair[1] for pair in times[3 + n :: 3]) for n in range(3)
     )
-    return statistics.median(pair[0] for pair in times), attach + look - 2 * idle, idle
+    return statistics.median(pair[0] for pair in times), attach + measurement - 2 * idle, idle
 
 
 # Faults. Each takes a model and a layer of it, and gives the optimizer and options for `train`.

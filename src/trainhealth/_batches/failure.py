@@ -24,6 +24,8 @@ _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), _PACKA
 
 @dataclass(frozen=True, slots=True)
 class Failure:
+    """What went wrong in one pass."""
+
     kind: Literal["loss", "gradient", "error", "data", "spike", "buffer"]
     #: The same for all samples that fail in the same way, unlike `message`.
     symptom: str
@@ -74,7 +76,7 @@ def calling_line(frame: FrameType | None) -> str:
 
 
 def _users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """Such as "train.py:88", for the first frame that is in no library."""
+    """The first frame that is in no library, in the form "train.py:88"."""
     for frame, line in frames:
         file = frame.f_code.co_filename
         if not file.startswith(_LIBRARIES) and not file.endswith((".pyx", ".pxi")):
@@ -97,7 +99,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_device_lost(error: BaseException) -> bool:
-    """After such an error, every later CUDA call of the process fails as well."""
+    """Whether it is an error after which every CUDA call of the process fails."""
     signs = ("CUDA error", "HIP error", "device-side assert", "CUDNN_STATUS_EXECUTION_FAILED")
     is_signed = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return is_signed and not is_out_of_memory(error)
@@ -115,7 +117,7 @@ def device_error(model: torch.nn.Module) -> Exception | None:
 
 @contextlib.contextmanager
 def unless_device_is_lost() -> Iterator[None]:
-    """For clean-up, which fails on a lost device and must not hide what was found."""
+    """Ignore a lost device's errors, so that clean-up does not hide what was found."""
     try:
         yield
     except RuntimeError as error:
@@ -124,7 +126,7 @@ def unless_device_is_lost() -> Iterator[None]:
 
 
 def is_worker_lost(error: BaseException) -> bool:
-    """torch raises this from a signal handler, so it may surface in any code at all."""
+    """Whether a DataLoader worker died or timed out, which may surface in any code."""
     return isinstance(error, RuntimeError) and str(error).startswith(
         ("DataLoader worker (pid", "DataLoader timed out")
     )

@@ -121,7 +121,7 @@ class Recipe(Dataset[Any]):
         return [self.dataset[key] for key in keys]
 
     def as_samples(self, fetched: Any, keys: Keys) -> list[Any] | None:
-        """None if the dataset has already joined them."""
+        """The list of samples, or None if the dataset has already joined them."""
         if not (self._draws_lists or isinstance(keys[0], Member)):
             return [fetched]
         is_list = not self._batches_itself and type(fetched) is list and len(fetched) == len(keys)
@@ -194,7 +194,7 @@ def _unchanged(result: Any) -> Any:
 
 
 def stop_workers(iterator: Any) -> None:
-    """Without this they would live for as long as a traceback refers to the iterator."""
+    """End a loader's workers, which a traceback would otherwise keep alive."""
     if hasattr(iterator, "_shutdown_workers"):
         with contextlib.suppress(RuntimeError):  # a worker's death may be reported only now
             iterator._shutdown_workers()

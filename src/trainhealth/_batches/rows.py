@@ -31,7 +31,7 @@ def kept_their_place(rows: Iterable[int], given: Any, loaded: Any, size: int) ->
 
 
 def _got_nonfinite_from_other_row(ours: torch.Tensor, theirs: torch.Tensor, row: int) -> bool:
-    """As by a swap of a few features or pixels, which leaves the rest in place."""
+    """Whether a row got a bad value from another, as by a swap of a few features."""
     if ours.shape != theirs.shape:
         return False
     made_bad = ~ours[row].isfinite().cpu() & theirs[row].isfinite().cpu()
@@ -104,7 +104,7 @@ def batch_first(batch: Any, size: int) -> Any:
 def _comparable(
     ours: torch.Tensor, theirs: torch.Tensor
 ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Both as matrices, in each common way in which a loop makes the one from the other."""
+    """Pair both as matrices, in each common way in which a loop makes one from the other."""
     views = [theirs, theirs.movedim(-1, 1)] if theirs.ndim > 2 else [theirs]
     if ours.numel() != theirs.numel():
         if ours.ndim != theirs.ndim:
@@ -124,7 +124,7 @@ def _features(rows: torch.Tensor) -> torch.Tensor:
 
 
 def _as_ranks(values: torch.Tensor) -> torch.Tensor:
-    """NaN as the largest number, so that it can be compared."""
+    """Replace NaN by the largest number, so that it can be compared."""
     return values.nan_to_num(nan=torch.finfo(values.dtype).max)
 
 

@@ -40,7 +40,7 @@ def children(node: Any) -> dict[Any, Any] | None:
 
 
 def _is_pyg_data(node: Any) -> bool:
-    """PyTorch Geometric's, which works as a mapping. Nobody can hold one without importing it."""
+    """Whether it is a PyTorch Geometric batch, which works as a mapping."""
     module = sys.modules.get("torch_geometric.data")
     return isinstance(node, getattr(module, "Data", ()))
 
@@ -85,7 +85,7 @@ def are_unchanged(versioned: Iterable[tuple[torch.Tensor, int]]) -> bool:
 
 
 def mapped(node: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """New containers around the changed leaves."""
+    """Rebuild a tree with `change` applied to each leaf."""
     parts = children(node)
     if parts is None:
         return change(path, node)
@@ -170,7 +170,7 @@ def sample_lists(batch: Any, size: int) -> dict[Path, Sequence[Any]]:
 
 
 def _lists(node: Any, path: Path = ()) -> Iterator[tuple[Path, Sequence[Any]]]:
-    """The outer ones first."""
+    """Every list and tuple with its path, the outer ones first."""
     if type(node) in (list, tuple):
         yield path, node
     for key, part in (children(node) or {}).items():

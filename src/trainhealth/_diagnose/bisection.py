@@ -27,6 +27,8 @@ class Unbuildable(Exception):
 
 @dataclass
 class Isolation:
+    """The culprits that a search has found, with their evidence."""
+
     #: For each culprit, a trial that fails because of it alone.
     proofs: dict[int, Trial] = field(default_factory=dict)
     #: The batch without the culprits, if that was seen to pass.
@@ -36,7 +38,7 @@ class Isolation:
 
 
 def isolate(size: int, fails: Callable[[Trial], bool], outsiders: Sequence[Trial]) -> Isolation:
-    """`outsiders` are groups of samples that may be healthy. The batch's own are tried next."""
+    """Find the guilty samples. `outsiders` are groups of samples that may be healthy."""
     known: dict[Trial, bool] = {}
 
     def remembered(trial: Trial) -> bool:
@@ -47,7 +49,7 @@ def isolate(size: int, fails: Callable[[Trial], bool], outsiders: Sequence[Trial
     result = Isolation()
     tried: set[int] = set()
     for stand_ins in _candidates(size, outsiders):
-        search = _Search(size, remembered, stand_ins)
+        search = _Bisection(size, remembered, stand_ins)
         try:
             if remembered(search.trial(())):
                 tried.update(stand_ins)
@@ -79,14 +81,16 @@ def _candidates(size: int, outsiders: Sequence[Trial]) -> Iterator[Trial]:
         )
 
 
-class _Search:
+class _Bisection:
+    """The search by halving, with one set of stand-ins."""
+
     def __init__(self, size: int, fails: Callable[[Trial], bool], stand_ins: Trial) -> None:
         self._size = size
         self._fails = fails
         self._stand_ins = stand_ins
 
     def trial(self, present: Iterable[int], stand_ins: Trial = ()) -> Trial:
-        """Everyone keeps their place, and with it their dropout mask."""
+        """Fill the places of absent samples. The others keep theirs, and their dropout masks."""
         kept, others = set(present), stand_ins or self._stand_ins
         return tuple(i if i in kept else others[i % len(others)] for i in range(self._size))
 
@@ -118,7 +122,7 @@ class _Search:
         return all(half and self._fails(self.trial([suspect], half)) for half in halves)
 
     def _is_not_mere_absence(self, suspect: int) -> bool:
-        """The stand-in that it displaced may have been hiding a fault, by being the longest."""
+        """Check that the displaced stand-in was not hiding a fault, by being the longest."""
         others = list(self.trial(()))
         del others[suspect]
         refilled = (*others[:suspect], others[suspect - 1], *others[suspect:])

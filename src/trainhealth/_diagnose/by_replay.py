@@ -29,10 +29,10 @@ from .._model.modules import Names, place
 from .._values.tensors import largest_finite
 from .bisection import Isolation, Unbuildable
 from .calls import ModelCall
-from .causes import WEIGHT_FACTORS, Cause, bfloat16_for_float16, float16_range, other_weights
+from .causes import WEIGHT_FACTORS, KnownCause, bfloat16_for_float16, float16_range, other_weights
 from .finding import Finding, Verdict, only_suspected
 from .own_loss import LossSettings
-from .replay import Outcome, Replayer
+from .replay import Replayer, ReplayResult
 from .tracing import Source
 from .tracked_batch import TrackedBatch
 from .trial_batches import Search, TrialBatches, distinct
@@ -102,7 +102,7 @@ class FailedBatch:
     loss_settings: LossSettings = LossSettings()  # noqa: RUF009 (it is a tuple)
 
     def blame_weights(self, finding: Finding, fact: str) -> Finding:
-        """For weights that are finite."""
+        """Give the verdict against weights that are finite."""
         return replace(finding, verdict="weights", _reason=f"{fact} {self.advice or DIVERGED}")
 
     def blame_nonfinite_weights(self, finding: Finding, names: Names) -> Finding | None:
@@ -113,7 +113,7 @@ class FailedBatch:
 
 
 def opening(failure: Failure, reason: str = "") -> Finding:
-    """What can be said before any experiment."""
+    """Make the finding that holds before any experiment."""
     is_placed = failure.kind == "error" and failure.module is not None
     return Finding(
         "inconclusive",
@@ -133,8 +133,8 @@ def device_lost(failure: Failure, pending: Sequence[TrackedBatch]) -> Finding:
     return pending[-1].annotate(finding)
 
 
-def traced(outcome: Outcome) -> Finding:
-    """What a traced replay that failed says about the place."""
+def traced(outcome: ReplayResult) -> Finding:
+    """Make a finding from the place and the cause that a traced replay has shown."""
     assert outcome.failure is not None
     finding, source = opening(outcome.failure), outcome.source
     if outcome.failure.kind == "error":
@@ -149,7 +149,7 @@ def traced(outcome: Outcome) -> Finding:
     return explained(finding, outcome.cause) if outcome.cause else finding
 
 
-def explained(finding: Finding, cause: Cause) -> Finding:
+def explained(finding: Finding, cause: KnownCause) -> Finding:
     """Add a known cause and its remedy to a finding, once."""
     if finding._cause == cause.name:
         return finding
@@ -159,7 +159,7 @@ def explained(finding: Finding, cause: Cause) -> Finding:
 
 
 def extremes(batch: Any, good: Any, ratio: float = _EXTREME) -> str:
-    """A sentence on the part of a batch that is far larger than in a good one, if there is one."""
+    """Describe the part of a batch that is far larger than in a good one, or return ""."""
     usual = {path: largest_finite(tensor) for path, tensor in tensors(good).items()}
     for path, tensor in tensors(batch).items():
         if (size := largest_finite(tensor)) > ratio * usual.get(path, 0) > 0:
@@ -169,7 +169,7 @@ def extremes(batch: Any, good: Any, ratio: float = _EXTREME) -> str:
 
 
 class Diagnoser:
-    """Runs inside a session of the replayer. `finding` always holds what is known so far.
+    """Diagnoses a batch in a replayer's session. `finding` holds what is known so far.
 
     `is_model_alone` says that the replayer runs only the model. A bad output then stands for a bad
     loss or gradient, whichever was seen.
@@ -193,7 +193,7 @@ class Diagnoser:
         self._replays_left = replays
         self._is_model_alone = is_model_alone
         self._search: Search | None = None
-        self.cause: Cause | None = None
+        self.cause: KnownCause | None = None
         self._source: Source | None = None
         #: Of a spike: what a good batch gives, and the level above which a replay has failed.
         self._usual, self._bar = math.nan, math.inf
@@ -221,6 +221,7 @@ class Diagnoser:
             yield self._naming(traced(outcome) if outcome.failure else finding, search, [member])
 
     def _decide(self) -> Finding:
+        """Repeat the failure with a trace, and rule out the weights."""
         failed = self._failed
         outcome = self._trace(failed.tracked_batch.batch)
         if not self._is_alike(outcome):  # some kernels refuse to be traced
@@ -234,7 +235,11 @@ class Diagnoser:
             return finding
         if not all(self.fails(failed.tracked_batch.batch) for _ in range(_REPEATS)):
             return self._not_repeated(None)
+        return self._compare_with_good(outcome)
 
+    def _compare_with_good(self, outcome: ReplayResult) -> Finding:
+        """Rule out chance and the model, with other seeds and a batch that passed before."""
+        failed = self._failed
         seeds = range(_OTHER_SEEDS if outcome.was_random else 0)
         by_chance = not all(self.fails(failed.tracked_batch.batch, seed) for seed in seeds)
         control = self._replay(failed.good.batch) if failed.good else None
@@ -242,13 +247,17 @@ class Diagnoser:
             return self._blame_chance() if by_chance else self._blame_model(outcome, passed=True)
         if control and (finding := self._blame_growth(control.loss)):
             return finding
+        return self._isolate(outcome, has_control=control is not None, by_chance=by_chance)
 
+    def _isolate(self, outcome: ReplayResult, *, has_control: bool, by_chance: bool) -> Finding:
+        """Search the batch for guilty samples."""
+        failed = self._failed
         trials = TrialBatches(failed.tracked_batch, failed.good, self._refetcher, self.fails)
         is_empty = self.cause is not None and self.cause.name == "no labels"
         if is_empty and trials.passes_when_loaded_anew(lambda batch: not self.fails(batch)):
             return self._conclude("rng", UNLUCKY_MASK)
         search = self._search = trials.search()
-        if control and not (search and search.isolation.proofs):
+        if has_control and not (search and search.isolation.proofs):
             search = self._search = self._sole_sample() or search
         if by_chance and not (search and self._raises_the_rate(search)):
             return self._blame_chance()
@@ -259,13 +268,17 @@ class Diagnoser:
                 return self._conclude("model", _IN_COMPANY)
             return self._blame_samples(search)
         if search and is_empty:
-            return self._blame_all(search, has_control=bool(control))
+            return self._blame_all(search, has_control=has_control)
         if trials.fails_at_this_size_only():
             size = len(failed.tracked_batch.origin.indices)
             reason = f"Healthy samples fail too in a batch of {size}: consider drop_last=True."
             return self._conclude("model", reason)
         in_batch = outcome.source is not None and outcome.source.nature == "batch"
-        if search and search.isolation.all_failed >= _MANY_SAMPLES and not (control or in_batch):
+        if (
+            search
+            and search.isolation.all_failed >= _MANY_SAMPLES
+            and not (has_control or in_batch)
+        ):
             return self._blame_model(outcome, passed=False)
         if search and outcome.source and outcome.source.edge and not search.isolation.all_failed:
             return self._conclude("model", "No single sample causes it, so fix the formula.")
@@ -314,7 +327,7 @@ class Diagnoser:
         return real > NOT_REPEATED * abs(size) * max(1.0, good / (abs(self._usual) or math.inf))
 
     def _set_bar(self) -> float:
-        """Returns the size of the spike, in the replay's own units."""
+        """Set the level above which a replay counts as a spike, and return the batch's own."""
         failed = self._failed
         size = self._size(self._replay(failed.tracked_batch.batch))
         usual = self._usual = (
@@ -329,7 +342,7 @@ class Diagnoser:
         return size
 
     def _with_margin(self, search: Search) -> Search | None:
-        """Beside stand-ins that are just under the bar, any hard sample would seem guilty."""
+        """Keep the culprits that clear the bar by far, since any hard sample may just reach it."""
         proofs, rest = search.isolation.proofs, search.isolation.rest
         if rest is None:
             return None
@@ -342,7 +355,7 @@ class Diagnoser:
         isolation = Isolation(clear, rest if clear == proofs else None)
         return replace(search, isolation=isolation) if clear else None
 
-    def _size(self, outcome: Outcome) -> float:
+    def _size(self, outcome: ReplayResult) -> float:
         return outcome.loss if self._failed.failure.is_of_loss else outcome.gradient_norm
 
     def _not_repeated(self, other: Failure | None) -> Finding:
@@ -360,7 +373,7 @@ class Diagnoser:
         is_open = not other and failed.failure.kind in ("loss", "gradient", "spike")
         return replace(self.finding, _reason=reason, _doubt="passed" if is_open else "")
 
-    def _blame_weights(self, outcome: Outcome) -> Finding | None:
+    def _blame_weights(self, outcome: ReplayResult) -> Finding | None:
         failed, source, names = self._failed, outcome.source, self._replayer.names
         if source and source.nature == "weights":
             self.finding = replace(self.finding, module=source.module, op=source.op)
@@ -379,7 +392,7 @@ class Diagnoser:
         fact = f"A batch that passed has a loss of {loss:.3g}; the run began at {first:.3g}."
         return self._failed.blame_weights(self.finding, fact)
 
-    def _blame_model(self, outcome: Outcome, *, passed: bool) -> Finding:
+    def _blame_model(self, outcome: ReplayResult, *, passed: bool) -> Finding:
         fact = "A batch that passed before now fails too." if passed else "All samples tried fail."
         failed, (size, weight) = self._failed, largest(self._replayer.names)
         source = outcome.source if failed.failure.kind != "error" else None
@@ -398,7 +411,10 @@ class Diagnoser:
         return self._conclude("model", reason)
 
     def _blame_all(self, search: Search, *, has_control: bool) -> Finding:
-        """One label is enough for a batch to pass, so no sample makes healthy ones fail."""
+        """Accuse all samples of a batch with no labels, if each fails by itself.
+
+        One label is enough for a batch to pass, so none of them makes healthy samples fail.
+        """
         if search.isolation.all_failed and not has_control:
             return self._conclude("model", "All samples tried fail.")
         members = list(range(search.size))
@@ -473,7 +489,7 @@ class Diagnoser:
         return replace(finding, verdict="sample", positions=positions, descriptions=descriptions)
 
     def _sole_sample(self) -> Search | None:
-        """A batch of one needs no taking apart, if a batch of one has passed."""
+        """Accuse the sample of a batch of one, if another batch of one has passed."""
         tracked_batch, good = self._failed.tracked_batch, self._failed.good
         if not good or (tracked_batch.size, good.size) != (1, 1):
             return None
@@ -495,8 +511,8 @@ class Diagnoser:
         outcome = self._replay(batch, seed=seed)
         return outcome.failure is not None or self._size(outcome) > self._bar
 
-    def _is_alike(self, outcome: Outcome) -> bool:
-        """The line may differ: a compiled model raises elsewhere than its eager replay."""
+    def _is_alike(self, outcome: ReplayResult) -> bool:
+        """Whether a replay failed as the real pass did. A compiled model raises at another line."""
         original, again = self._failed.failure, outcome.failure
         if again is None:
             return False
@@ -506,8 +522,8 @@ class Diagnoser:
             return True
         return (again.kind, again.error_type) == (original.kind, original.error_type)
 
-    def _trace(self, batch: Any) -> Outcome:
-        """A traced replay. If the bad value was made in float16, bfloat16 is tried too."""
+    def _trace(self, batch: Any) -> ReplayResult:
+        """Replay with a trace. If the bad value was made in float16, try bfloat16 too."""
         outcome = self._replay(batch, trace=True)
         source = outcome.source if outcome.failure and outcome.failure.kind != "error" else None
         if outcome.cause or not (source and source.in_float16):
@@ -518,7 +534,7 @@ class Diagnoser:
                 return outcome
         return replace(outcome, cause=float16_range(overflowed=source.has_overflowed))
 
-    def _replay(self, batch: Any, *, seed: int | None = None, trace: bool = False) -> Outcome:
+    def _replay(self, batch: Any, *, seed: int | None = None, trace: bool = False) -> ReplayResult:
         if self._replays_left <= 0:
             raise OutOfBudget
         self._replays_left -= 1

@@ -52,7 +52,7 @@ from .causes import IGNORE_INDEX, no_labels
 from .edges import edge_of
 from .finding import Doubt, Finding, only_suspected, with_remark
 from .own_loss import unscored_labels
-from .replay import LossFn, Outcome, Replayer, Unsafe
+from .replay import LossFn, Replayer, ReplayResult, Unsafe
 from .tracked_batch import TrackedBatch
 from .trial_batches import TrialBatches, distinct
 from .weights import enormous
@@ -94,7 +94,7 @@ _NO_ROWS = (
 
 
 class BatchEvidence:
-    """What the loader's batch shows with no replay. `finding` holds what is known so far."""
+    """Diagnoses from the loader's batch, with no replay. `finding` holds what is known."""
 
     def __init__(self, failed: FailedBatch, refetcher: Refetcher | None) -> None:
         self._failed, self._tracked_batch = failed, failed.tracked_batch
@@ -103,10 +103,10 @@ class BatchEvidence:
         self._trials = TrialBatches(failed.tracked_batch, None, refetcher, _is_never_replayed)
 
     def by_values(self) -> Finding | None:
-        """For a step in which no call of the model was seen, as inside a compiled graph."""
-        spoilt, kind = self.spoilt_rows(), self._failed.failure.kind
-        if spoilt and self._failed.good and kind in ("loss", "gradient", "spike"):
-            return self.by_data(*next(iter(spoilt.items())))
+        """Name the rows with bad values, where no call of the model was seen."""
+        corrupt, kind = self.bad_rows(), self._failed.failure.kind
+        if corrupt and self._failed.good and kind in ("loss", "gradient", "spike"):
+            return self.by_data(*next(iter(corrupt.items())))
         return None
 
     def undecided(self) -> Finding:
@@ -124,7 +124,7 @@ class BatchEvidence:
         return finding
 
     def by_labels(self) -> Finding | None:
-        """If a label that is out of range explains an error that nobody has seen the origin of."""
+        """Name the rows whose label is out of range, for an error that nobody has seen raised."""
         failed, size = self._failed, self._tracked_batch.size
         batch, good = batch_first(self.loaded(), size), failed.good and failed.good.batch
         ignored = failed.loss_settings.ignore_index
@@ -134,7 +134,7 @@ class BatchEvidence:
         return self.naming(with_remark(finding, _BY_SHAPE), found.rows)
 
     def by_state(self, names: Names) -> Finding | None:
-        """The verdict, if the batch is empty or the weights are plainly at fault."""
+        """Give the verdict if the batch has no labels, or the weights are plainly at fault."""
         failed, finding = self._failed, self.finding
         if failed.failure.kind == "loss" and looks_empty(failed):
             return self._empty(explained(finding, no_labels(_ignored_label(failed))))
@@ -154,7 +154,7 @@ class BatchEvidence:
     def blame_masking(
         self, finding: Finding, ignored: int, rows: Rows | None = None
     ) -> Finding | None:
-        """A finding that names nobody, or None if these rows never have labels when loaded."""
+        """Blame the masking for missing labels, unless these rows never have any."""
 
         def is_empty(batch: Any) -> bool:
             if rows is None:
@@ -170,8 +170,8 @@ class BatchEvidence:
             return replace(finding, verdict="rng", _reason=UNLUCKY_MASK)
         return None
 
-    def spoilt_rows(self) -> dict[Path, Rows]:
-        """By field, the few rows with NaN or Inf that is not meant, or in a spike extreme ones."""
+    def bad_rows(self) -> dict[Path, Rows]:
+        """By field, the few rows with unintended NaN or Inf, or in a spike extreme values."""
         tracked_batch, good = self._tracked_batch, self._failed.good
         if not tracked_batch.is_faithful():
             return {}
@@ -197,7 +197,7 @@ class BatchEvidence:
         batch = batch_first(self.loaded(), size)
         unusual = _extreme_rows(batch, size, good.batch, UNUSUAL) if good else {}
         only_here = filter(rows.issuperset, nonfinite_rows(batch, size).values())
-        return rows <= set().union(*unusual.values(), *only_here, *self.spoilt_rows().values())
+        return rows <= set().union(*unusual.values(), *only_here, *self.bad_rows().values())
 
     def naming(self, finding: Finding, rows: Rows) -> Finding:
         if keys := self._trials.keys_of_rows(sorted(rows), self.loaded()):
@@ -220,7 +220,7 @@ class BatchEvidence:
 
 
 class CallDiagnoser:
-    """The methods that go by `failed.call`. They add what they learn to `evidence.finding`."""
+    """Diagnoses from `failed.call`. Each method adds what it learns to `evidence.finding`."""
 
     def __init__(
         self,
@@ -245,7 +245,7 @@ class CallDiagnoser:
         self._is_model_sound = False
 
     def _loss_fn_for_batches(self) -> LossFn | None:
-        """Rows cannot undo what a `collate_fn` has done, such as padding. Loading anew can."""
+        """Make a `loss_fn` for reloaded samples, since swapping rows cannot undo padding."""
         batch, refetcher = self._failed.tracked_batch, self._refetcher
         if refetcher and not refetcher.stacks and batch.origin.keys and batch.is_faithful():
             return self._call.fed_from(batch.batch, same, self._failed.good_call)
@@ -262,7 +262,7 @@ class CallDiagnoser:
             return self._diagnoser().recurs()
 
     def by_replay(self) -> Finding | None:
-        """The model by itself is diagnosed like any `loss_fn`, if it fails again."""
+        """Diagnose the model by itself, like any `loss_fn`, if it fails again."""
         failure = self._failed.failure
         known = self.evidence.finding
         with self._replayer.session():
@@ -303,7 +303,7 @@ class CallDiagnoser:
         suspected = only_suspected(named, "inconclusive", _LOOPS_VALUES)
         return replace(suspected, _doubt=self._doubt_of_loop())
 
-    def _forward(self, *, trace: bool = False) -> Outcome:
+    def _forward(self, *, trace: bool = False) -> ReplayResult:
         batch = self._failed.tracked_batch.batch if self._from_batch else self._inputs
         return self._replayer.run(batch, self._failed.context, backward=False, trace=trace)
 
@@ -314,7 +314,7 @@ class CallDiagnoser:
 
     def _judge_neginf(self) -> None:
         """Count -Inf in the outputs as a failure, if an operation's edge and no mask makes it."""
-        if self._failed.failure.kind == "loss" and not self.evidence.spoilt_rows():
+        if self._failed.failure.kind == "loss" and not self.evidence.bad_rows():
             self._call.allows_neginf = False
             source = self._forward(trace=True).source
             self._call.allows_neginf = not (source and source.edge and source.kind != "nan")
@@ -384,13 +384,13 @@ class CallDiagnoser:
         )
 
     def by_rows(self) -> Finding | None:
-        """The rows that hold bad values, or else those that the output's gradient singles out."""
+        """Name the rows that hold bad values, or suspect those that the gradient singles out."""
         kind, flagged = self._failed.failure.kind, self._flagged()
         if kind in ("error", "buffer"):
             return None
-        spoilt = self.evidence.spoilt_rows()
+        corrupt = self.evidence.bad_rows()
         if not flagged if kind == "spike" else self._call.has_bad_gradient(counts_inf=True):
-            for field, rows in spoilt.items():
+            for field, rows in corrupt.items():
                 is_confirmed = any(rows <= answer for answer in flagged) and self._has_all_rows()
                 if is_confirmed or (self._failed.good and not flagged and self._kept(rows)):
                     return self.evidence.by_data(field, rows)
@@ -403,7 +403,7 @@ class CallDiagnoser:
         if len(flagged) != 1 or not (self._is_model_sound or kind == "spike"):
             return None
         (rows,) = flagged
-        if self._kept(rows) and self._is_contradicted(rows, spoilt):
+        if self._kept(rows) and self._is_contradicted(rows, corrupt):
             return None
         if cause := settings.ctc_cause(rows) if kind == "loss" else None:
             finding = explained(self.evidence.finding, cause)
@@ -414,10 +414,10 @@ class CallDiagnoser:
         suspected = only_suspected(named, "inconclusive", f"{evidence} {_TO_SETTLE}")
         return replace(suspected, _doubt=finding._doubt or "loop")
 
-    def _is_contradicted(self, rows: Rows, spoilt: dict[Path, Rows]) -> bool:
-        """Whether only other rows have a spoilt target: the loop may have moved those alone."""
+    def _is_contradicted(self, rows: Rows, corrupt: dict[Path, Rows]) -> bool:
+        """Whether only other rows have a corrupt target: the loop may have moved those alone."""
         coped_with = set(map(frozenset, nonfinite_rows(self._inputs, self._size).values()))
-        targets = set(spoilt.values()) - coped_with
+        targets = set(corrupt.values()) - coped_with
         return bool(targets) and all(map(rows.isdisjoint, targets))
 
     def _flagged(self) -> set[Rows]:
@@ -452,12 +452,12 @@ class CallDiagnoser:
         return frozenset(is_out.nonzero().flatten().tolist())
 
     def _naming(self, finding: Finding, rows: Rows) -> tuple[Finding, bool]:
-        """For rows of the model's input. Says too whether the loader's data in them is bad."""
+        """Name the samples in these rows of the input, and say whether their data is bad."""
         evidence = self.evidence
         loaded = list(with_rows(evidence.loaded(), self._failed.tracked_batch.size).values())
         sources = rows if self._kept(rows) else copied_from(rows, self._inputs, self._size, loaded)
         if not sources and self._has_all_rows():  # as after mixup, which spreads a bad value
-            sources = next((bad for bad in evidence.spoilt_rows().values() if bad <= rows), sources)
+            sources = next((bad for bad in evidence.bad_rows().values() if bad <= rows), sources)
         if sources:
             return evidence.naming(finding, sources), evidence.holds_bad_values(sources)
         remark = "That is a row of the model's input, which could not be matched to the loader's."
@@ -487,7 +487,7 @@ def looks_empty(failed: FailedBatch) -> bool:
 
 
 def _ignored_label(failed: FailedBatch) -> int:
-    """A field of zeros is common, so the loss's own choice counts only if it sent nothing back."""
+    """The label that is ignored: the loss's own if it sent no gradient back, else -100."""
     is_borne_out = failed.call and failed.call.got_no_gradient()
     return failed.loss_settings.ignore_index if is_borne_out else IGNORE_INDEX
 

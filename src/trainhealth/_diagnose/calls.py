@@ -52,7 +52,7 @@ class ModelCall:
     def watch(
         self, output: Any, on_backward: Callable[[], None] | None = None, *, sums: bool = False
     ) -> None:
-        """`on_backward` is called whenever a backward pass reaches one of the outputs."""
+        """Hook the outputs. `on_backward` is called whenever a backward pass reaches one."""
         found = {(): output} if type(output) is torch.Tensor else tensors(output)
         # A parameter would collect a hook at every step.
         outputs = {path: output for path, output in found.items() if output.grad_fn is not None}
@@ -123,7 +123,7 @@ class ModelCall:
         return next((path for path in scalars if path in ((), (0,), ("loss",))), None)
 
     def replay(self, inputs: Mapping[Any, Any]) -> torch.Tensor:
-        """A `loss_fn` for inputs like these: the model's own loss, or else its outputs' size."""
+        """Call the model on such inputs, and return its own loss or else its outputs' size."""
         args = [value for key, value in inputs.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in inputs.items() if isinstance(key, str)}
         return self._result(tensors(self.module(*args, **kwargs)))
@@ -148,7 +148,7 @@ class ModelCall:
         is_source: Callable[[torch.Tensor, torch.Tensor], bool],
         good: "ModelCall | None",
     ) -> LossFn | None:
-        """A `loss_fn` for batches like the loader's, if all that varies was taken from `batch`.
+        """Make a `loss_fn` for batches like the loader's, if all that varies came from `batch`.
 
         `is_source` is given an input, and a tensor of the same shape in the batch.
         """
@@ -179,7 +179,7 @@ class ModelCall:
 
 
 def _ending_most_like(path: Path, others: list[Path]) -> list[Path]:
-    """Keys and the samples' numbers stay as they are when a loop takes a batch apart."""
+    """The paths that end most like `path`. A loop that unpacks a batch keeps its last keys."""
     for length in range(1, len(path) + 1):
         others = [other for other in others if other[-length:] == path[-length:]] or others
     return others
@@ -198,7 +198,7 @@ def _without_graph(_: Path, leaf: Any) -> Any:
 
 
 def _row_norms(gradient: torch.Tensor) -> torch.Tensor:
-    """Keeps two dimensions where there are more, since either may be the batch's."""
+    """Reduce a gradient to norms over all but its first two dimensions, where the rows may be."""
     gradient = elements(gradient)
     if gradient.ndim < 2:
         return gradient.abs().to(wide(gradient.dtype))

@@ -25,7 +25,9 @@ WEIGHT_FACTORS = ((0.5, 0.4), (1, 0.1), (2, 1), (-1, 0.4), *[(0, 0.4), (0, 0.4),
 
 
 @dataclass(frozen=True, slots=True)
-class Cause:
+class KnownCause:
+    """A known mistake, with its remedy."""
+
     name: Literal["no labels", "out of range", "ctc", "float16", "edge", "overflow", "mask"]
     #: A clause for the finding's first line. It may differ from sample to sample.
     fact: str
@@ -46,8 +48,8 @@ def arguments_of(func: Any, args: Any, kwargs: Arguments) -> Arguments:
     }
 
 
-def no_labels(ignore_index: int = IGNORE_INDEX) -> Cause:
-    return Cause(
+def no_labels(ignore_index: int = IGNORE_INDEX) -> KnownCause:
+    return KnownCause(
         "no labels",
         f"every label is {ignore_index}",
         "The loss ignores that label, so it is a mean over nothing, and the step is empty. This "
@@ -57,7 +59,7 @@ def no_labels(ignore_index: int = IGNORE_INDEX) -> Cause:
     )
 
 
-def cause_of_result(op: str, arguments: Arguments) -> Cause | None:
+def cause_of_result(op: str, arguments: Arguments) -> KnownCause | None:
     """Why a loss operation gives NaN or Inf, if its labels alone make it do so."""
     if op in ("aten.nll_loss_forward", "aten.nll_loss2d_forward"):
         ignored = int(arguments["ignore_index"])
@@ -65,7 +67,7 @@ def cause_of_result(op: str, arguments: Arguments) -> Cause | None:
     return _target_too_long(arguments) if op == "aten._ctc_loss" else None
 
 
-def _target_too_long(arguments: Arguments) -> Cause | None:
+def _target_too_long(arguments: Arguments) -> KnownCause | None:
     targets = arguments["targets"]
     frames, lengths = (
         torch.as_tensor(arguments[name]).tolist() for name in ("input_lengths", "target_lengths")
@@ -79,12 +81,12 @@ def _target_too_long(arguments: Arguments) -> Cause | None:
     return None
 
 
-def ctc_too_long(labels: int, frames: int, needed: int | None = None) -> Cause:
+def ctc_too_long(labels: int, frames: int, needed: int | None = None) -> KnownCause:
     if needed is None:
         need = f"more frames than the {frames:,} of its input"
     else:
         need = f"{counted(needed, 'frame')}, and its input has {frames:,}"
-    return Cause(
+    return KnownCause(
         "ctc",
         f"a CTC target of {counted(labels, 'label')} needs {need}",
         "CTC needs a frame for each label and one more for each repeated label, counted after "
@@ -92,7 +94,7 @@ def ctc_too_long(labels: int, frames: int, needed: int | None = None) -> Cause:
     )
 
 
-def cause_of_error(op: str, arguments: Arguments) -> Cause | None:
+def cause_of_error(op: str, arguments: Arguments) -> KnownCause | None:
     """Why an operation raised, if it was given a value outside its range."""
     if op in ("aten.embedding", "aten._embedding_bag", "aten._embedding_bag_forward_only"):
         return _outside_table(arguments["indices"], len(arguments["weight"]))
@@ -105,7 +107,7 @@ def cause_of_error(op: str, arguments: Arguments) -> Cause | None:
         if _are_positions(arguments["index"], size):
             return _position_out_of_range(int(arguments["index"].max()), size)
         if (index := _first_outside(arguments["index"], size)) is not None:
-            return Cause(
+            return KnownCause(
                 "out of range",
                 f"index {index} is out of range",
                 f"Indices run from 0 to {size - 1} there. If they are labels, mask those that "
@@ -123,13 +125,13 @@ def class_count(scores: torch.Tensor) -> int:
     return scores.shape[min(1, scores.ndim - 1)]
 
 
-def label_out_of_range(labels: torch.Tensor, classes: int, ignored: int) -> Cause | None:
+def label_out_of_range(labels: torch.Tensor, classes: int, ignored: int) -> KnownCause | None:
     if labels.is_floating_point():
         return None
     labels = labels.long()
     if (label := _first_outside(labels[labels != ignored], classes)) is None:
         return None
-    return Cause(
+    return KnownCause(
         "out of range",
         f"label {label} is out of range",
         f"The model scores {classes:,} classes, so labels run from 0 to {classes - 1}, or are "
@@ -138,7 +140,7 @@ def label_out_of_range(labels: torch.Tensor, classes: int, ignored: int) -> Caus
     )
 
 
-def _outside_table(indices: torch.Tensor, size: int) -> Cause | None:
+def _outside_table(indices: torch.Tensor, size: int) -> KnownCause | None:
     if (index := _first_outside(indices, size)) is None:
         return None
     if _are_positions(indices, size):
@@ -150,11 +152,11 @@ def _outside_table(indices: torch.Tensor, size: int) -> Cause | None:
         "tokens (in transformers: model.resize_token_embeddings(len(tokenizer)))."
     )
     advice = f"The embedding has {size:,} rows, so ids run from 0 to {size - 1}. {remedy}"
-    return Cause("out of range", f"token id {index} is out of range", advice)
+    return KnownCause("out of range", f"token id {index} is out of range", advice)
 
 
-def _beyond_positions(shape: Sequence[int], table: torch.Tensor) -> Cause | None:
-    """`table[:, :length]` stops silently at the table's end, and then does not fit the batch."""
+def _beyond_positions(shape: Sequence[int], table: torch.Tensor) -> KnownCause | None:
+    """Recognise a `table[:, :length]` that has stopped at the table's end, and does not fit."""
     # Ids have a dimension of samples and one of positions. Embeddings have their features too.
     ndim = 2 + table.is_floating_point()
     sizes = (1,) * (ndim - table.ndim) + tuple(table.shape)
@@ -165,8 +167,8 @@ def _beyond_positions(shape: Sequence[int], table: torch.Tensor) -> Cause | None
     return None
 
 
-def _position_out_of_range(position: int, size: int) -> Cause:
-    return Cause(
+def _position_out_of_range(position: int, size: int) -> KnownCause:
+    return KnownCause(
         "out of range",
         f"position {position:,} is out of range",
         f"The table of positions has {size:,} rows, so the sequence is too long for the model. "
@@ -186,9 +188,9 @@ def _first_outside(indices: torch.Tensor, size: int) -> int | None:
     return int(outside[0]) if len(outside) and not indices.is_floating_point() else None
 
 
-def float16_range(*, overflowed: bool) -> Cause:
-    """To be given only once the batch has passed under `bfloat16_for_float16`."""
-    return Cause(
+def float16_range(*, overflowed: bool) -> KnownCause:
+    """The cause for a batch that fails in float16 and passes under `bfloat16_for_float16`."""
+    return KnownCause(
         "float16",
         "float16 overflows" if overflowed else "a value leaves float16's range",
         "float16 holds magnitudes from 6e-08 to 65,504, and the same batch passes in bfloat16. "

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from .._values.tensors import all_finite, largest_finite
-from .causes import Cause
+from .causes import KnownCause
 
 #: An operation that fails on arguments below this size has not simply overflowed.
 _MODEST = 1e4
@@ -48,24 +48,24 @@ _MASKED_ROW = (
     "Every score in the row is -inf, as when padding meets a causal or a local mask. Let each "
     "position attend to itself, or mask with torch.finfo(dtype).min.",
 )
-_EMPTY = Cause("edge", "a mean of no elements", "Divide the sum by a count of at least 1.")
+_EMPTY = KnownCause("edge", "a mean of no elements", "Divide the sum by a count of at least 1.")
 _OUTSIDE_DOMAIN = "Its arguments were finite. Keep them away from the points where it is undefined."
-INFINITE_MASK = Cause(
+INFINITE_MASK = KnownCause(
     "mask",
     "arithmetic on an infinite mask",
     "0 * inf and inf - inf are NaN. Mask with torch.finfo(dtype).min, or use masked_fill.",
 )
 
 
-def edge_of(op: str) -> Cause | None:
+def edge_of(op: str) -> KnownCause | None:
     """How an operation, such as "aten.acos" or "AcosBackward0", can fail on finite numbers."""
     if (name := _bare_name(op)) not in _BY_NAME:
         return None
     fact, advice = _BY_NAME[name]
-    return Cause("overflow" if name in _EXPONENTIALS else "edge", fact.format(name), advice)
+    return KnownCause("overflow" if name in _EXPONENTIALS else "edge", fact.format(name), advice)
 
 
-def edge_reached(op: str, given: Sequence[object], result: torch.Tensor) -> Cause | None:
+def edge_reached(op: str, given: Sequence[object], result: torch.Tensor) -> KnownCause | None:
     """Why an operation has made a NaN or an Inf that it was not given. None for an overflow."""
     arguments = [value for value in given if isinstance(value, torch.Tensor)] or [result]
     first, name = arguments[0], _bare_name(op)
@@ -74,7 +74,7 @@ def edge_reached(op: str, given: Sequence[object], result: torch.Tensor) -> Caus
     if name.endswith("softmax") and first.isneginf().any():
         # If nothing at all is left of a sample, it may be empty, and the mask right.
         is_empty = first.ndim > 1 and first.isneginf().flatten(1).all(1).any()
-        return Cause("edge" if is_empty else "mask", *_MASKED_ROW)
+        return KnownCause("edge" if is_empty else "mask", *_MASKED_ROW)
     numbers = (abs(value) for value in given if isinstance(value, float))
     is_modest = (
         all_finite(arguments) and max(*map(largest_finite, arguments), *numbers, 0) < _MODEST
@@ -85,7 +85,7 @@ def edge_reached(op: str, given: Sequence[object], result: torch.Tensor) -> Caus
         return None
     if name in _BY_NAME or not is_modest or (result.dtype == torch.float16 and not has_nan):
         return edge_of(op)
-    return Cause("edge", f"{name} at the edge of its domain", _OUTSIDE_DOMAIN)
+    return KnownCause("edge", f"{name} at the edge of its domain", _OUTSIDE_DOMAIN)
 
 
 def _bare_name(op: str) -> str:

@@ -301,7 +301,7 @@ def _revived(node: Any, forms: dict[Path, str], path: Path = ()) -> Any:
 
 
 def _as_class(parts: Any, form: str) -> Any:
-    """Only classes that are plain holders of data, from modules that are already imported."""
+    """Rebuild a container, if its class only holds data and its module is already imported."""
     module, _, name = form.partition(":")
     cls: Any = functools.reduce(
         lambda owner, key: getattr(owner, key, None), name.split("."), sys.modules.get(module)

@@ -55,7 +55,7 @@ def visit_gradients(
 
 @contextlib.contextmanager
 def gradients_on_host(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
-    """Make room on the device. A healthy step makes its gradients as it frees activations."""
+    """Move the gradients to the host for a while, to make room for a replay."""
     moved = []
     try:
         for parameter in parameters:

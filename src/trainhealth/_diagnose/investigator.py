@@ -48,13 +48,15 @@ _NO_BUDGET = "It was not investigated, because there have been many recent failu
 
 
 class Diagnosis(NamedTuple):
+    """A finding, and whether there was budget to investigate it."""
+
     finding: Finding
     #: False if the budget was spent, so that the finding only says what failed.
     was_investigated: bool = True
 
 
 class Budget:
-    """A burst of diagnoses, and then one for every so many steps."""
+    """Rations diagnoses: a burst at first, and then one for every so many steps."""
 
     def __init__(self) -> None:
         self._credit = _BURST * _STEPS_PER_DIAGNOSIS
@@ -67,7 +69,7 @@ class Budget:
             self._credit = min(self._credit + 1, _BURST * _STEPS_PER_DIAGNOSIS)
 
     def can_pay(self, *, is_minor: bool = False) -> bool:
-        """Spikes and empty steps are minor: they leave half the burst to what can end a run."""
+        """Whether a diagnosis is affordable. Minor ones leave half the burst to what ends a run."""
         reserve = _BURST // 2 if is_minor else 0
         return self._credit >= (1 + reserve) * _STEPS_PER_DIAGNOSIS
 
@@ -111,7 +113,7 @@ class Investigator:
             self._first_loss = loss
 
     def evidence(self, failure: Failure, suspect: Pass) -> FailedBatch:
-        """All that is known of a pass before any experiment."""
+        """Collect all that is known of a pass before any experiment."""
         tracked, can_replay, random = suspect.input
         # One batch may pass the turn of one optimizer, and fail the next one's.
         others = [good for good in self._good if not good.has_batch_of(suspect)] or self._good
@@ -142,7 +144,7 @@ class Investigator:
         return self._if_affordable(failed.failure, partial(self._diagnose, failed), is_minor)
 
     def diagnose_error(self, error: Exception, suspect: Pass) -> tuple[FailedBatch, Diagnosis]:
-        """For an exception in a forward pass."""
+        """Diagnose an exception in a forward pass."""
         failed = self.evidence(Failure.of(error, Names(self._model)), suspect)
         if is_environmental(error):
             return failed, Diagnosis(opening(failed.failure, _NOT_THE_BATCH))
@@ -169,7 +171,7 @@ class Investigator:
         return device_lost(failure, [failed.tracked_batch for failed in pending])
 
     def diagnose_loss_error(self, suspect: Pass) -> tuple[FailedBatch, Diagnosis] | None:
-        """For a pass after which the loop's own loss may have raised. None unless that is shown."""
+        """Diagnose a pass after which the loop's own loss raised, if that can be shown."""
         failure = self.replay_left_out(suspect)
         if failure and failure.kind == "error":
             failed = self.evidence(failure, suspect)
@@ -206,7 +208,7 @@ class Investigator:
     def _methods(
         self, failed: FailedBatch, refetcher: Refetcher | None, deadline: float
     ) -> Iterator[Callable[[], Finding | None]]:
-        """From the strongest evidence to the weakest. The first finding stands."""
+        """List the methods of diagnosis, strongest first. The first finding stands."""
         new_replayer = partial(self._replayer, failed, deadline)
         if failed.can_call_loss_fn:
             yield partial(_by_loss_fn, failed, new_replayer(), refetcher)
@@ -232,7 +234,7 @@ class Investigator:
     # Questions that take a replay or two, and no budget.
 
     def first_at_fault(self, failure: Failure, suspects: Sequence[Pass]) -> FailedBatch | None:
-        """The batch that shows a failure of the gradient, which is a sum over batches and ranks."""
+        """Find the batch behind a failure of the gradient, which is a sum over batches."""
         deadline = _deadline()
         candidates = (self.evidence(failure, suspect) for suspect in suspects)
         shown = (one for one in candidates if _got_bad_gradient(one) or self.recurs(one, deadline))
@@ -284,7 +286,7 @@ class Investigator:
         return False
 
     def is_of_training(self, suspect: Pass) -> bool:
-        """Whether a pass is no evaluation. Some models are trained in evaluation mode."""
+        """Whether a pass is in the mode of the last good one, which may be evaluation mode."""
         usual = self._good[-1].call if self._good else None
         call = suspect.call
         return call is None or call.is_training == (usual is None or usual.is_training)

@@ -46,7 +46,8 @@ class Loads:
             if self._step() > 1 or any(state.get("step", 1) for state in optimizer.state.values()):
                 on_load(optimizer)
         handles = []
-        for owner in (model, *optimizers):
+        owners: list[nn.Module | Optimizer] = [model, *optimizers]
+        for owner in owners:
             with contextlib.suppress(AttributeError, RuntimeError):  # it takes no hooks
                 handles.append(owner.register_load_state_dict_post_hook(on_load))
         return hidden_from_copies(handles)

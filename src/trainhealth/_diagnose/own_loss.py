@@ -12,7 +12,7 @@ import torch
 
 from .._batches.tree import with_rows
 from .calls import ModelCall
-from .causes import IGNORE_INDEX, Cause, ctc_too_long, label_out_of_range
+from .causes import IGNORE_INDEX, KnownCause, ctc_too_long, label_out_of_range
 from .edges import edge_of
 
 #: The loss operation is among this many nodes of the graph, counted from its root.
@@ -22,14 +22,16 @@ _FIRST_PASSES = 4
 
 
 class LossSettings(NamedTuple):
+    """What the graph of the loop's own loss tells about it."""
+
     ignore_index: int = IGNORE_INDEX
     #: For each row of a CTC loss that may be infinite: its frames, and its labels.
     ctc_lengths: tuple[tuple[int, int], ...] = ()
     #: The operations after the model's output whose domain has an edge, the last one first.
     edge_ops: tuple[str, ...] = ()
 
-    def ctc_cause(self, failing_rows: Iterable[int] = ()) -> Cause | None:
-        """The labels themselves are gone, so repeats count only in a row that is known to fail."""
+    def ctc_cause(self, failing_rows: Iterable[int] = ()) -> KnownCause | None:
+        """Find a CTC target that is too long. Repeats count only in rows known to fail."""
         for frames, labels in self.ctc_lengths:
             if labels > frames:
                 return ctc_too_long(labels, frames)
@@ -52,7 +54,7 @@ class LossReader:
 
 
 def read_settings(loss: torch.Tensor) -> LossSettings:
-    """Call it in the backward pass, from a hook on the model's output."""
+    """Read a loss's settings. Call it in the backward pass, from a hook on the model's output."""
     settings, output = LossSettings(), torch._C._current_autograd_node()
     nodes: deque[Any] = deque(filter(None, [loss.grad_fn]))
     for _ in range(_NODES):
@@ -71,7 +73,7 @@ def read_settings(loss: torch.Tensor) -> LossSettings:
 
 
 def _has_edge(node: Any) -> bool:
-    """A square has none, nor a division by a constant, nor torch's own norms and deviations."""
+    """Whether a node can fail on finite values. Squares, norms and constant divisors cannot."""
     if node.name().startswith("Div"):
         return node.next_functions[-1][0] is not None and len(node.next_functions) > 1
     if node.name() == "PowBackward0":
@@ -80,7 +82,9 @@ def _has_edge(node: Any) -> bool:
 
 
 class BadLabels(NamedTuple):
-    cause: Cause
+    """Labels that are out of range."""
+
+    cause: KnownCause
     #: The rows of the loader's batch that hold them.
     rows: frozenset[int]
 
@@ -88,7 +92,7 @@ class BadLabels(NamedTuple):
 def unscored_labels(
     batch: Any, size: int, good: Any, call: ModelCall, ignored: int
 ) -> BadLabels | None:
-    """Labels beyond the classes that an output of the model scores."""
+    """Find labels beyond the classes that an output of the model scores."""
 
     def classes_of(field: torch.Tensor) -> int:
         shapes = () if field.is_floating_point() else call.output_shapes
@@ -98,7 +102,10 @@ def unscored_labels(
 
 
 def _classes(scores: torch.Size, labels: torch.Size) -> int:
-    """They come last, or second as in segmentation. A language model's labels are one longer."""
+    """How many classes an output scores for these labels, or 0 if their shapes do not fit.
+
+    Classes come last, or second as in segmentation. A language model's labels are one longer.
+    """
     if len(scores) < 2 or scores[0] != labels[0]:
         return 0
     if labels.numel() in (scores[:-1].numel(), scores[:-1].numel() + scores[0] * (len(scores) > 2)):
@@ -109,7 +116,7 @@ def _classes(scores: torch.Size, labels: torch.Size) -> int:
 def _search(
     batch: Any, size: int, good: Any, classes_of: Callable[[torch.Tensor], int], ignored: int
 ) -> BadLabels | None:
-    """`classes_of` gives 0 for a field that holds no labels. A good batch may show that too."""
+    """Find the one field with bad labels. `classes_of` gives 0 for a field that holds none."""
     usual, found = with_rows(good), {}
     for path, field in with_rows(batch, size).items():
         classes = classes_of(field) if field.is_cpu else 0

@@ -37,7 +37,7 @@ from .._model.context import ForwardContext, OwnGenerators, RandomState, devices
 from .._model.modules import Names, is_sharded
 from .._muting import muted
 from .._values.tensors import all_finite, describe, elements, one_number, wide
-from .causes import Cause
+from .causes import KnownCause
 from .gradients import gradients_on_host, visit_gradients
 from .module_state import ModuleState, Parameters
 from .tracing import Source, Tracer
@@ -54,14 +54,16 @@ class Unsafe(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class ReplayResult:
+    """How a replay ended."""
+
     failure: Failure | None
     loss: float = math.nan
     gradient_norm: float = math.nan
     #: The rest is filled in by a traced run.
     source: Source | None = None
     raising_op: str | None = None
-    cause: Cause | None = None
+    cause: KnownCause | None = None
     was_random: bool = False
 
 
@@ -136,8 +138,8 @@ class Replayer:
         backward: bool,
         seed: int | None = None,
         trace: bool = False,
-    ) -> Outcome:
-        """Raises `Unsafe`, `OutOfBudget`, and errors that say nothing about the batch."""
+    ) -> ReplayResult:
+        """Replay a batch. Raises `Unsafe`, `OutOfBudget`, and errors of the machine."""
         if time.monotonic() > self._deadline:
             raise OutOfBudget
         while True:
@@ -158,7 +160,7 @@ class Replayer:
 
     def _run_and_restore(
         self, batch: Any, context: ForwardContext, backward: bool, seed: int | None, trace: bool
-    ) -> Outcome:
+    ) -> ReplayResult:
         batch = cloned(batch)
         tracer = Tracer(self.names) if trace else None
         with contextlib.ExitStack() as stack:
@@ -177,16 +179,16 @@ class Replayer:
 
     def _run(
         self, batch: Any, context: ForwardContext, backward: bool, tracer: Tracer | None
-    ) -> Outcome:
+    ) -> ReplayResult:
         tracing = tracer or contextlib.nullcontext()
         buffers = self._buffers() if self._checks_buffers else {}
         were_finite = [key for key, buffer in buffers.items() if all_finite([buffer])]
         gradients = _GradientNorm(tracer)
 
-        def failed(failure: Failure, source: Source | None = None) -> Outcome:
+        def failed(failure: Failure, source: Source | None = None) -> ReplayResult:
             if not tracer:
-                return Outcome(failure)
-            return Outcome(
+                return ReplayResult(failure)
+            return ReplayResult(
                 failure,
                 source=source,
                 raising_op=tracer.raising_op,
@@ -211,7 +213,7 @@ class Replayer:
                 raise
             return failed(Failure.of(error, self.names), tracer.newest if tracer else None)
         value = float(one_number(require_loss(loss)))
-        return Outcome(None, value, gradients.total() / self._grad_scale)
+        return ReplayResult(None, value, gradients.total() / self._grad_scale)
 
     def _buffers(self) -> dict[tuple[nn.Module, str], torch.Tensor]:
         return {
@@ -222,7 +224,7 @@ class Replayer:
         }
 
     def _watch_modules(self, stack: contextlib.ExitStack, tracer: Tracer | None) -> None:
-        """Global hooks, because `loss_fn` may call modules that are no part of the model."""
+        """Hook all modules, since `loss_fn` may call some that are no part of the model."""
 
         def enter(module: nn.Module, _: Any) -> None:
             if module not in self.names.modules:

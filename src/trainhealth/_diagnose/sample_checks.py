@@ -58,7 +58,7 @@ class Loaded:
 
 
 def load(recipe: Recipe, keys: Keys, *, for_model: bool) -> Loaded:
-    """With a model, NaN or an empty array may be intended, and only what fails counts."""
+    """Load and check a batch. For a model, NaN or an empty array may be intended, and passes."""
     loaded = Loaded(list(keys))
     try:
         fetched = _fetch(recipe, loaded)
@@ -144,7 +144,7 @@ def _bad_kind(leaf: Any) -> Kind | None:
 
 
 def expendable(loader: Any) -> Any:
-    """A copy of a plain DataLoader that can be gone through and leave the user's as it was.
+    """Copy a plain DataLoader, so that going through it leaves the user's as it was.
 
     A sampler or a stream may count epochs, shuffle a list in place, or hold its place for a resume.
     `deepcopy` would copy all their data, and fail on a generator or an open file.
@@ -210,13 +210,13 @@ def whole_dataset(loader: data.DataLoader[Any]) -> Iterator[list[Any]]:
 
 
 def _chooses_among(sampler: Any, count: int) -> bool:
-    """A `SubsetRandomSampler` may also hold the keys of a dataset that is a mapping."""
+    """Whether a sampler only picks indices. It may also hold the keys of a mapping."""
     keys = map(as_index, getattr(sampler, "indices", ()))
     return type(sampler) in _CHOOSERS and all(isinstance(i, int) and i < count for i in keys)
 
 
 def _each_index(count: int, size: int, *, mixed: bool) -> Iterator[list[int]]:
-    """Neighbours are often alike, so a loader that shuffles meets faults that they hide."""
+    """Batch all indices, mixed if the loader shuffles, since alike neighbours hide faults."""
     # Steps of the golden section spread evenly, and need no table of the order.
     strides = itertools.count(round(count * 0.618)) if mixed else [1]
     stride = next(stride for stride in strides if math.gcd(stride, count) == 1)

@@ -39,6 +39,8 @@ _ERRORS_IN_A_ROW = 100
 
 @dataclass(slots=True)
 class _Group:
+    """The findings of one cause."""
+
     first: Finding
     samples: list[Any] = field(default_factory=list)
     suspects: list[Any] = field(default_factory=list)
@@ -63,7 +65,7 @@ class FindingGroups:
         self.add(Finding("sample", samples, _symptom=failure.symptom, _message=failure.message))
 
     def add(self, finding: Finding) -> None:
-        """A sample is listed once, under the first cause found for it."""
+        """Merge a finding into its group. A sample is listed once, under its first cause."""
         samples = [sample for sample in finding.samples if not self.has(sample)]
         if finding.samples and not samples:
             return
@@ -113,7 +115,7 @@ class BatchChecker:
         self._good: TrackedBatch | None = None
 
     def examine(self, tracked_batch: TrackedBatch, odd: Sequence[Any] = ()) -> None:
-        """`odd` are samples of the batch that are to be tried by themselves too."""
+        """Run a batch, and diagnose it if it fails. The samples in `odd` are tried alone too."""
         if self._strikes >= _PATIENCE:
             return
         try:
@@ -215,7 +217,7 @@ class DatasetPass:
             stop_workers(results)
 
     def _take(self, loaded: Loaded, size: int) -> None:
-        """`size` is how many samples were asked for."""
+        """Record a loaded batch's faults, and examine it. `size` samples were asked for."""
         for key, failure in loaded.faults:
             self._groups.add_fault(key, failure)
         if isinstance(loaded.batch, Failure):
@@ -229,7 +231,7 @@ class DatasetPass:
             self._checker.examine(tracked_batch, loaded.odd)
 
     def _in_company(self, survivor: Loaded) -> Loaded:
-        """By itself, a sample may fail for that reason only."""
+        """Add a healthy sample to a lone one, which might fail only for being alone."""
         for other in self._others(survivor.keys):
             keys = [*survivor.keys, other]
             if not isinstance(batch := self._refetcher.build(keys), Failure):
@@ -264,7 +266,7 @@ def stream_pass(
     groups: FindingGroups,
     describe: Describe | None,
 ) -> Generator[int, None, None]:
-    """Without indices, samples cannot be loaded one by one, and have only positions."""
+    """Scan a loader that has no indices, whose bad samples get positions."""
     batches, errors = Batches(loader), 0
     while errors < _ERRORS_IN_A_ROW:
         try:
@@ -367,7 +369,7 @@ def scan(
 
 
 def _unwrapped(loader: Any) -> tuple[Any, Any]:
-    """accelerate wraps a DataLoader, and adds moving its batches to a device."""
+    """The DataLoader inside accelerate's wrapper, and the device to which that moves batches."""
     base = vars(loader).get("base_dataloader") if isinstance(loader, DataLoader) else None
     if base is None or isinstance(base.dataset, IterableDataset):
         return loader, None

@@ -25,7 +25,7 @@ from .._counts import KINDS, Kind
 from .._model.modules import Names, joined, place
 from .._text import quoted
 from .._values.tensors import bad_kinds, elements
-from .causes import Cause, arguments_of, cause_of_error, cause_of_result
+from .causes import KnownCause, arguments_of, cause_of_error, cause_of_result
 from .edges import INFINITE_MASK, edge_reached
 
 #: These are made to take -inf, however it was computed. A NaN from them is a row with nothing else.
@@ -35,6 +35,8 @@ _MEANS = ("aten.div", "aten.div_", "aten.mean")
 
 @dataclass(frozen=True, slots=True)
 class Source:
+    """Where a NaN or an Inf began."""
+
     nature: Literal["forward", "backward", "batch", "weights", "mask"]
     kind: Kind
     module: str | None = None
@@ -43,9 +45,9 @@ class Source:
     holder: str = ""
     #: Whether the operation computed in float16.
     in_float16: bool = False
-    cause: Cause | None = None
+    cause: KnownCause | None = None
     #: The edge of its domain that the operation has reached. Bad weights may have driven it there.
-    edge: Cause | None = None
+    edge: KnownCause | None = None
     #: Of the user's code. For the backward pass, the one that made the forward operation.
     line: str = ""
 
@@ -62,7 +64,7 @@ class Source:
 
 
 class Tracer(TorchDispatchMode):
-    """Slow: it reads every result. Call `enter` and `leave` around each module's forward."""
+    """Follows bad values through each operation. Call `enter` and `leave` around each module."""
 
     def __init__(self, names: Names) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -73,9 +75,9 @@ class Tracer(TorchDispatchMode):
         self._node_places: dict[int, tuple[str | None, str]] = {}
         #: The operation that raised, if the last one did, and why.
         self.raising_op: str | None = None
-        self.error_cause: Cause | None = None
+        self.error_cause: KnownCause | None = None
         #: What was wrong with the labels of the last loss operation, which a division may follow.
-        self._label_cause: Cause | None = None
+        self._label_cause: KnownCause | None = None
         #: The source of the newest bad result, masks aside.
         self.newest: Source | None = None
 
@@ -144,8 +146,8 @@ class Tracer(TorchDispatchMode):
                     self.newest = self.newest if source.nature == "mask" else source
         return result
 
-    def _cause_at(self, op: str) -> Cause | None:
-        """A loss that sums gives 0 for no labels, and NaN only once that is divided by 0."""
+    def _cause_at(self, op: str) -> KnownCause | None:
+        """The labels' fault, at a loss or at the division that makes its empty sum a NaN."""
         cause = self._label_cause
         is_mean = op in _MEANS and cause is not None and cause.name == "no labels"
         return cause if "loss" in op or is_mean else None

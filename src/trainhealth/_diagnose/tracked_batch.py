@@ -57,7 +57,7 @@ class TrackedBatch:
         return next(sources, self)
 
     def describe_rows(self, rows: Sequence[int]) -> tuple[str, ...]:
-        """Where there are no indices, `describe` is given the loader's row instead."""
+        """Call `describe` on the loader's rows, for a batch that has no indices."""
         if self.origin.keys is not None or not (self.describe and self.is_faithful()):
             return ()
         batch = self.batch if self.loaded is None else self.loaded

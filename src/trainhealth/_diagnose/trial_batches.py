@@ -96,7 +96,7 @@ class TrialBatches:
         return by_rows and self._with_keys(by_rows)
 
     def _with_keys(self, search: Search) -> Search:
-        """The guilty rows may be known again where the order of all is not."""
+        """Add the keys of the guilty rows, which may be known where the order of all is not."""
         rows, batch = list(search.isolation.proofs), self._tracked_batch
         is_wanted = rows and not search.keys and search.size == len(self._keys)
         if is_wanted and batch.is_faithful() and (keys := self.keys_of_rows(rows, batch.batch)):
@@ -160,13 +160,13 @@ class TrialBatches:
         fields = {
             p: field for p, field in with_rows(loaded, size).items() if same(field, again.get(p))
         }
-        spoilt = [p for p, bad in nonfinite_rows(loaded, size).items() if bad == sorted(rows)]
-        singles = [tensors(self.anew([key], 0)) for key in self._keys] if fields or spoilt else []
+        corrupt = [p for p, bad in nonfinite_rows(loaded, size).items() if bad == sorted(rows)]
+        singles = [tensors(self.anew([key], 0)) for key in self._keys] if fields or corrupt else []
         found = [_sample_of_row(row, fields, singles) for row in rows]
         if None not in found:
             return [self._keys[i] for i in found if i is not None]
         # Augmentation changes the values, but not which samples hold NaN.
-        for path in spoilt:
+        for path in corrupt:
             holders = [
                 i for i, single in enumerate(singles) if path in single and bad_kinds(single[path])
             ]
@@ -356,7 +356,7 @@ def _first_fit(key: Any, groups: Sequence[Keys], refetcher: Refetcher, seed: int
 
 
 def _alone(key: Any, refetcher: Refetcher, seed: int) -> Failure | None:
-    """Twice over, since a collate_fn may need two samples. It is loaded only once."""
+    """Load a sample and collate it with itself, since a collate_fn may need two."""
     result = refetcher.build([key, key], seed)
     return result if isinstance(result, Failure) else None
 

@@ -30,6 +30,8 @@ _SUDDEN_GROWTH, _TOTAL_GROWTH = 2, 100
 
 
 class Weight(NamedTuple):
+    """A parameter with its name."""
+
     module: str
     key: str
     parameter: nn.Parameter
@@ -64,7 +66,7 @@ class WeightHistory:
         return not self._steps or any("neginf" not in bad_kinds(weight) for weight in bad)
 
     def growth(self, *, or_since_start: bool) -> str:
-        """A sentence on a growth that no healthy run shows, or "" if there has been none."""
+        """Describe a growth that no healthy run shows, or return ""."""
         if not self._recent:
             return ""
         now, (step, norms) = _total(self._norms()), self._recent[0]
@@ -85,7 +87,7 @@ class WeightHistory:
 
 
 def _total(norms: list[torch.Tensor]) -> float:
-    """Without the parameters that hold an infinity, which may be meant."""
+    """The norm of all parameters but those that hold an infinity, which may be intended."""
     return math.hypot(*filter(math.isfinite, map(float, norms)))
 
 
@@ -107,7 +109,7 @@ def enormous(names: Names) -> str:
 
 
 def blame(weights: list[Weight], optimizer: Optimizer | None, advice: str) -> tuple[Verdict, str]:
-    """Who is behind the bad values in these parameters, or in a buffer if there are none."""
+    """Blame the weights or the optimizer for these bad parameters, or else for a buffer."""
     if not weights:
         return "weights", f"The model's state is at fault, not the samples. {advice or _GO_BACK}"
     others = f" and {len(weights) - 1} more" if len(weights) > 1 else ""

@@ -87,7 +87,7 @@ class Failures:
 
     @property
     def is_data_at_fault(self) -> bool:
-        """For all of the present run of failures."""
+        """Whether bad data explains all of the present run of failures."""
         return self._onset is not None and self._onset[0] == "bad_data"
 
     def note_good_step(self) -> None:
@@ -213,7 +213,7 @@ class Failures:
         return bool(check.ranks.poll(is_known))
 
     def on_bad_buffer(self, check: Check, all_passes: Sequence[Pass]) -> None:
-        """`all_passes` has those with no backward pass too, which change buffers all the same."""
+        """Undo and explain a bad buffer. `all_passes` has those with no backward pass too."""
         slots = check.buffers.turned_bad() if check.buffers else []
         check.restore_buffers()
         failed = None
@@ -235,7 +235,10 @@ class Failures:
         suspects: Sequence[Pass] = (),
         remark: str = "",
     ) -> list[Diagnosis]:
-        """`failed` is None on a rank that is not at fault. With `suspects`, any of them may be."""
+        """Diagnose and record. `failed` is None on a rank that is not at fault.
+
+        With `suspects`, any of those passes may be the cause.
+        """
         if failed is None:
             return self._log.add(None, check.ranks)
         diagnosis = self._placed(
@@ -265,7 +268,7 @@ class Failures:
         error.add_note(str(self._add(*self._investigator.diagnose_error(error, suspect), number)))
 
     def on_loss_error(self, suspect: Pass, number: int) -> bool:
-        """Returns whether the loop's own loss is shown to have raised for this pass."""
+        """Diagnose an error of the loop's own loss, and return whether one was shown."""
         if found := self._investigator.diagnose_loss_error(suspect):
             self._add(*found, number)
         return found is not None
@@ -275,7 +278,7 @@ class Failures:
         error.add_note(str(self._log.add(diagnosis, self._ranks.alone())[0].finding))
 
     def on_lost_device(self, error: Exception, suspects: Sequence[Pass], number: int) -> None:
-        """Once: every later call on the device raises the same."""
+        """Explain a lost device, once: every later call on it raises the same."""
         if suspects and not self._has_lost_device:
             self._has_lost_device = True
             finding = self._investigator.diagnose_lost_device(error, suspects)
@@ -323,7 +326,7 @@ def _most_extreme(passes: Sequence[Pass]) -> Pass:
 
 
 def _spread(finding: Finding, suspects: Sequence[Pass], rank_count: int) -> Finding:
-    """For a bad gradient that could have come from any batch of the step, on any rank."""
+    """Widen a finding to all batches of the step, and to all ranks."""
     origins = (suspect.input.tracked_batch.origin for suspect in suspects)
     indices = tuple(index for origin in origins for index in origin.indices)
     if rank_count == 1:

@@ -24,7 +24,7 @@ _MORE = "Further samples that fail in this way are only logged. trainhealth.scan
 
 
 class FindingLog:
-    """By default findings are saved beside the writer's files. Nothing here raises."""
+    """Saves, keeps and announces findings, and never raises."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class FindingLog:
         batch: Any = None,
         context: ForwardContext | None = None,
     ) -> list[Diagnosis]:
-        """Collective. Takes this rank's diagnosis, if it is at fault, and returns those of all."""
+        """Record this rank's diagnosis, if it is at fault, and return those of all. Collective."""
         directory = next(filter(None, [self._directory, *ranks.share(self._directory)]), None)
         if diagnosis and directory and (context or diagnosis.finding.batch):
             diagnosis = self._save(diagnosis, batch, context, directory)
@@ -122,12 +122,12 @@ class FindingLog:
 
 
 def _culprits(finding: Finding) -> str:
-    """A faulty device is one, though it has no sample."""
+    """A key for whom a finding accuses: samples, positions or a rank's device."""
     return repr((finding.samples, finding.positions, finding.verdict == "device" and finding.rank))
 
 
 def _pooled(diagnoses: list[Diagnosis]) -> list[Diagnosis]:
-    """Bad weights make all ranks fail, and are nobody's fault in particular."""
+    """Merge the ranks' diagnoses if the weights are at fault, since those fail on all ranks."""
     findings = (diagnosis.finding for diagnosis in diagnoses)
     shared = [finding for finding in findings if finding.verdict in ("weights", "optimizer")]
     if shared and len(diagnoses) > 1:

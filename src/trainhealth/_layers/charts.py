@@ -1,4 +1,4 @@
-"""A look as TensorBoard scalars: few enough to read, whatever the size of the model."""
+"""A measurement as TensorBoard scalars: few enough to read, whatever the size of the model."""
 
 import math
 import re
@@ -31,7 +31,7 @@ def scalars(figures: ModelFigures, singled_out: Collection[str]) -> Iterator[tup
 
 
 def _statistics(layers: Sequence[LayerFigures]) -> Iterator[tuple[str, float]]:
-    """Of the layers taken as one."""
+    """The statistics of the layers taken as one."""
     yield "weight_norm", math.hypot(*(layer.weight_norm for layer in layers))
     if gradients := [layer.grad_norm for layer in layers if layer.grad_norm is not None]:
         yield "grad_norm", math.hypot(*gradients)
@@ -59,7 +59,7 @@ def charts(names: tuple[str, ...]) -> dict[str, str]:
 
 
 def _ranges(modules: list[str]) -> dict[str, str]:
-    """Numbered neighbours share a chart. A few others, such as an embedding, keep their own."""
+    """Give numbered neighbours one chart. A few others, such as an embedding, keep their own."""
     runs = [list(run) for _, run in groupby(modules, lambda module: module.rstrip(digits))]
     if len(runs) > _MIN_CHARTS:
         runs = [modules]
@@ -69,7 +69,7 @@ def _ranges(modules: list[str]) -> dict[str, str]:
 
 
 def _range_name(first: str, last: str) -> str:
-    """Such as "h.0..7"."""
+    """Name a range of modules, as in "h.0..7"."""
     stem = first.rstrip(digits)
     is_numbered = stem == last.rstrip(digits)
     return (
@@ -78,5 +78,5 @@ def _range_name(first: str, last: str) -> str:
 
 
 def _natural(name: str) -> list[str]:
-    """Sorts "h.2" before "h.10"."""
+    """A key that sorts "h.2" before "h.10"."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"([0-9]+)", name)]

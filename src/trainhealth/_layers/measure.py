@@ -1,4 +1,4 @@
-"""One look: measuring the layers around one step, without waiting for a device.
+"""One measurement: measuring the layers around one step, without waiting for a device.
 
 Norms are exact. What compares weights with earlier ones, such as the update ratio, is worked out on
 a fixed sample of each tensor, so that a large model is never copied. A rank measures the shards
@@ -20,7 +20,7 @@ from .._values.tensors import elements
 from .model import Layer, Layers, groups_of, trainable_in
 from .probes import OutputProbe, StaleGradientProbe
 from .readings import Sample, alike
-from .result import LayerFacts, LookResult, TensorFacts
+from .result import LayerFacts, MeasurementResult, TensorFacts
 
 #: Elements in the sample of a whole model, and the least and the most for one tensor.
 _SAMPLE_TOTAL, _SAMPLE_MIN, _SAMPLE_MAX = 2**21, 2**9, 2**14
@@ -29,7 +29,7 @@ _WITH_UNITS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.modules.batchnorm.
 
 @dataclass(slots=True)
 class Memory:
-    """What a look leaves for the next."""
+    """What a measurement leaves for the next."""
 
     #: By the name of the first tensor in it: a sample of the weights after their update.
     samples: dict[str, tuple[Sample, Tensor]] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class Memory:
     #: The `id` of each parameter that was read.
     trainable: Collection[int] = ()
 
-    def update(self, result: LookResult) -> None:
+    def update(self, result: MeasurementResult) -> None:
         self.mostly_zero = result.mostly_zero()
         layers = result.figures.layers if result.figures else ()
         dead = {layer.name for layer in layers if has_dead_units(layer)}
@@ -58,11 +58,11 @@ class _Batch:
     has_gradient: Tensor | None = None
 
 
-class Look:
+class Measurement:
     """Reads weights, gradients and update, in this order, for each optimizer. Then it is sent.
 
     In place of an optimizer, None stands for the tensors that are in none. `leave_out` is told what
-    cannot be measured, and why. A look with `hooks` must be made before the step's forward pass.
+    cannot be measured, and why. With `hooks`, it must be made before the step's forward pass.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class Look:
         hooks: bool,
         step: Callable[[], int] | None,
     ) -> None:
-        self.result = LookResult()
+        self.result = MeasurementResult()
         #: The optimizers whose weights have been read, and those whose update has been too.
         self.begun: set[Optimizer | None] = set()
         self.finished: set[Optimizer | None] = set()
@@ -97,7 +97,7 @@ class Look:
         return [layer for layer in layers if layer.module not in avoided]
 
     def _maybe_stale(self) -> dict[str, nn.Parameter]:
-        """A gradient that is not the last look's tensor has been set to None since."""
+        """The weights whose gradient is the same tensor as last time, and may not be zeroed."""
         found = {}
         for layer in self._layers.trainable:
             gradient = layer.first.grad
@@ -243,7 +243,7 @@ class Look:
                 moments[layer.name] = moment
         self._readings.add_norms("second_moment", self._plain(moments), 1)
 
-    def send(self) -> LookResult:
+    def send(self) -> MeasurementResult:
         """Start the one transfer."""
         self.remove_hooks()
         self._outputs.record(self._readings)

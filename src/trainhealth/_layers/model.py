@@ -30,7 +30,7 @@ class Layer:
 
 
 class Layers:
-    """Made anew for each look, since freezing, sharding and lazy modules change the parameters.
+    """A model's trainable layers, listed anew each time: freezing and sharding change them.
 
     The parameters whose `id` is in `also` count though they are frozen now: a GAN's loop may freeze
     each network while it trains the other.
@@ -65,7 +65,7 @@ class Layers:
         return None
 
     def running_variances(self) -> dict[str, Any]:
-        """By layer. A running mean cannot go bad without its variance."""
+        """Each norm layer's running variance. A running mean cannot go bad without it."""
         return {
             name: variance
             for name, module in self._by_name.items()
@@ -125,7 +125,7 @@ def optimizers_of(given: object) -> list[Optimizer]:
 
 
 def _runs_hooks(optimizer: Any) -> bool:
-    """Only if `Optimizer.__init__` was called, which wrappers such as Lookahead leave out."""
+    """Whether its step runs hooks. Wrappers such as Lookahead skip `Optimizer.__init__`."""
     is_hooked = isinstance(optimizer, Optimizer) and hasattr(type(optimizer).step, "hooked")
     return is_hooked and hasattr(optimizer, "_optimizer_step_post_hooks")
 
@@ -147,7 +147,7 @@ def trainable_in(optimizer: Optimizer) -> set[int]:
 
 
 def steps_taken(optimizer: Optimizer) -> int:
-    """By its own count, which survives a checkpoint. 0 if it keeps none, as SGD does not."""
+    """An optimizer's own count of steps, which survives a checkpoint. 0 for SGD."""
     counts = [state["step"] for state in optimizer.state.values() if "step" in state]
     # Each count on a GPU is a wait, so the first stands for all.
     on_host = [count for count in counts if getattr(count, "is_cpu", True)]

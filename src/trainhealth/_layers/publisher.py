@@ -1,4 +1,4 @@
-"""Where a look goes once it is on its way to the host: to the charts, the rules and the alerts."""
+"""Handing a measurement to the charts, the rules and the alerts."""
 
 import time
 from collections import deque
@@ -10,17 +10,17 @@ from .._rules.layers import LayerAnalyzer
 from .._watchdog.watchdog import Watchdog, core_of
 from .._writer.writer import SummaryWriter, link_of
 from . import charts
-from .result import LookResult
+from .result import MeasurementResult
 
-#: A look is waited for, at the end, for this long: its device may be lost or hung.
+#: A measurement is waited for, at the end, for this long: its device may be lost or hung.
 _WAIT_SECONDS = 10.0
 
 
 class Publisher:
-    """Alerts go through `watchdog`, else through the writer's, else only to the log and the writer.
+    """Charts and judges each result. Alerts go through `watchdog`, or else the writer's.
 
-    The writer may be any with an `add_scalar`. Ours takes a look before it has arrived, so that
-    `flush` and `close` write the last one too.
+    The writer may be any with an `add_scalar`. Ours takes a result before it has arrived, so
+    that `flush` and `close` write the last one too.
     """
 
     def __init__(self, writer: Any, watchdog: Watchdog | None) -> None:
@@ -32,7 +32,7 @@ class Publisher:
             self._core.dispatcher.attach(link)
         self._analyzer = LayerAnalyzer()
         #: With whether it has yet to be charted.
-        self._sent: deque[tuple[LookResult, bool]] = deque()
+        self._sent: deque[tuple[MeasurementResult, bool]] = deque()
         self._named: frozenset[str] = frozenset()
 
     @property
@@ -47,7 +47,7 @@ class Publisher:
         self._sent.clear()
         self._analyzer.forget()
 
-    def publish(self, result: LookResult, *, is_charted: bool) -> None:
+    def publish(self, result: MeasurementResult, *, is_charted: bool) -> None:
         if is_charted and self._recorder:
             read = partial(_scalars, result, self._named)
             self._recorder.scalars(
@@ -55,7 +55,7 @@ class Publisher:
             )
         self._sent.append((result, is_charted and self._writer and not self._recorder))
 
-    def judge_arrived(self, *, wait: bool) -> Iterator[LookResult]:
+    def judge_arrived(self, *, wait: bool) -> Iterator[MeasurementResult]:
         while self._sent:
             pending = self._sent[0][0].readings.pending
             if pending and not (wait or pending.ready()):
@@ -78,5 +78,5 @@ class Publisher:
             yield result
 
 
-def _scalars(result: LookResult, named: frozenset[str]) -> Iterator[tuple[str, float]]:
+def _scalars(result: MeasurementResult, named: frozenset[str]) -> Iterator[tuple[str, float]]:
     return charts.scalars(result.figures, named) if result.figures else iter(())

@@ -12,7 +12,7 @@ from .._values.transfer import TRANSPORTS, PendingValue
 
 
 class Readings:
-    """Numbers that are worked out on devices. Each is some quantity of a tensor or a layer."""
+    """Collects numbers on the devices, each a quantity of a tensor or a layer, for one transfer."""
 
     def __init__(self) -> None:
         self.pending: PendingValue | None = None
@@ -48,7 +48,7 @@ class Readings:
             self._numbers = numbers.tolist()
 
     def read(self) -> dict[str, dict[str, float]]:
-        """By quantity and name, once they have arrived. Safe on any thread."""
+        """The numbers by quantity and name, once they have arrived. Safe on any thread."""
         numbers = iter(self.pending.numbers().tolist() if self.pending else self._numbers)
         table: dict[str, dict[str, float]] = defaultdict(dict)
         for quantity, names in self._columns:
@@ -57,7 +57,7 @@ class Readings:
 
 
 def alike(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-    """In groups of one device and dtype, which is what a batched operation takes."""
+    """Group tensors by device and dtype, as a batched operation takes them."""
     groups: dict[object, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         groups[tensor.device, tensor.dtype][name] = tensor
@@ -102,7 +102,7 @@ class Sample:
 
 
 def _stride(size: int, limit: int) -> int:
-    """One that shares no factor with the length of a row, and so visits every column."""
+    """A stride that shares no factor with the length of a row, and so visits every column."""
     stride = -(-size // limit)
     while math.gcd(stride, size) > 1:
         stride += 1

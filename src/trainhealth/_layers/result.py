@@ -1,4 +1,4 @@
-"""From the numbers of a look to each layer's figures.
+"""From the numbers of a measurement to each layer's figures.
 
 Nothing here holds a model or a tensor of a device, so the writer's thread may use it and drop it.
 """
@@ -17,6 +17,8 @@ _MOSTLY_ZERO = 0.2
 
 
 class TensorFacts(NamedTuple):
+    """What the host knows of a parameter."""
+
     size: int
     #: How many elements this rank holds, and how many of those are in the sample.
     held: int
@@ -28,6 +30,8 @@ class TensorFacts(NamedTuple):
 
 
 class LayerFacts(NamedTuple):
+    """What the host knows of a layer."""
+
     name: str
     branch: str | None
     tensors: tuple[str, ...]
@@ -35,8 +39,8 @@ class LayerFacts(NamedTuple):
 
 
 @dataclass
-class LookResult:
-    """What the host knew during a look, and the readings that the devices will deliver."""
+class MeasurementResult:
+    """What the host knew during a measurement, and the readings that the devices will deliver."""
 
     step: int = 0
     readings: Readings = field(default_factory=Readings)
@@ -46,7 +50,7 @@ class LookResult:
     calls: dict[str, bool] = field(default_factory=dict)
     checkpointed: set[str] = field(default_factory=set)
     unit_counts: dict[str, int] = field(default_factory=dict)
-    #: Whether the look spanned a whole step, and so has seen updates that no optimizer made.
+    #: Whether the measurement spanned a whole step, and so has seen updates that no optimizer made.
     spans_step: bool = False
 
     @cached_property
@@ -55,7 +59,7 @@ class LookResult:
 
     @cached_property
     def figures(self) -> ModelFigures | None:
-        """None for a step that a fused optimizer has skipped: its gradients mean nothing."""
+        """The layers' figures, or None for a step that a fused optimizer has skipped."""
         if any(self._table["overflow"].values()):
             return None
         order = {name: index for index, (name, ran) in enumerate(self.calls.items()) if ran}
@@ -79,11 +83,11 @@ class LookResult:
         }
 
     def _count(self, quantity: str, key: str) -> int:
-        """Of the ones in a mask, from its norm."""
+        """Count the ones in a mask, from its norm."""
         return round(self._table[quantity].get(key, 0.0) ** 2)
 
     def _norm(self, quantity: str, tensors: Mapping[str, TensorFacts]) -> float | None:
-        """Of the whole tensors, from the elements that were read."""
+        """Estimate the norm of the whole tensors from the elements that were read."""
         norms, is_sampled = self._table[quantity], quantity == "update"
         parts = [
             norms[key] * math.sqrt(facts.size / (facts.sampled if is_sampled else facts.held))

@@ -1,8 +1,8 @@
-"""`watch`: when to look at a model's layers.
+"""`watch`: when to measure a model's layers.
 
-Between looks, two hooks on each optimizer count its steps. The update before a look's step puts
-hooks on the layers, and that step's own update takes them off. The figures are judged at the end
-of the first step by which they have arrived. Nothing here is collective.
+Between measurements, two hooks on each optimizer count its steps. The update before a measured step
+puts hooks on the layers, and that step's own update takes them off. The figures are judged at the
+end of the first step by which they have arrived. Nothing here is collective.
 """
 
 import weakref
@@ -21,13 +21,13 @@ from .._values.tensors import eager, explain, require
 from .._watchdog.watchdog import Watchdog
 from .._writer.writer import SummaryWriter
 from .discovery import BackwardSteps, on_any_step
-from .measure import Look, Memory
+from .measure import Measurement, Memory
 from .model import groups_of, optimizers_of, steps_taken
 from .publisher import Publisher
 
-#: A look waits at most this many steps for an optimizer that steps less often than the others.
+#: A measurement waits at most this many steps for an optimizer that steps less often.
 _WAIT_FOR_OTHERS = 10
-#: A layer that seems to run away is looked at again after this part of the interval.
+#: A layer that seems to run away is measured again after this part of the interval.
 _CONFIRM_AFTER = 0.1
 #: A GradScaler finds its scale in fewer steps, none of which reaches the optimizer.
 _SCALER_STEPS = 25
@@ -67,7 +67,7 @@ def watch(
 
 
 class LayerWatcher:
-    """Looks at the first step, and then at every `every`th. Only its constructor raises.
+    """Measures the first step, and then every `every`th. Only its constructor raises.
 
     Its hooks keep it alive. `step` gives the number of the step in progress, where another keeps
     the count.
@@ -89,15 +89,15 @@ class LayerWatcher:
         self._model, self._number = model, step
         self._publisher = Publisher(writer, watchdog)
         self._memory = Memory()
-        self._look: Look | None = None
+        self._measurement: Measurement | None = None
         self._left_out: set[str] = set()
         self._failures = 0
         self._is_busy = self._is_stopped = False
         #: The step in progress or just ended, and the optimizers that have made it.
-        self._step = self._look_began = 0
+        self._step = self._measurement_began = 0
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._is_stepping = self._has_stepped = self._reads_gradients_late = False
-        #: The step of the next look, and of the next one that is charted.
+        #: The step of the next measurement, and of the next one that is charted.
         self._due = self._chart_due = max(self._every, _SCALER_STEPS if given else 2)
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -110,11 +110,11 @@ class LayerWatcher:
             self._removers.append(on_any_step(self._consider).remove)
 
     def remove(self) -> None:
-        """Judge the last look, though that may wait for it, and take off all hooks."""
+        """Judge the last measurement, though that may wait for it, and take off all hooks."""
         if not self._is_busy:  # or a sink has called, while torch goes through the hooks
             with self._harmless():
-                if self._look and self._look.finished:
-                    self._send(self._look)
+                if self._measurement and self._measurement.finished:
+                    self._send(self._measurement)
                 self._judge(wait=True)
             while self._removers:
                 self._removers.pop()()
@@ -122,7 +122,7 @@ class LayerWatcher:
 
     def reset(self) -> None:
         """Forget the layers' past, because older weights have been loaded."""
-        self._drop_look()
+        self._drop_measurement()
         self._memory = Memory()
         self._publisher.reset()
 
@@ -163,19 +163,21 @@ class LayerWatcher:
         if self._step < self._due or _is_capturing():
             return
         with self._harmless():
-            look = self._look = self._look or self._new_look(hooks=False)
-            if optimizer in look.begun:
+            measurement = self._measurement = self._measurement or self._new_measurement(
+                hooks=False
+            )
+            if optimizer in measurement.begun:
                 return
-            if not look.begun:
-                self._look_began = self._step
-                look.result.step = self._number() if self._number else self._step
-            look.read_weights(optimizer)
+            if not measurement.begun:
+                self._measurement_began = self._step
+                measurement.result.step = self._number() if self._number else self._step
+            measurement.read_weights(optimizer)
             # A closure has yet to make the gradients, and a fused optimizer to unscale them.
             has_closure = any(map(callable, (*args[1:], kwargs.get("closure"))))
             is_scaled = getattr(optimizer, "grad_scale", None) is not None
             self._reads_gradients_late = has_closure or is_scaled
             if not self._reads_gradients_late:
-                look.read_gradients(optimizer)
+                measurement.read_gradients(optimizer)
 
     @eager
     def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -186,8 +188,8 @@ class LayerWatcher:
         if (self._step + 1 < self._due and not self._publisher.is_waiting) or _is_capturing():
             return
         with self._harmless():
-            if self._look and self._look.begun:
-                self._continue(self._look, optimizer)
+            if self._measurement and self._measurement.begun:
+                self._continue(self._measurement, optimizer)
             self._prepare()
 
     def _start_counting(self, optimizer: Optimizer) -> None:
@@ -197,18 +199,20 @@ class LayerWatcher:
         self.reset()
         self._step = self._due = self._chart_due = steps_taken(optimizer) + 1
 
-    def _continue(self, look: Look, optimizer: Optimizer) -> None:
-        if optimizer in look.begun - look.finished:
+    def _continue(self, measurement: Measurement, optimizer: Optimizer) -> None:
+        if optimizer in measurement.begun - measurement.finished:
             if self._reads_gradients_late:
-                look.read_gradients(optimizer)
-            look.read_update(optimizer)
-        if None not in look.begun:
-            look.read_weights(None, self._optimizers)
-            look.read_gradients(None)
-            look.read_update(None)
-        waited = self._step - self._look_began
-        if look.finished >= set(self._optimizers) or waited >= min(_WAIT_FOR_OTHERS, self._every):
-            self._send(look)
+                measurement.read_gradients(optimizer)
+            measurement.read_update(optimizer)
+        if None not in measurement.begun:
+            measurement.read_weights(None, self._optimizers)
+            measurement.read_gradients(None)
+            measurement.read_update(None)
+        waited = self._step - self._measurement_began
+        if measurement.finished >= set(self._optimizers) or waited >= min(
+            _WAIT_FOR_OTHERS, self._every
+        ):
+            self._send(measurement)
 
     # A step of a loop in which no known optimizer steps. Its update shows in the next one.
 
@@ -216,34 +220,38 @@ class LayerWatcher:
     def _after_backward(self) -> None:
         self._step += 1
         with self._harmless():
-            if (look := self._look) and look.begun:
-                look.read_update(None)
-                self._send(look)
+            if (measurement := self._measurement) and measurement.begun:
+                measurement.read_update(None)
+                self._send(measurement)
             if self._step >= self._due:
-                look = self._look = self._look or self._new_look(hooks=False)
-                look.result.step = self._look_began = self._step
-                look.result.spans_step = True
-                look.remove_hooks()
-                look.read_weights(None)
-                look.read_gradients(None)
+                measurement = self._measurement = self._measurement or self._new_measurement(
+                    hooks=False
+                )
+                measurement.result.step = self._measurement_began = self._step
+                measurement.result.spans_step = True
+                measurement.remove_hooks()
+                measurement.read_weights(None)
+                measurement.read_gradients(None)
             self._prepare()
 
-    # Looks.
+    # Measurements.
 
-    def _new_look(self, *, hooks: bool) -> Look:
-        return Look(self._model, self._memory, self._leave_out, hooks=hooks, step=self._number)
+    def _new_measurement(self, *, hooks: bool) -> Measurement:
+        return Measurement(
+            self._model, self._memory, self._leave_out, hooks=hooks, step=self._number
+        )
 
     def _prepare(self) -> None:
-        """Judge what has arrived, and attach the hooks of a look at the next step."""
+        """Judge what has arrived, and attach the hooks of a measurement at the next step."""
         self._judge()
-        if self._look is None and self._step + 1 >= self._due and not self._is_stopped:
-            self._look = self._new_look(hooks=True)
+        if self._measurement is None and self._step + 1 >= self._due and not self._is_stopped:
+            self._measurement = self._new_measurement(hooks=True)
 
-    def _send(self, look: Look) -> None:
-        self._look = None
-        is_charted = self._look_began >= self._chart_due
-        self._publisher.publish(look.send(), is_charted=is_charted)
-        self._schedule_after(self._look_began)
+    def _send(self, measurement: Measurement) -> None:
+        self._measurement = None
+        is_charted = self._measurement_began >= self._chart_due
+        self._publisher.publish(measurement.send(), is_charted=is_charted)
+        self._schedule_after(self._measurement_began)
         self._failures = 0
 
     def _schedule_after(self, step: int) -> None:
@@ -253,13 +261,13 @@ class LayerWatcher:
         for result in self._publisher.judge_arrived(wait=wait):
             self._memory.update(result)
             if self._publisher.wants_confirmation:
-                soon = self._look_began + max(1, round(_CONFIRM_AFTER * self._every))
+                soon = self._measurement_began + max(1, round(_CONFIRM_AFTER * self._every))
                 self._due = min(self._due, soon)
 
-    def _drop_look(self) -> None:
-        if self._look:
-            self._look.remove_hooks()
-        self._look = None
+    def _drop_measurement(self) -> None:
+        if self._measurement:
+            self._measurement.remove_hooks()
+        self._measurement = None
 
     def _leave_out(self, what: str, why: str) -> None:
         if why not in self._left_out:
@@ -268,17 +276,17 @@ class LayerWatcher:
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:
-        """Whatever goes wrong in a look, even a lack of memory, costs only that look."""
+        """Catch any error in a measurement, even a lack of memory, so that training goes on."""
         self._is_busy = True
         try:
             with torch.no_grad():
                 yield
         except Exception as error:
-            self._drop_look()
+            self._drop_measurement()
             self._schedule_after(self._step)
             self._failures += 1
             if self._failures == 1:
-                self._leave_out("a look at the layers", explain(error))
+                self._leave_out("a measurement of the layers", explain(error))
             elif self._failures == _MAX_FAILURES:
                 self._stop()
         finally:

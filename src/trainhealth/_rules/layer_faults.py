@@ -1,7 +1,7 @@
-"""Faults that keep layers from learning. Each is told of once, however many layers have it.
+"""Faults that keep layers from learning. Each is reported once, however many layers have it.
 
-A fault is a condition that has held in several looks in a row. What healthy models do that looks
-like one is ruled out first: see `_symptoms`.
+A fault is a condition that has held in several measurements in a row. What healthy models do that
+looks like one is ruled out first: see `_symptoms`.
 """
 
 import math
@@ -15,13 +15,15 @@ from .layer_wording import Evidence, describe, describe_bad_statistics
 
 
 class _Patience(NamedTuple):
-    looks: int
+    """How long a symptom must last to be a fault."""
+
+    measurements: int
     steps: int
 
 
 #: The steps let a chain of layers that start from 0, as LoRA's do, get going.
 _USUAL = _Patience(3, 8)
-#: For a symptom that already compares two looks.
+#: For a symptom that already compares two measurements.
 _COMPARED = _Patience(2, 4)
 #: For a rate of 0 that a scheduler may yet raise.
 _SCHEDULED = _Patience(3, 99)
@@ -33,7 +35,7 @@ _COLLAPSED = _Patience(5, 200)
 
 _DEAD_SHARE = 0.9
 _MIN_UNITS = 8
-#: If more of a layer's live units than this are new in a look, the others may wake as well.
+#: If more of a layer's live units than this are new in a measurement, the others may wake as well.
 _NEW_SHARE = 0.01
 _LOST_SHARE = 0.75
 #: Below this part of its peak, a rate is in its decay, where updates are meant to fade.
@@ -47,7 +49,7 @@ def has_dead_units(layer: LayerFigures) -> bool:
 
 @dataclass(slots=True)
 class _Past:
-    """Of one layer."""
+    """One layer's history."""
 
     last: LayerFigures | None = None
     peak_rate: float = 0.0
@@ -55,10 +57,10 @@ class _Past:
     has_had_gradient: bool = False
     #: Whether it has gone without a gradient, and then had one.
     is_occasional: bool = False
-    #: The last step by which it had a gradient, and the looks since then.
+    #: The last step by which it had a gradient, and the measurements since then.
     used_at: int = 0
-    idle_looks: int = 0
-    #: The first step and the number of the looks in a row with each symptom.
+    idle_measurements: int = 0
+    #: The first step and the number of the measurements in a row with each symptom.
     streaks: dict[Fault, tuple[int, int]] = field(default_factory=dict)
 
     def take(self, layer: LayerFigures, step: int) -> None:
@@ -72,7 +74,7 @@ class _Past:
         self.is_occasional |= has_gradient and (was_silent or layer.is_silent)
         self.has_had_gradient |= has_gradient
         self.used_at = step if has_gradient or last is None else self.used_at
-        self.idle_looks = 0 if has_gradient else self.idle_looks + 1
+        self.idle_measurements = 0 if has_gradient else self.idle_measurements + 1
         self.has_moved |= layer.has_moved
         self.peak_rate = max(self.peak_rate, layer.learning_rate or 0.0)
         if has_gradient and layer.is_silent:
@@ -80,11 +82,14 @@ class _Past:
             self.streaks.pop("dead", None)
 
     def is_starved(self, step: int) -> bool:
-        return self.idle_looks >= _COLLAPSED.looks and step - self.used_at >= _COLLAPSED.steps
+        return (
+            self.idle_measurements >= _COLLAPSED.measurements
+            and step - self.used_at >= _COLLAPSED.steps
+        )
 
 
 class FaultDetector:
-    """Keeps each layer's past, and counts the looks for which its symptoms have lasted."""
+    """Keeps each layer's past, and counts the measurements for which its symptoms have lasted."""
 
     def __init__(self) -> None:
         self._pasts: dict[str, _Past] = {}
@@ -95,7 +100,7 @@ class FaultDetector:
 
     def observe(self, figures: ModelFigures) -> list[Detection]:
         layers, step = figures.layers, figures.step
-        # Once weights or gradients are not finite, that is the story, and others tell it.
+        # Once weights or gradients are not finite, the watchdog reports that.
         if not all(math.isfinite(layer.weight_norm + (layer.grad_norm or 0.0)) for layer in layers):
             return []
         pasts = [self._pasts.setdefault(layer.name, _Past()) for layer in layers]
@@ -110,9 +115,9 @@ class FaultDetector:
         for layer, past in zip(layers, pasts, strict=True):
             earlier, past.streaks = past.streaks, {}
             for fault, patience in () if layer.name in starved else _symptoms(layer, past, model):
-                first, looks = earlier.get(fault, (step, 0))
-                past.streaks[fault] = first, looks + 1
-                if looks + 1 >= patience.looks and step - first >= patience.steps:
+                first, measurements = earlier.get(fault, (step, 0))
+                past.streaks[fault] = first, measurements + 1
+                if measurements + 1 >= patience.measurements and step - first >= patience.steps:
                     since[fault] = min(first, since.get(fault, first))
                 if patience is not _OCCASIONAL or fault in since:
                     sick.setdefault(fault, []).append(layer)
@@ -159,9 +164,9 @@ def _starved_experts(
         holder = (layer.branch or "").rpartition(".")[0]
         if layer.branch and (layer.is_expert or holder.rpartition(".")[0] in routed):
             lists.setdefault(holder, {}).setdefault(layer.branch, []).append((layer.name, past))
-    starved = {}
+    starved: dict[str, int] = {}
     for experts in (members.values() for members in lists.values()):
-        busy = sum(any(not past.idle_looks for _, past in expert) for expert in experts)
+        busy = sum(any(not past.idle_measurements for _, past in expert) for expert in experts)
         idle = [expert for expert in experts if all(past.is_starved(step) for _, past in expert)]
         # With few tokens in a batch, a sound router too uses few experts, but others each time.
         if len(idle) >= len(experts) - len(idle) and 0 < len(experts) - len(idle) <= 2 * busy:
@@ -171,7 +176,7 @@ def _starved_experts(
 
 def _symptoms(layer: LayerFigures, past: _Past, model: _Model) -> Iterator[tuple[Fault, _Patience]]:
     rate = layer.learning_rate
-    if layer.left_out and past.last:  # only a second look can tell that nobody else moves it
+    if layer.left_out and past.last:  # only a second measurement can tell that nobody else moves it
         yield "no optimizer", _COMPARED
     if layer.kept_gradient and (rate is not None or layer.has_moved):  # else that is the fault
         yield "not zeroed", _COMPARED
@@ -207,7 +212,7 @@ def _is_dead(layer: LayerFigures, past: _Past, model: _Model) -> bool:
 
 
 def _is_sparse(layer: LayerFigures, past: _Past) -> bool:
-    """A few tokens reach 3% of a trained T5's units, but the next few reach others."""
+    """Whether its live units change: a few tokens reach 3% of T5's, and the next few others."""
     if not (layer.dead_units and past.last and past.last.dead_units):
         return False
     (dead, units), (dead_before, _) = layer.dead_units, past.last.dead_units

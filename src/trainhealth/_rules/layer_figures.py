@@ -1,4 +1,4 @@
-"""What one look at a model's layers found, as plain numbers."""
+"""What one measurement of a model's layers found, as plain numbers."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -26,7 +26,7 @@ class LayerFigures:
     learning_rate: float | None = None
     #: Whether a scheduler sets that rate.
     is_scheduled: bool = False
-    #: Whether any weight has changed since the last look, or else in this step.
+    #: Whether any weight has changed since the last measurement, or else in this step.
     has_moved: bool = False
     #: Whether the forward pass ran it, with gradients enabled and on at least one element.
     was_called: bool | None = None
@@ -39,9 +39,9 @@ class LayerFigures:
     #: Whether every backward pass of this step added to an older gradient.
     kept_gradient: bool = False
     has_zero_gradient: bool = False
-    #: The sum of Adam's second moment. Only a gradient makes it grow, even one between two looks.
+    #: The sum of Adam's second moment. It grows with any gradient, measured or not.
     second_moment: float | None = None
-    #: How many of its output units have had no gradient in the latest looks, and how many it has.
+    #: How many of its output units have recently had no gradient, and how many it has.
     dead_units: tuple[int, int] | None = None
     #: For 16-bit weights: the dtype, and the share of those with a gradient that have not moved.
     lost_updates: tuple[str, float] | None = None
@@ -57,7 +57,7 @@ class LayerFigures:
 
     @property
     def is_never_positive(self) -> bool:
-        """An output of nothing but zeros is rather the sign of a dead layer before it."""
+        """Whether its output is negative. All zeros rather point at a dead layer before it."""
         return self.output is not None and self.output[0] < 0 and self.output[1] <= 0
 
     @property
@@ -73,6 +73,8 @@ class LayerFigures:
 
 @dataclass(frozen=True, slots=True)
 class ModelFigures:
+    """All layers' figures at one step."""
+
     step: int
     #: In the order of the forward pass, as far as that is known.
     layers: tuple[LayerFigures, ...]

@@ -2,7 +2,7 @@
 
 A figure has *moved* when it is many times its own recent level, and large in itself. That is no
 alert, since all layers move together in a warm-up, but the first to move is named if the loss then
-diverges. It *runs away* when it has also left the other layers behind, in two looks in a row.
+diverges. It *runs away* when it has also left the other layers behind, twice in a row.
 """
 
 import math
@@ -18,6 +18,8 @@ from .layer_figures import LayerFigures, ModelFigures
 
 
 class _Statistic(NamedTuple):
+    """A figure that may run away, with its thresholds."""
+
     label: str
     read: Callable[[LayerFigures], float | None]
     #: Below this it is harmless, however it has risen.
@@ -36,7 +38,7 @@ _STATISTICS = (_UPDATES, _WEIGHTS, _OUTPUTS)
 
 #: A figure's level is its median over this many steps, so slow growth is no movement.
 _WINDOW = 500
-_MIN_LOOKS = 2
+_MIN_MEASUREMENTS = 2
 _MIN_SPACING = 5
 #: Times its level: where a figure has moved, and where its movement began and is over.
 _MOVED, _SETTLED = 10.0, 2.0
@@ -50,13 +52,15 @@ _Values = Mapping[_Statistic, Mapping[str, float]]
 
 @dataclass(slots=True)
 class _Movement:
+    """A figure of one layer that is far above its level."""
+
     layer: str
     statistic: _Statistic
     since: int
     level: float
     value: float
-    #: The looks in a row in which it has left the others behind, and their median then.
-    looks_ahead: int = 0
+    #: The measurements in a row in which it has left the others behind, and their median then.
+    measurements_ahead: int = 0
     others: float = 0.0
     has_run_away: bool = False
 
@@ -67,7 +71,7 @@ class _Movement:
     def rank(self) -> tuple[bool, int, int, float]:
         cause = _STATISTICS.index(self.statistic)
         return (
-            not self.looks_ahead and not self.has_run_away,
+            not self.measurements_ahead and not self.has_run_away,
             self.since,
             cause,
             -self.value / self.level,
@@ -86,14 +90,14 @@ class RunawayDetector:
     @property
     def wants_confirmation(self) -> bool:
         return not self._has_alerted and any(
-            movement.looks_ahead for movement in self._movements.values()
+            movement.measurements_ahead for movement in self._movements.values()
         )
 
     def observe(self, figures: ModelFigures) -> list[Detection]:
         step, history = figures.step, self._history
         if not all(math.isfinite(layer.weight_norm) for layer in figures.layers):
             return []  # what had moved before that stands
-        while len(history) > _MIN_LOOKS and history[0][0] < step - _WINDOW:
+        while len(history) > _MIN_MEASUREMENTS and history[0][0] < step - _WINDOW:
             history.popleft()
         values = {
             statistic: {
@@ -118,7 +122,7 @@ class RunawayDetector:
 
     def _level(self, statistic: _Statistic, layer: str) -> float | None:
         past = [value for _, value in self._past(statistic, layer)]
-        if len(past) < _MIN_LOOKS or (statistic is _WEIGHTS and past[0] < _NEARLY_ZERO):
+        if len(past) < _MIN_MEASUREMENTS or (statistic is _WEIGHTS and past[0] < _NEARLY_ZERO):
             return None
         return median_low(past)
 
@@ -139,7 +143,7 @@ class RunawayDetector:
                 movement.value = value
                 moved.append(movement)
             elif movement:
-                movement.looks_ahead = 0
+                movement.measurements_ahead = 0
         if moved:
             self._compare(moved, statistic, values)
 
@@ -166,8 +170,8 @@ class RunawayDetector:
                 rises[movement.layer] >= _FASTER * usual_rise
                 and movement.value >= statistic.lead * movement.others
             )
-            movement.looks_ahead = movement.looks_ahead + 1 if is_ahead else 0
-            movement.has_run_away |= movement.looks_ahead >= 2
+            movement.measurements_ahead = movement.measurements_ahead + 1 if is_ahead else 0
+            movement.has_run_away |= movement.measurements_ahead >= 2
 
     def _news(self, step: int) -> Iterator[Detection]:
         movements = sorted(self._movements.values(), key=_Movement.rank)

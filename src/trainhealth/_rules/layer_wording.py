@@ -11,6 +11,8 @@ _BALANCE = "The router sends no tokens there. Add or strengthen a load-balancing
 
 
 class Evidence(NamedTuple):
+    """What an alert on a fault is made from."""
+
     #: Those that have the fault, in the order of the forward pass.
     layers: Sequence[LayerFigures]
     since: int

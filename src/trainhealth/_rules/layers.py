@@ -1,4 +1,4 @@
-"""What the looks at a model's layers show: faults that keep layers from learning, and runaways."""
+"""The rules for a model's layers: faults that keep layers from learning, and runaways."""
 
 from .detection import Detection
 from .layer_faults import FaultDetector
@@ -7,7 +7,7 @@ from .layer_runaway import RunawayDetector
 
 
 class LayerAnalyzer:
-    """Looks go in, and detections of the kind "layer" come out, whose tag is a layer's name.
+    """Turns layers' figures into detections of the kind "layer", tagged with its name.
 
     One with a message is an alert. One without only says that a layer runs away, or has settled.
     """
@@ -25,6 +25,6 @@ class LayerAnalyzer:
         return self._faults.observe(figures) + self._runaways.observe(figures)
 
     def forget(self) -> None:
-        """The weights have been replaced. A fault that has been told of is not told of again."""
+        """Drop the layers' history after a load. No fault is reported twice."""
         self._faults.forget()
         self._runaways = RunawayDetector()
