@@ -100,8 +100,8 @@ class Stopwatch:
 
 
 def cost():
-    """A look is measured every third step, and its cost is spread over fifty."""
-    print_header("Model", "Tensors", "Step", "Look", "Share of the time at `every=50`")
+    """A measurement is timed every third step, and its cost is spread over fifty."""
+    print_header("Model", "Tensors", "Step", "Measurement", "Share of the time at `every=50`")
     is_met = True
     for name, task in {
         "MLP, 3.2M weights, batch 256": partial(tasks.mlp, 1024, 256),
@@ -110,25 +110,25 @@ def cost():
         "MLP, 15k weights, batch 32 (no target)": tasks.mlp,
     }.items():
         model, loss_of = task()
-        step, look, counting = costs_of(model, loss_of)
-        share = (look + EVERY * counting) / (EVERY * step)
+        step, measurement, counting = costs_of(model, loss_of)
+        share = (measurement + EVERY * counting) / (EVERY * step)
         tensors = len(list(model.parameters()))
-        print_row(name, tensors, duration(step), duration(look), f"{share:.2%}")
+        print_row(name, tensors, duration(step), duration(measurement), f"{share:.2%}")
         is_met &= share < MAX_COST or "no target" in name
     return is_met
 
 
-def costs_of(model, loss_of, looks=12):
-    """The CPU time of a step, what a look adds to one, and what counting adds to each."""
+def costs_of(model, loss_of, measurements=12):
+    """The CPU time of a step, what a measurement adds to one, and what counting adds to each."""
     optimizer, hooks = AdamW(model.parameters(), 1e-4), Stopwatch()
-    layers = [it for it in model.modules() if list(it.parameters(recurse=False))]
+    layers = [module for module in model.modules() if list(module.parameters(recurse=False))]
     for layer in layers:
         layer.register_forward_hook(hooks.start)
     times = []
     with tempfile.TemporaryDirectory() as folder, SummaryWriter(folder) as writer:
         with hooks.around([optimizer.register_step_pre_hook, optimizer.register_step_post_hook]):
             watch(model, optimizer, writer=writer, every=3)
-        for _ in range(3 * looks):
+        for _ in range(3 * measurements):
             last = [layer.register_forward_hook(hooks.stop) for layer in layers]
             hooks.seconds, start = 0.0, time.process_time()
             optimizer.zero_grad()
@@ -137,9 +137,11 @@ def costs_of(model, loss_of, looks=12):
             times.append((time.process_time() - start - hooks.seconds, hooks.seconds))
             for handle in last:
                 handle.remove()
-    # Of each three steps, the first only counts, the second attaches hooks, and the third looks.
-    idle, attach, look = (statistics.median(it[1] for it in times[3 + n :: 3]) for n in range(3))
-    return statistics.median(it[0] for it in times), attach + look - 2 * idle, idle
+    # Of each three steps, the first counts, the second attaches hooks, and the third measures.
+    idle, attach, measurement = (
+        statistics.median(pair[1] for pair in times[3 + n :: 3]) for n in range(3)
+    )
+    return statistics.median(pair[0] for pair in times), attach + measurement - 2 * idle, idle
 
 
 # Faults. Each takes a model and a layer of it, and gives the optimizer and options for `train`.
@@ -147,7 +149,7 @@ def costs_of(model, loss_of, looks=12):
 
 def others(model, layer):
     own = set(layer.parameters())
-    return [it for it in model.parameters() if it not in own]
+    return [parameter for parameter in model.parameters() if parameter not in own]
 
 
 def in_two_groups(model, layer):
@@ -235,7 +237,7 @@ def faults():
             model, loss_of = task(width=16) if task is tasks.cnn else task()
             layer = before_relu if "ead" in name else usual
             optimizer, options = fault(model, model.get_submodule(layer))
-            has_one = lambda alerts: any(it.kind == "layer" for it in alerts)  # noqa: E731
+            has_one = lambda alerts: any(alert.kind == "layer" for alert in alerts)  # noqa: E731
             came = of_layers(train(model, loss_of, optimizer, 450, until=has_one, **options)[0])
             is_right = len(came) == 1 and words in came[0][1].message
             is_right = is_right and (came[0][1].tag == layer or fault is no_movement)
@@ -312,11 +314,13 @@ def ramp(steps=1000):
             loss_of,
             optimizer,
             steps,
-            before=lambda step, it=optimizer: set_rate(it, 1e-3 * 1000 ** (step / steps)),
-            until=lambda alerts: {it.kind == "layer" for it in alerts} == {True, False},
+            before=lambda step, optimizer=optimizer: set_rate(
+                optimizer, 1e-3 * 1000 ** (step / steps)
+            ),
+            until=lambda alerts: {alert.kind == "layer" for alert in alerts} == {True, False},
         )
         layer, alert = next(iter(of_layers(came)), (math.inf, None))
-        loss = next((step for step, it in came if it.kind != "layer"), math.inf)
+        loss = next((step for step, alert in came if alert.kind != "layer"), math.inf)
         print_row(seed, layer, loss, loss - layer, alert and alert.message.splitlines()[0])
         is_met &= layer < loss
     return is_met
@@ -325,6 +329,6 @@ def ramp(steps=1000):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.getLogger("trainhealth").setLevel(logging.ERROR)
-    parts = {it.__name__: it for it in (cost, faults, healthy, lora, ramp)}
+    parts = {part.__name__: part for part in (cost, faults, healthy, lora, ramp)}
     results = [parts[name]() for name in sys.argv[1:] or parts]
     sys.exit(not all(results))

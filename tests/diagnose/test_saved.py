@@ -68,11 +68,18 @@ def test_a_finding_of_format_1_opens_and_replays():
     assert finding.replay(lambda batch: draws()) == finding.replay(lambda batch: draws())
 
 
+def test_a_finding_of_format_2_opens_with_its_suspects():
+    finding = Finding.load(ROOT / "tests/fixtures/finding-v2.pt")
+    assert (finding.verdict, finding.samples, finding.suspects) == ("inconclusive", (), (9,))
+    assert "It shows in sample 9 (u9.wav)" in str(finding)
+    assert finding.replay(lambda batch: batch[1][1].item()) == -6
+
+
 def test_a_newer_format_or_another_file_is_refused_clearly(tmp_path):
-    torch.save({"format": "trainhealth.finding", "version": 2}, tmp_path / "newer.pt")
+    torch.save({"format": "trainhealth.finding", "version": 3}, tmp_path / "newer.pt")
     torch.save(Net().state_dict(), tmp_path / "model.pt")
     (tmp_path / "text.pt").write_text("text")
-    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
         Finding.load(tmp_path / "newer.pt")
     for name in ("model.pt", "text.pt"):
         with pytest.raises(ValueError, match="is not a saved finding"):

@@ -2,19 +2,21 @@
 
 Samples are accused last, because every other cause can make an innocent one look guilty:
 
-1. Replay the real batch under its random state, traced. If it does not fail alike: inconclusive.
+1. Replay the real batch under its random state, traced. It must fail alike, and each time.
 2. The trace leads to a parameter or a buffer, or weights are enormous: weights, or optimizer.
 3. Replay it under other seeds. If it passes under one, chance plays a part.
 4. Replay a batch that passed before. If it fails now: chance, weights or model.
 5. Isolate samples. Where chance plays a part, they must also raise the rate of failure.
+6. A sample with ordinary values that passes under other weights is sound: the formula is not.
 
 A spike is diagnosed in the same way, with a bar between the batch and one that passed.
 """
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
 from torch.optim import Optimizer
@@ -25,17 +27,20 @@ from .._batches.tree import spelled, tensors
 from .._model.context import ForwardContext
 from .._model.modules import Names, place
 from .._values.tensors import largest_finite
-from .bisection import Isolation
+from .bisection import Isolation, Unbuildable
 from .calls import ModelCall
-from .causes import Cause, bfloat16_for_float16, float16_range
-from .finding import Finding, Verdict
+from .causes import WEIGHT_FACTORS, KnownCause, bfloat16_for_float16, float16_range, other_weights
+from .finding import Finding, Verdict, only_suspected
 from .own_loss import LossSettings
-from .replay import Outcome, Replayer
+from .replay import Replayer, ReplayResult
+from .tracing import Source
 from .tracked_batch import TrackedBatch
 from .trial_batches import Search, TrialBatches, distinct
 from .weights import DIVERGED, blame, enormous, largest, nonfinite_weights
 
 _OTHER_SEEDS = 4
+#: A device that fails at random fails in some replays too, and would get any sample accused.
+_REPEATS = 2
 #: A sample that fails by chance is named if the batch fails under 4 of 16 seeds and the rest never.
 _PAIRED_SEEDS, _PAIRED_FAILURES = 16, 4
 #: Weights that suffice to explain a good batch's failure.
@@ -44,17 +49,24 @@ _LARGE = 1e4
 _BLOWN_UP = 1e3
 #: If this many different samples fail and none passes, the data is not the cause.
 _MANY_SAMPLES = 4
-#: These give Inf at a point, while any other operation gives it by overflowing.
-_POLES = ("div", "log", "reciprocal", "sqrt", "atanh")
 #: A spike recurs if the batch exceeds a good one by this many times the good one's level.
 _LOSS_EXCESS, _GRADIENT_EXCESS = 0.5, 2.0
 #: A part of a batch is mentioned if it is this many times larger than in a good one.
 _EXTREME = 30
+#: A sample in which a failure shows is itself bad if its values are so many times the usual.
+UNUSUAL = 10
+#: A replay has not repeated a pass whose result was so many times larger.
+NOT_REPEATED = 100
 
 OUT_OF_BUDGET = "The search for samples ran out of budget."
 UNLUCKY_MASK = "It depends on chance: loaded again, the same samples have labels."
 _IN_COMPANY = (
     "Samples pass by themselves and most pairs of them fail, so look at how padding is treated."
+)
+_SOUND = "The data is ordinary, and passes under other weights."
+_DEVICE_LOST = (
+    "The device is lost, most often to a token id or a label that is out of range. To name the "
+    "sample, run trainhealth.scan with the model on the CPU."
 )
 _LINGERS = (
     "A batch that passed before now fails too. The bad value may have stayed in the model, in a "
@@ -72,21 +84,36 @@ class FailedBatch:
     #: A batch that passed, and the first finite loss of the run.
     good: TrackedBatch | None = None
     first_loss: float | None = None
+    #: The real losses of this batch and of the good one, where they are known.
+    losses: tuple[float, float] | None = None
     optimizer: Optimizer | None = None
     #: What a replay multiplies the loss by for its backward pass.
     grad_scale: float = 1.0
     #: What the model was called with, for this batch and for the good one.
     call: ModelCall | None = None
     good_call: ModelCall | None = None
+    good_context: ForwardContext | None = None
     #: False if `tracked_batch` is not what a `loss_fn` takes, so that only `call` is evidence.
     can_call_loss_fn: bool = True
     #: Why the weights are to blame even if only some samples fail, or "".
     divergence: str = ""
+    #: What to do about bad weights if training has not made them so, or "".
+    advice: str = ""
     loss_settings: LossSettings = LossSettings()  # noqa: RUF009 (it is a tuple)
+
+    def blame_weights(self, finding: Finding, fact: str) -> Finding:
+        """Give the verdict against weights that are finite."""
+        return replace(finding, verdict="weights", _reason=f"{fact} {self.advice or DIVERGED}")
+
+    def blame_nonfinite_weights(self, finding: Finding, names: Names) -> Finding | None:
+        if not (spoiled := nonfinite_weights(names)):
+            return None
+        verdict, reason = blame(spoiled, self.optimizer, self.advice)
+        return replace(finding, verdict=verdict, module=spoiled[0].module, _reason=reason)
 
 
 def opening(failure: Failure, reason: str = "") -> Finding:
-    """What can be said before any experiment."""
+    """Make the finding that holds before any experiment."""
     is_placed = failure.kind == "error" and failure.module is not None
     return Finding(
         "inconclusive",
@@ -98,8 +125,16 @@ def opening(failure: Failure, reason: str = "") -> Finding:
     )
 
 
-def traced(outcome: Outcome) -> Finding:
-    """What a traced replay that failed says about the place."""
+def device_lost(failure: Failure, pending: Sequence[TrackedBatch]) -> Finding:
+    """List the batches that may have caused a device-side assert, which surfaces late."""
+    finding = opening(replace(failure, module=None), _DEVICE_LOST)
+    if indices := tuple(index for batch in pending for index in batch.origin.indices):
+        return replace(finding, batch=indices)
+    return pending[-1].annotate(finding)
+
+
+def traced(outcome: ReplayResult) -> Finding:
+    """Make a finding from the place and the cause that a traced replay has shown."""
     assert outcome.failure is not None
     finding, source = opening(outcome.failure), outcome.source
     if outcome.failure.kind == "error":
@@ -108,38 +143,33 @@ def traced(outcome: Outcome) -> Finding:
         finding = replace(finding, op=op, _source=sentence)
     elif source is not None:
         finding = replace(finding, module=source.module, op=source.op, _source=str(source))
+        finding = replace(finding, _cause=source.holder)
+        if source.edge and not outcome.cause:
+            return explained(finding, source.edge)
     return explained(finding, outcome.cause) if outcome.cause else finding
 
 
-def explained(finding: Finding, cause: Cause) -> Finding:
-    if cause.advice in finding._source:
+def explained(finding: Finding, cause: KnownCause) -> Finding:
+    """Add a known cause and its remedy to a finding, once."""
+    if finding._cause == cause.name:
         return finding
     message = "; ".join(filter(None, [finding._message.rstrip("."), cause.fact]))
     source = "\n".join(filter(None, [finding._source, cause.advice]))
-    return replace(finding, _message=f"{message}.", _source=source)
+    return replace(finding, _message=f"{message}.", _source=source, _cause=cause.name)
 
 
-def without_replay(failed: FailedBatch, names: Names, reason: str) -> Finding:
-    """The weights can be examined all the same."""
-    finding = opening(failed.failure, reason)
-    if spoiled := nonfinite_weights(names):
-        verdict, reason = blame(spoiled, failed.optimizer)
-        return replace(finding, verdict=verdict, module=spoiled[0].module, _reason=reason)
-    return finding
-
-
-def extremes(batch: Any, good: Any) -> str:
-    """A sentence on the part of a batch that is far larger than in a good one, if there is one."""
+def extremes(batch: Any, good: Any, ratio: float = _EXTREME) -> str:
+    """Describe the part of a batch that is far larger than in a good one, or return ""."""
     usual = {path: largest_finite(tensor) for path, tensor in tensors(good).items()}
     for path, tensor in tensors(batch).items():
-        if (size := largest_finite(tensor)) > _EXTREME * usual.get(path, 0) > 0:
+        if (size := largest_finite(tensor)) > ratio * usual.get(path, 0) > 0:
             name = spelled("batch", path)
             return f"{name} reaches {size:,.3g}, and {usual[path]:,.3g} in a batch that passed."
     return ""
 
 
 class Diagnoser:
-    """Runs inside a session of the replayer. `finding` always holds what is known so far.
+    """Diagnoses a batch in a replayer's session. `finding` holds what is known so far.
 
     `is_model_alone` says that the replayer runs only the model. A bad output then stands for a bad
     loss or gradient, whichever was seen.
@@ -163,7 +193,8 @@ class Diagnoser:
         self._replays_left = replays
         self._is_model_alone = is_model_alone
         self._search: Search | None = None
-        self.cause: Cause | None = None
+        self.cause: KnownCause | None = None
+        self._source: Source | None = None
         #: Of a spike: what a good batch gives, and the level above which a replay has failed.
         self._usual, self._bar = math.nan, math.inf
 
@@ -190,69 +221,89 @@ class Diagnoser:
             yield self._naming(traced(outcome) if outcome.failure else finding, search, [member])
 
     def _decide(self) -> Finding:
+        """Repeat the failure with a trace, and rule out the weights."""
         failed = self._failed
         outcome = self._trace(failed.tracked_batch.batch)
         if not self._is_alike(outcome):  # some kernels refuse to be traced
             outcome = replace(self._replay(failed.tracked_batch.batch), was_random=True)
         if not (outcome.failure and self._is_alike(outcome)):
-            instead = f"ended otherwise ({outcome.failure})" if outcome.failure else "passed"
-            return self._without_replay(
-                f"Replayed with the same random state, the batch {instead}. The cause is outside "
-                "loss_fn, or depends on something besides batch, weights and random state."
-            )
+            return self._not_repeated(outcome.failure)
         module = outcome.failure.module if failed.failure.kind == "error" else failed.failure.module
         self.finding = traced(replace(outcome, failure=replace(failed.failure, module=module)))
-        self.cause = outcome.cause
+        self.cause, self._source = outcome.cause, outcome.source
         if finding := self._blame_weights(outcome):
             return finding
+        if not all(self.fails(failed.tracked_batch.batch) for _ in range(_REPEATS)):
+            return self._not_repeated(None)
+        return self._compare_with_good(outcome)
 
+    def _compare_with_good(self, outcome: ReplayResult) -> Finding:
+        """Rule out chance and the model, with other seeds and a batch that passed before."""
+        failed = self._failed
         seeds = range(_OTHER_SEEDS if outcome.was_random else 0)
-        by_chance = not all(self._fails(failed.tracked_batch.batch, seed) for seed in seeds)
+        by_chance = not all(self.fails(failed.tracked_batch.batch, seed) for seed in seeds)
         control = self._replay(failed.good.batch) if failed.good else None
         if control and control.failure:
             return self._blame_chance() if by_chance else self._blame_model(outcome, passed=True)
         if control and (finding := self._blame_growth(control.loss)):
             return finding
+        return self._isolate(outcome, has_control=control is not None, by_chance=by_chance)
 
-        trials = TrialBatches(failed.tracked_batch, failed.good, self._refetcher, self._fails)
+    def _isolate(self, outcome: ReplayResult, *, has_control: bool, by_chance: bool) -> Finding:
+        """Search the batch for guilty samples."""
+        failed = self._failed
+        trials = TrialBatches(failed.tracked_batch, failed.good, self._refetcher, self.fails)
         is_empty = self.cause is not None and self.cause.name == "no labels"
-        if is_empty and trials.passes_when_loaded_anew(lambda it: not self._fails(it)):
+        if is_empty and trials.passes_when_loaded_anew(lambda batch: not self.fails(batch)):
             return self._conclude("rng", UNLUCKY_MASK)
         search = self._search = trials.search()
-        if control and not (search and search.isolation.proofs):
+        if has_control and not (search and search.isolation.proofs):
             search = self._search = self._sole_sample() or search
         if by_chance and not (search and self._raises_the_rate(search)):
             return self._blame_chance()
         if search and search.isolation.proofs:
             if failed.divergence and not self.cause:
-                return self._conclude("weights", failed.divergence)
+                return failed.blame_weights(self.finding, failed.divergence)
             if self._is_commonplace(trials, search):
                 return self._conclude("model", _IN_COMPANY)
             return self._blame_samples(search)
         if search and is_empty:
-            return self._blame_all(search, has_control=bool(control))
+            return self._blame_all(search, has_control=has_control)
         if trials.fails_at_this_size_only():
             size = len(failed.tracked_batch.origin.indices)
             reason = f"Healthy samples fail too in a batch of {size}: consider drop_last=True."
             return self._conclude("model", reason)
         in_batch = outcome.source is not None and outcome.source.nature == "batch"
-        if search and search.isolation.all_failed >= _MANY_SAMPLES and not (control or in_batch):
+        if (
+            search
+            and search.isolation.all_failed >= _MANY_SAMPLES
+            and not (has_control or in_batch)
+        ):
             return self._blame_model(outcome, passed=False)
+        if search and outcome.source and outcome.source.edge and not search.isolation.all_failed:
+            return self._conclude("model", "No single sample causes it, so fix the formula.")
         return self._conclude("inconclusive", "No single sample could be shown to cause it.")
 
     def _decide_spike(self) -> Finding:
         failed = self._failed
         if reason := failed.divergence or enormous(self._replayer.names):
-            return self._conclude("weights", reason)
+            return failed.blame_weights(self.finding, reason)
         if failed.good is None:
             return self._conclude("inconclusive", "There is no good batch to compare it with.")
         size = self._set_bar()
+        if self._was_far_larger(size):
+            return self._not_repeated(None)
+        others = (self._replay(failed.tracked_batch.batch, seed=n) for n in range(_OTHER_SEEDS))
+        if all(0 <= self._size(outcome) < size / UNUSUAL for outcome in others):
+            return self._blame_chance()
         if not size > self._bar:
             return self._conclude(
                 "inconclusive",
                 f"Replayed, it gives {size:,.3g} and a batch that passed {self._usual:,.3g}, so no "
                 "sample stands out. Look at the last updates and the learning rate.",
             )
+        if not all(self.fails(failed.tracked_batch.batch) for _ in range(_REPEATS)):
+            return self._not_repeated(None)
         source = (
             "" if self._is_model_alone else extremes(failed.tracked_batch.batch, failed.good.batch)
         )
@@ -260,7 +311,7 @@ class Diagnoser:
         if finding := self._blame_growth(self._replay(failed.good.batch).loss):
             return finding
         search = TrialBatches(
-            failed.tracked_batch, failed.good, self._refetcher, self._fails
+            failed.tracked_batch, failed.good, self._refetcher, self.fails
         ).search()
         if not (search and search.isolation.proofs):
             search = self._sole_sample()
@@ -268,8 +319,15 @@ class Diagnoser:
             return self._blame_samples(search)
         return self._conclude("inconclusive", "No single sample makes the batch extreme.")
 
+    def _was_far_larger(self, size: float) -> bool:
+        """Whether the real loss dwarfs its replay, also if the loop has scaled all its losses."""
+        if not (self._failed.losses and self._failed.failure.is_of_loss) or self._is_model_alone:
+            return False
+        real, good = map(abs, self._failed.losses)
+        return real > NOT_REPEATED * abs(size) * max(1.0, good / (abs(self._usual) or math.inf))
+
     def _set_bar(self) -> float:
-        """Returns the size of the spike, in the replay's own units."""
+        """Set the level above which a replay counts as a spike, and return the batch's own."""
         failed = self._failed
         size = self._size(self._replay(failed.tracked_batch.batch))
         usual = self._usual = (
@@ -284,7 +342,7 @@ class Diagnoser:
         return size
 
     def _with_margin(self, search: Search) -> Search | None:
-        """Beside stand-ins that are just under the bar, any hard sample would seem guilty."""
+        """Keep the culprits that clear the bar by far, since any hard sample may just reach it."""
         proofs, rest = search.isolation.proofs, search.isolation.rest
         if rest is None:
             return None
@@ -297,61 +355,72 @@ class Diagnoser:
         isolation = Isolation(clear, rest if clear == proofs else None)
         return replace(search, isolation=isolation) if clear else None
 
-    def _size(self, outcome: Outcome) -> float:
+    def _size(self, outcome: ReplayResult) -> float:
         return outcome.loss if self._failed.failure.is_of_loss else outcome.gradient_norm
 
-    def _without_replay(self, reason: str) -> Finding:
-        found = without_replay(self._failed, self._replayer.names, reason)
-        if found.verdict != "inconclusive":
-            self.finding = replace(self.finding, module=found.module)
-        return self._conclude(found.verdict, found._reason)
+    def _not_repeated(self, other: Failure | None) -> Finding:
+        failed, self.finding = self._failed, opening(self._failed.failure)
+        if finding := failed.blame_nonfinite_weights(self.finding, self._replayer.names):
+            return finding
+        losses = [self._replay(failed.tracked_batch.batch).loss for _ in range(3)]
+        if all(abs(one - two) > abs(one) / 100 for one, two in combinations(losses, 2)):
+            return self._conclude("rng", "It depends on chance: no two replays are alike.")
+        instead = f"ended otherwise ({other})" if other else "passed"
+        reason = (
+            f"Replayed with the same random state, the batch {instead}. The cause is outside "
+            "loss_fn, or depends on something besides batch, weights and random state."
+        )
+        is_open = not other and failed.failure.kind in ("loss", "gradient", "spike")
+        return replace(self.finding, _reason=reason, _doubt="passed" if is_open else "")
 
-    def _blame_weights(self, outcome: Outcome) -> Finding | None:
-        source, names = outcome.source, self._replayer.names
+    def _blame_weights(self, outcome: ReplayResult) -> Finding | None:
+        failed, source, names = self._failed, outcome.source, self._replayer.names
         if source and source.nature == "weights":
             self.finding = replace(self.finding, module=source.module, op=source.op)
             spoiled = nonfinite_weights(names, did_harm=True)
-            return self._conclude(*blame(spoiled, self._failed.optimizer))
-        if self._failed.failure.kind == "error" or (source and source.nature == "batch"):
+            return self._conclude(*blame(spoiled, failed.optimizer, failed.advice))
+        if failed.failure.kind == "error" or (source and source.nature == "batch"):
             return None
-        if source is None and nonfinite_weights(names):
-            return self._without_replay("")
-        reason = enormous(names)
-        return self._conclude("weights", reason) if reason else None
+        if source is None and (finding := failed.blame_nonfinite_weights(self.finding, names)):
+            return finding
+        return failed.blame_weights(self.finding, fact) if (fact := enormous(names)) else None
 
     def _blame_growth(self, loss: float) -> Finding | None:
         first = self._failed.first_loss
         if first is None or abs(loss) <= _BLOWN_UP * max(1.0, abs(first)):
             return None
         fact = f"A batch that passed has a loss of {loss:.3g}; the run began at {first:.3g}."
-        return self._conclude("weights", f"{fact} {DIVERGED}")
+        return self._failed.blame_weights(self.finding, fact)
 
-    def _blame_model(self, outcome: Outcome, *, passed: bool) -> Finding:
+    def _blame_model(self, outcome: ReplayResult, *, passed: bool) -> Finding:
         fact = "A batch that passed before now fails too." if passed else "All samples tried fail."
-        size, weight = largest(self._replayer.names)
-        source = outcome.source if self._failed.failure.kind != "error" else None
-        overflowed = source and source.kind != "nan" and not _has_pole(str(source.op))
+        failed, (size, weight) = self._failed, largest(self._replayer.names)
+        source = outcome.source if failed.failure.kind != "error" else None
+        overflowed = source and source.has_overflowed
         if size > _LARGE or (passed and overflowed and weight and not self.cause):
-            return self._conclude("weights", f"{fact} {weight} reaches {size:.3g}. {DIVERGED}")
+            return failed.blame_weights(self.finding, f"{fact} {weight} reaches {size:.3g}.")
         if self.cause:
             return self._conclude("model", fact)
-        if self._failed.divergence:
-            return self._conclude("weights", f"{fact} {self._failed.divergence}")
-        if nonfinite_weights(self._replayer.names):
-            return self._without_replay("")
+        if failed.divergence:
+            return failed.blame_weights(self.finding, f"{fact} {failed.divergence}")
+        if finding := failed.blame_nonfinite_weights(self.finding, self._replayer.names):
+            return finding
         if source and source.nature == "batch":
             return self._conclude("inconclusive", _LINGERS)
         reason = f"{fact} The weights are finite, so look at the code of the model or the loss."
         return self._conclude("model", reason)
 
     def _blame_all(self, search: Search, *, has_control: bool) -> Finding:
-        """One label is enough for a batch to pass, so no sample makes healthy ones fail."""
+        """Accuse all samples of a batch with no labels, if each fails by itself.
+
+        One label is enough for a batch to pass, so none of them makes healthy samples fail.
+        """
         if search.isolation.all_failed and not has_control:
             return self._conclude("model", "All samples tried fail.")
         members = list(range(search.size))
         is_by_chance = search.keys is None and bool(self._failed.tracked_batch.origin.keys)
         if is_by_chance or not all(
-            self._fails(search.build((it,) * search.size)) for it in members
+            self.fails(search.build((member,) * search.size)) for member in members
         ):
             return self._conclude("inconclusive", "No single sample could be shown to cause it.")
         reason = "Each fails by itself, and other samples pass."
@@ -361,7 +430,16 @@ class Diagnoser:
         return self._conclude("rng", "It depends on chance: the batch passes under other seeds.")
 
     def _blame_samples(self, search: Search) -> Finding:
-        proofs, origin = search.isolation.proofs, self._failed.tracked_batch.origin
+        members, origin = list(search.isolation.proofs), self._failed.tracked_batch.origin
+        if self._source and self._source.edge and self._source.edge.name == "mask":
+            finding = self._naming(self.finding, search, members)
+            return only_suspected(finding, "model", "The mask is at fault, not the data.")
+        proofs = {n: search.isolation.proofs[n] for n in members if not self._is_sound(search, n)}
+        if not proofs:
+            verdict: Verdict = "inconclusive" if self._failed.failure.kind == "spike" else "model"
+            return only_suspected(self._naming(self.finding, search, members), verdict, _SOUND)
+        if len(proofs) < len(members):
+            search = self._search = replace(search, isolation=Isolation(proofs))
         them = "it" if len(proofs) == 1 else "them"
         if search.isolation.rest is not None:
             reason = f"The batch passes without {them}."
@@ -375,6 +453,23 @@ class Diagnoser:
                 " may have changed the order of the rows."
             )
         return self._naming(self._conclude("sample", reason), search, list(proofs))
+
+    def _is_sound(self, search: Search, member: int) -> bool:
+        """Whether a sample that fails has merely met the wrong weights, as for an acos at 1."""
+        holds_nan = self._source and self._source.nature == "batch"
+        if holds_nan or (self.cause and self.cause.name != "float16"):
+            return False
+        good, rest = self._failed.good, search.isolation.rest
+        batch = search.build(search.isolation.proofs[member])
+        if extremes(batch, good.batch if good else rest and search.build(rest), UNUSUAL):
+            return False
+        with contextlib.suppress(Unbuildable):  # the other weights may not suit its stand-ins
+            batch = alone if self.fails(alone := search.build((member,) * search.size)) else batch
+        for draw in range(len(WEIGHT_FACTORS)):
+            with other_weights(self._replayer.trained(), draw):
+                if not self.fails(batch):
+                    return True
+        return False
 
     def _is_commonplace(self, trials: TrialBatches, search: Search) -> bool:
         if search.keys is not None:
@@ -394,7 +489,7 @@ class Diagnoser:
         return replace(finding, verdict="sample", positions=positions, descriptions=descriptions)
 
     def _sole_sample(self) -> Search | None:
-        """A batch of one needs no taking apart, if a batch of one has passed."""
+        """Accuse the sample of a batch of one, if another batch of one has passed."""
         tracked_batch, good = self._failed.tracked_batch, self._failed.good
         if not good or (tracked_batch.size, good.size) != (1, 1):
             return None
@@ -407,17 +502,17 @@ class Diagnoser:
             return False
         seeds = range(_PAIRED_SEEDS)
         rest = search.build(search.isolation.rest)
-        if any(self._fails(rest, seed) for seed in seeds):
+        if any(self.fails(rest, seed) for seed in seeds):
             return False
-        failures = sum(self._fails(self._failed.tracked_batch.batch, seed) for seed in seeds)
+        failures = sum(self.fails(self._failed.tracked_batch.batch, seed) for seed in seeds)
         return failures >= _PAIRED_FAILURES
 
-    def _fails(self, batch: Any, seed: int | None = None) -> bool:
+    def fails(self, batch: Any, seed: int | None = None) -> bool:
         outcome = self._replay(batch, seed=seed)
         return outcome.failure is not None or self._size(outcome) > self._bar
 
-    def _is_alike(self, outcome: Outcome) -> bool:
-        """The line may differ: a compiled model raises elsewhere than its eager replay."""
+    def _is_alike(self, outcome: ReplayResult) -> bool:
+        """Whether a replay failed as the real pass did. A compiled model raises at another line."""
         original, again = self._failed.failure, outcome.failure
         if again is None:
             return False
@@ -427,8 +522,8 @@ class Diagnoser:
             return True
         return (again.kind, again.error_type) == (original.kind, original.error_type)
 
-    def _trace(self, batch: Any) -> Outcome:
-        """A traced replay. If the bad value was made in float16, bfloat16 is tried too."""
+    def _trace(self, batch: Any) -> ReplayResult:
+        """Replay with a trace. If the bad value was made in float16, try bfloat16 too."""
         outcome = self._replay(batch, trace=True)
         source = outcome.source if outcome.failure and outcome.failure.kind != "error" else None
         if outcome.cause or not (source and source.in_float16):
@@ -437,10 +532,9 @@ class Diagnoser:
         with bfloat16_for_float16():
             if self._replayer.run(batch, context, backward=backward).failure:
                 return outcome
-        overflowed = source.kind != "nan" and not _has_pole(str(source.op))
-        return replace(outcome, cause=float16_range(overflowed=overflowed))
+        return replace(outcome, cause=float16_range(overflowed=source.has_overflowed))
 
-    def _replay(self, batch: Any, *, seed: int | None = None, trace: bool = False) -> Outcome:
+    def _replay(self, batch: Any, *, seed: int | None = None, trace: bool = False) -> ReplayResult:
         if self._replays_left <= 0:
             raise OutOfBudget
         self._replays_left -= 1
@@ -449,7 +543,3 @@ class Diagnoser:
 
     def _conclude(self, verdict: Verdict, reason: str) -> Finding:
         return replace(self.finding, verdict=verdict, _reason=reason)
-
-
-def _has_pole(op: str) -> bool:
-    return any(word in op.lower() for word in _POLES)

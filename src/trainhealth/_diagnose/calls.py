@@ -24,11 +24,14 @@ _KEPT_WHOLE = 2**18
 
 
 class ModelCall:
-    """Keeps the inputs, and of the outputs only the size of their gradients, row by row.
+    """Keeps the inputs, small outputs, and the size of the outputs' gradients, row by row.
 
     Make it before the forward pass, and call `watch` after it. Neither copies the batch nor waits
     for the device.
     """
+
+    #: Whether -Inf in an output only rules a class out, and so is no failure of a replay.
+    allows_neginf = True
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.module = module
@@ -40,8 +43,8 @@ class ModelCall:
                 self.inputs[key] = mapped(value, _without_graph)
         self.versions = [pair for value in self.inputs.values() for pair in versions(value)]
         self.output_shapes: list[torch.Size] = []
-        #: Until the backward pass, the outputs if they are small, or else their sums if asked for.
-        self._outputs: list[torch.Tensor] = []
+        #: The outputs with their versions if they are small, or else their sums if asked for.
+        self._outputs: dict[Path, tuple[torch.Tensor, int | None]] = {}
         self._norms: dict[Path, torch.Tensor] = {}
         #: Small gradients wait here, since a healthy step never needs their norms.
         self._whole: dict[Path, torch.Tensor] = {}
@@ -49,15 +52,14 @@ class ModelCall:
     def watch(
         self, output: Any, on_backward: Callable[[], None] | None = None, *, sums: bool = False
     ) -> None:
-        """`on_backward` is called whenever a backward pass reaches one of the outputs."""
+        """Hook the outputs. `on_backward` is called whenever a backward pass reaches one."""
         found = {(): output} if type(output) is torch.Tensor else tensors(output)
         # A parameter would collect a hook at every step.
-        outputs = {path: it for path, it in found.items() if it.grad_fn is not None}
-        self.output_shapes = [it.shape for it in outputs.values()]
+        outputs = {path: output for path, output in found.items() if output.grad_fn is not None}
+        self.output_shapes = [output.shape for output in outputs.values()]
         is_small = sum(map(torch.Size.numel, self.output_shapes)) <= _KEPT_WHOLE
 
         def note(path: Path, gradient: torch.Tensor | None) -> None:
-            self._outputs.clear()
             if on_backward:
                 on_backward()
             if gradient is not None and is_small:
@@ -68,21 +70,26 @@ class ModelCall:
         for path, tensor in outputs.items():
             tensor.register_hook(partial(note, path))
             if is_small:
-                self._outputs.append(tensor.detach())
+                self._outputs[path] = tensor.detach(), tensor._version
             elif sums:
-                self._outputs.append(elements(tensor).sum(dtype=wide(tensor.dtype)))
+                self._outputs[path] = elements(tensor).sum(dtype=wide(tensor.dtype)), None
 
     def is_given_a_graph(self) -> bool:
         return any(tensor.requires_grad for tensor, _ in self.versions)
 
     def has_bad_output(self) -> bool:
-        """For a call that has had no backward pass. -Inf among scores only rules a class out."""
-        return any(set(bad_kinds(output)) - {"neginf"} for output in self._outputs)
+        """Whether an output holds NaN or +Inf. -Inf among scores only rules a class out."""
+        return any(set(bad_kinds(output)) - {"neginf"} for output, _ in self._outputs.values())
+
+    def real_result(self) -> float:
+        """What `replay` should give, from the outputs that are still as they were returned."""
+        intact = {path: kept for path, (kept, at) in self._outputs.items() if kept._version == at}
+        return float(self._result(intact))
 
     @property
     def gradients(self) -> dict[Path, torch.Tensor]:
         """By an output's path, its gradient's norm over all dimensions but the first one or two."""
-        self._norms.update({path: _row_norms(it) for path, it in self._whole.items()})
+        self._norms.update({path: _row_norms(gradient) for path, gradient in self._whole.items()})
         self._whole.clear()
         return self._norms
 
@@ -91,9 +98,16 @@ class ModelCall:
         """The rows' norms, on the device, and still scaled by a `GradScaler`."""
         return [norms for norms in self.gradients.values() if norms.ndim]
 
+    def has_bad_gradient(self, *, counts_inf: bool) -> bool:
+        """Whether the loss sent back a NaN, or with `counts_inf` any value that is not finite."""
+        found = {kind for norms in self.output_gradients for kind in bad_kinds(norms)}
+        return bool(found) if counts_inf else "nan" in found
+
     def got_no_gradient(self) -> bool:
         """Whether the loss sent back nothing but zeros."""
-        return bool(self.output_gradients) and not any(it.any() for it in self.output_gradients)
+        return bool(self.output_gradients) and not any(
+            norms.any() for norms in self.output_gradients
+        )
 
     def inputs_are_intact(self) -> bool:
         return are_unchanged(self.versions)
@@ -109,14 +123,23 @@ class ModelCall:
         return next((path for path in scalars if path in ((), (0,), ("loss",))), None)
 
     def replay(self, inputs: Mapping[Any, Any]) -> torch.Tensor:
-        """A `loss_fn` for inputs like these: the model's own loss, or else its outputs' size."""
+        """Call the model on such inputs, and return its own loss or else its outputs' size."""
         args = [value for key, value in inputs.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in inputs.items() if isinstance(key, str)}
-        outputs = tensors(self.module(*args, **kwargs))
+        return self._result(tensors(self.module(*args, **kwargs)))
+
+    def _result(self, outputs: dict[Path, torch.Tensor]) -> torch.Tensor:
         if (path := self._loss_path()) in outputs:
             return outputs[path]
-        used = [it for path, it in outputs.items() if path in self.gradients or not self.gradients]
-        sizes = [_size(it) for it in used if it.is_floating_point() and it.numel()]
+        used = [
+            output
+            for path, output in outputs.items()
+            if path in self.gradients or not self.gradients
+        ]
+        used = [output for output in used if output.is_floating_point() and output.numel()]
+        if self.allows_neginf:
+            used = [output.masked_fill(output.isneginf(), 0) for output in used]
+        sizes = [output.abs().mean(dtype=wide(output.dtype)) for output in used]
         return sum(sizes[1:], sizes[0]) if sizes else torch.zeros(())
 
     def fed_from(
@@ -125,7 +148,7 @@ class ModelCall:
         is_source: Callable[[torch.Tensor, torch.Tensor], bool],
         good: "ModelCall | None",
     ) -> LossFn | None:
-        """A `loss_fn` for batches like the loader's, if all that varies was taken from `batch`.
+        """Make a `loss_fn` for batches like the loader's, if all that varies came from `batch`.
 
         `is_source` is given an input, and a tensor of the same shape in the batch.
         """
@@ -133,7 +156,7 @@ class ModelCall:
         fields, sources = tensors(batch), {}
         for path, given in leaves(self.inputs):
             if isinstance(given, torch.Tensor):
-                alike = (p for p, it in fields.items() if it.shape == given.shape)
+                alike = (p for p, field in fields.items() if field.shape == given.shape)
                 found = [p for p in alike if is_source(given, parts[p])]
             else:
                 found = [p for p in parts if p[-1:] == path[-1:] and same(given, parts[p])]
@@ -147,16 +170,18 @@ class ModelCall:
             parts = dict(leaves(trial))
             if not parts.keys() >= set(sources.values()):
                 raise Unsafe("its batches differ in form")
-            inputs = mapped(self.inputs, lambda at, it: parts[sources[at]] if at in sources else it)
+            inputs = mapped(
+                self.inputs, lambda at, leaf: parts[sources[at]] if at in sources else leaf
+            )
             return self.replay(placed_like(inputs, self.inputs))
 
         return loss_fn
 
 
 def _ending_most_like(path: Path, others: list[Path]) -> list[Path]:
-    """Keys and the samples' numbers stay as they are when a loop takes a batch apart."""
+    """The paths that end most like `path`. A loop that unpacks a batch keeps its last keys."""
     for length in range(1, len(path) + 1):
-        others = [it for it in others if it[-length:] == path[-length:]] or others
+        others = [other for other in others if other[-length:] == path[-length:]] or others
     return others
 
 
@@ -173,7 +198,7 @@ def _without_graph(_: Path, leaf: Any) -> Any:
 
 
 def _row_norms(gradient: torch.Tensor) -> torch.Tensor:
-    """Keeps two dimensions where there are more, since either may be the batch's."""
+    """Reduce a gradient to norms over all but its first two dimensions, where the rows may be."""
     gradient = elements(gradient)
     if gradient.ndim < 2:
         return gradient.abs().to(wide(gradient.dtype))
@@ -181,8 +206,3 @@ def _row_norms(gradient: torch.Tensor) -> torch.Tensor:
     dtype = torch.float32 if gradient.dtype == torch.float16 else None  # bfloat16 has the range
     norms: torch.Tensor = torch.linalg.vector_norm(gradient, dim=dims, dtype=dtype)
     return norms.to(wide(gradient.dtype))
-
-
-def _size(output: torch.Tensor) -> torch.Tensor:
-    """-Inf among scores rules a class out, and is no failure."""
-    return output.masked_fill(output.isneginf(), 0).abs().mean(dtype=wide(output.dtype))

@@ -4,7 +4,7 @@ Everything here is read from the operation's real arguments, and nothing from an
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,16 +13,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from .._text import counted
+from .._values.tensors import elements
 
 Arguments = Mapping[str, Any]
 
 #: The label that torch's losses, and so Hugging Face's collators, leave out by default.
 IGNORE_INDEX = -100
+#: Means and spreads of factors on the weights: smaller, nearly the same, larger, and of any sign.
+#: There are many, since a sound sample may fail under half of all weights, as in a root.
+WEIGHT_FACTORS = ((0.5, 0.4), (1, 0.1), (2, 1), (-1, 0.4), *[(0, 0.4), (0, 0.4), (0, 2)] * 2)
 
 
 @dataclass(frozen=True, slots=True)
-class Cause:
-    name: Literal["no labels", "out of range", "ctc", "float16"]
+class KnownCause:
+    """A known mistake, with its remedy."""
+
+    name: Literal["no labels", "out of range", "ctc", "float16", "edge", "overflow", "mask"]
     #: A clause for the finding's first line. It may differ from sample to sample.
     fact: str
     #: Why that fails and what to do. It is the same for all samples, so a scan groups by it.
@@ -34,12 +40,16 @@ class Cause:
 def arguments_of(func: Any, args: Any, kwargs: Arguments) -> Arguments:
     """An operation's arguments by name."""
     declared = func._schema.arguments
-    defaults = {it.name: it.default_value for it in declared}
-    return {**defaults, **dict(zip((it.name for it in declared), args, strict=False)), **kwargs}
+    defaults = {argument.name: argument.default_value for argument in declared}
+    return {
+        **defaults,
+        **dict(zip((argument.name for argument in declared), args, strict=False)),
+        **kwargs,
+    }
 
 
-def no_labels(ignore_index: int = IGNORE_INDEX) -> Cause:
-    return Cause(
+def no_labels(ignore_index: int = IGNORE_INDEX) -> KnownCause:
+    return KnownCause(
         "no labels",
         f"every label is {ignore_index}",
         "The loss ignores that label, so it is a mean over nothing, and the step is empty. This "
@@ -49,7 +59,7 @@ def no_labels(ignore_index: int = IGNORE_INDEX) -> Cause:
     )
 
 
-def cause_of_result(op: str, arguments: Arguments) -> Cause | None:
+def cause_of_result(op: str, arguments: Arguments) -> KnownCause | None:
     """Why a loss operation gives NaN or Inf, if its labels alone make it do so."""
     if op in ("aten.nll_loss_forward", "aten.nll_loss2d_forward"):
         ignored = int(arguments["ignore_index"])
@@ -57,7 +67,7 @@ def cause_of_result(op: str, arguments: Arguments) -> Cause | None:
     return _target_too_long(arguments) if op == "aten._ctc_loss" else None
 
 
-def _target_too_long(arguments: Arguments) -> Cause | None:
+def _target_too_long(arguments: Arguments) -> KnownCause | None:
     targets = arguments["targets"]
     frames, lengths = (
         torch.as_tensor(arguments[name]).tolist() for name in ("input_lengths", "target_lengths")
@@ -71,12 +81,12 @@ def _target_too_long(arguments: Arguments) -> Cause | None:
     return None
 
 
-def ctc_too_long(labels: int, frames: int, needed: int | None = None) -> Cause:
+def ctc_too_long(labels: int, frames: int, needed: int | None = None) -> KnownCause:
     if needed is None:
         need = f"more frames than the {frames:,} of its input"
     else:
         need = f"{counted(needed, 'frame')}, and its input has {frames:,}"
-    return Cause(
+    return KnownCause(
         "ctc",
         f"a CTC target of {counted(labels, 'label')} needs {need}",
         "CTC needs a frame for each label and one more for each repeated label, counted after "
@@ -84,12 +94,12 @@ def ctc_too_long(labels: int, frames: int, needed: int | None = None) -> Cause:
     )
 
 
-def cause_of_error(op: str, arguments: Arguments) -> Cause | None:
+def cause_of_error(op: str, arguments: Arguments) -> KnownCause | None:
     """Why an operation raised, if it was given a value outside its range."""
     if op in ("aten.embedding", "aten._embedding_bag", "aten._embedding_bag_forward_only"):
         return _outside_table(arguments["indices"], len(arguments["weight"]))
     if op in ("aten.nll_loss_forward", "aten.nll_loss2d_forward"):
-        scores, labels, ignored = (arguments[it] for it in ("self", "target", "ignore_index"))
+        scores, labels, ignored = (arguments[name] for name in ("self", "target", "ignore_index"))
         return label_out_of_range(labels, class_count(scores), ignored)
     if op in ("aten.gather", "aten.index_select", "aten.scatter", "aten.scatter_"):
         source = arguments["self"]
@@ -97,7 +107,7 @@ def cause_of_error(op: str, arguments: Arguments) -> Cause | None:
         if _are_positions(arguments["index"], size):
             return _position_out_of_range(int(arguments["index"].max()), size)
         if (index := _first_outside(arguments["index"], size)) is not None:
-            return Cause(
+            return KnownCause(
                 "out of range",
                 f"index {index} is out of range",
                 f"Indices run from 0 to {size - 1} there. If they are labels, mask those that "
@@ -115,13 +125,13 @@ def class_count(scores: torch.Tensor) -> int:
     return scores.shape[min(1, scores.ndim - 1)]
 
 
-def label_out_of_range(labels: torch.Tensor, classes: int, ignored: int) -> Cause | None:
+def label_out_of_range(labels: torch.Tensor, classes: int, ignored: int) -> KnownCause | None:
     if labels.is_floating_point():
         return None
     labels = labels.long()
     if (label := _first_outside(labels[labels != ignored], classes)) is None:
         return None
-    return Cause(
+    return KnownCause(
         "out of range",
         f"label {label} is out of range",
         f"The model scores {classes:,} classes, so labels run from 0 to {classes - 1}, or are "
@@ -130,7 +140,7 @@ def label_out_of_range(labels: torch.Tensor, classes: int, ignored: int) -> Caus
     )
 
 
-def _outside_table(indices: torch.Tensor, size: int) -> Cause | None:
+def _outside_table(indices: torch.Tensor, size: int) -> KnownCause | None:
     if (index := _first_outside(indices, size)) is None:
         return None
     if _are_positions(indices, size):
@@ -142,11 +152,11 @@ def _outside_table(indices: torch.Tensor, size: int) -> Cause | None:
         "tokens (in transformers: model.resize_token_embeddings(len(tokenizer)))."
     )
     advice = f"The embedding has {size:,} rows, so ids run from 0 to {size - 1}. {remedy}"
-    return Cause("out of range", f"token id {index} is out of range", advice)
+    return KnownCause("out of range", f"token id {index} is out of range", advice)
 
 
-def _beyond_positions(shape: Sequence[int], table: torch.Tensor) -> Cause | None:
-    """`table[:, :length]` stops silently at the table's end, and then does not fit the batch."""
+def _beyond_positions(shape: Sequence[int], table: torch.Tensor) -> KnownCause | None:
+    """Recognise a `table[:, :length]` that has stopped at the table's end, and does not fit."""
     # Ids have a dimension of samples and one of positions. Embeddings have their features too.
     ndim = 2 + table.is_floating_point()
     sizes = (1,) * (ndim - table.ndim) + tuple(table.shape)
@@ -157,8 +167,8 @@ def _beyond_positions(shape: Sequence[int], table: torch.Tensor) -> Cause | None
     return None
 
 
-def _position_out_of_range(position: int, size: int) -> Cause:
-    return Cause(
+def _position_out_of_range(position: int, size: int) -> KnownCause:
+    return KnownCause(
         "out of range",
         f"position {position:,} is out of range",
         f"The table of positions has {size:,} rows, so the sequence is too long for the model. "
@@ -178,9 +188,9 @@ def _first_outside(indices: torch.Tensor, size: int) -> int | None:
     return int(outside[0]) if len(outside) and not indices.is_floating_point() else None
 
 
-def float16_range(*, overflowed: bool) -> Cause:
-    """To be given only once the batch has passed under `bfloat16_for_float16`."""
-    return Cause(
+def float16_range(*, overflowed: bool) -> KnownCause:
+    """The cause for a batch that fails in float16 and passes under `bfloat16_for_float16`."""
+    return KnownCause(
         "float16",
         "float16 overflows" if overflowed else "a value leaves float16's range",
         "float16 holds magnitudes from 6e-08 to 65,504, and the same batch passes in bfloat16. "
@@ -195,7 +205,7 @@ def bfloat16_for_float16() -> Iterator[None]:
     # `torch.autocast` sets its dtype through this name, and may be entered inside `loss_fn`.
     torch.set_autocast_dtype = lambda device, dtype: set_dtype(device, _widened(dtype))  # type: ignore[assignment]
     try:
-        with _Bfloat16():  # type: ignore[no-untyped-call]
+        with _Converting(lambda tensor: tensor.to(_widened(tensor.dtype)), _widened):
             yield
     finally:
         torch.set_autocast_dtype = set_dtype
@@ -205,10 +215,34 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if dtype == torch.float16 else dtype
 
 
-class _Bfloat16(TorchDispatchMode):
+def other_weights(parameters: Iterable[torch.Tensor], draw: int) -> TorchDispatchMode:
+    """Compute as if each trained weight were scaled by its own factor, from `WEIGHT_FACTORS`."""
+    mean, spread = WEIGHT_FACTORS[draw]
+
+    def address(tensor: torch.Tensor) -> int:
+        return elements(tensor).untyped_storage().data_ptr()
+
+    def scaled(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout != torch.strided or address(tensor) not in trained:
+            return tensor
+        # A function of the value, so that all views of a weight agree, and none is stored.
+        noise = torch.sin(1e4 * tensor.float() + 2.4 * draw)
+        return (tensor * (mean + spread * noise)).to(tensor.dtype)
+
+    trained = {address(parameter) for parameter in parameters if parameter.requires_grad}
+    return _Converting(scaled, lambda dtype: dtype)
+
+
+class _Converting(TorchDispatchMode):
+    """Converts the tensors and the dtypes that each operation is given."""
+
+    def __init__(self, tensor: Callable[[Any], Any], dtype: Callable[[Any], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._tensor, self._dtype = tensor, dtype
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = args, kwargs or {}
         if not (func.is_view or func._schema.is_mutable):  # these must keep their own tensor
-            given = tree_map_only(torch.Tensor, lambda it: it.to(_widened(it.dtype)), given)
-            given = tree_map_only(torch.dtype, _widened, given)
+            given = tree_map_only(torch.Tensor, self._tensor, given)
+            given = tree_map_only(torch.dtype, self._dtype, given)
         return func(*given[0], **given[1])

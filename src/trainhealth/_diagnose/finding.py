@@ -1,9 +1,10 @@
 """The result of a diagnosis: how it reads, and the file in which it is saved.
 
-Format 1 is a dict that holds only what `torch.load(weights_only=True)` accepts:
+The file is a dict that holds only what `torch.load(weights_only=True)` accepts:
 
-- "format": "trainhealth.finding", "version": 1.
-- "finding": the fields of the `Finding`.
+- "format": "trainhealth.finding".
+- "version": 2 if the finding has suspects. Otherwise 1, which older releases open too.
+- "finding": the fields of the `Finding`. Version 1 lacks "suspects".
 - "batch": the batch as dicts, lists, tuples and CPU tensors; None if it could not be loaded.
 - "forms": a `(path, form)` pair for each part of the batch that was something else: a tensor's
   device, "numpy", "numpy scalar", or a container's class as "module:name".
@@ -17,7 +18,7 @@ import os
 import sys
 from collections import UserDict
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -28,29 +29,37 @@ from .._fs import OWNER_ONLY, StrPath, local_path, remote_filesystem, replacing
 from .._model.context import ForwardContext, RandomState
 from .._text import joined, listed_indices, printable, shortened
 
-Verdict: TypeAlias = Literal["sample", "weights", "optimizer", "model", "rng", "inconclusive"]
+Verdict: TypeAlias = Literal[
+    "sample", "weights", "optimizer", "model", "rng", "device", "inconclusive"
+]
+#: Why later failures may settle a finding: its replay "passed", or the failure lies in the "loop",
+#: where no replay reaches, or in a loop that also draws "random" numbers.
+Doubt: TypeAlias = Literal["", "passed", "loop", "random"]
 Describe: TypeAlias = Callable[[Any], object]
 
 _SAMPLES_SHOWN = 20
 _FORMAT = "trainhealth.finding"
-_VERSION = 1
+_VERSION = 2
 _PLAIN = (bool, int, float, str, type(None))
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """Why a batch failed. `str()` gives the diagnosis.
+    """Why a batch failed. `str()` gives the diagnosis, with the remedy if one is known.
 
     Attributes:
-        verdict: The cause: "sample", "weights", "optimizer", "model", "rng" or "inconclusive".
-        samples: The dataset indices of the samples shown to be guilty, and of no others.
-        descriptions: What `describe` said of each of `samples`, or of each row at `positions`.
+        verdict: The cause: "sample", "model" (a formula or a mask), "rng" (a random draw),
+            "weights", "optimizer", "device" (likely hardware) or "inconclusive".
+        samples: The samples shown to be guilty, and no others. They index `loader.dataset`, so
+            for a `Subset` they count within it.
+        suspects: The samples in whose rows the failure showed, and which may well be sound.
+        positions: For guilty samples without a known index, (number of the batch, row in it).
+        descriptions: What `describe` said of each of `samples`, `positions` or `suspects`.
+        batch: The dataset indices of the whole batch, where they are known.
         module: The module in which it began: "" for the model itself, None if unknown or in none.
         op: The operation, such as "aten.std" or, in the backward pass, "SqrtBackward0".
         step: The number of the step, or None from `scan`.
-        rank: The rank at fault, or None if that is unknown.
-        batch: The dataset indices of the whole batch, where they are known.
-        positions: For guilty samples without a known index, (number of the batch, row in it).
+        rank: The rank at fault, or None if no single rank is known to be.
         path: The file that holds the batch and the random state, if they were saved.
     """
 
@@ -73,6 +82,17 @@ class Finding:
     _message: str = ""
     _source: str = ""
     _reason: str = ""
+    suspects: tuple[Any, ...] = ()
+    # Only for the diagnosis in progress: these are neither compared nor saved.
+    _doubt: Doubt = field(default="", compare=False)
+    _cause: str = field(default="", compare=False)
+    _suspect_rows: tuple[int, ...] = field(default=(), compare=False)
+
+    def __setstate__(self, state: list[Any]) -> None:
+        """Unpickle, with defaults for the fields that an older pickle lacks."""
+        for number, declared in enumerate(dataclasses.fields(self)):
+            value = state[number] if number < len(state) else declared.default
+            object.__setattr__(self, declared.name, value)
 
     def __str__(self) -> str:
         when = "" if self.step is None else f" at step {self.step}"
@@ -87,41 +107,68 @@ class Finding:
         return "\n".join(filter(None, lines))
 
     def _culprits(self) -> str:
-        if self.samples:
-            noun, names = "Sample", [repr(sample) for sample in self.samples]
+        if indices := self.samples or self.suspects:
+            noun, names = "Sample", list(map(repr, indices))
         else:
             noun, names = "Position", [f"(batch {b}, row {row})" for b, row in self.positions]
         for i, text in enumerate(self.descriptions[: min(len(names), _SAMPLES_SHOWN)]):
             names[i] += f" ({printable(shortened(text, 400))})"
+        if self.suspects:
+            return f"It shows in sample{'s' * (len(names) > 1)} {joined(names, _SAMPLES_SHOWN)}."
         if len(names) > 1:
             return f"{noun}s {joined(names, _SAMPLES_SHOWN)} cause it."
         return f"{noun} {names[0]} causes it." if names else ""
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        """Read a finding that a `Guard` has saved. No code in the file is run."""
-        return cls(**read_fields(path))
+        """Read a saved finding. No code in the file is run.
+
+        `torch.load(path, weights_only=True)` opens it too. Its "batch" then holds only dicts,
+        lists, tuples, scalars and CPU tensors. Raises `ValueError` for any other file.
+        """
+        sentences = ("symptom", "message", "source", "reason")
+        fields = _read(path)["finding"]
+        renamed = {f"_{name}" if name in sentences else name: fields[name] for name in fields}
+        return cls(**renamed, path=os.fsdecode(path))
 
     def replay(self, loss_fn: Callable[[Any], Any]) -> Any:
         """Call `loss_fn` on the saved batch, with the saved random state and autocast mode.
 
         Returns what it returns, or raises what it raises. This is a real call, for use under a
         debugger: it updates BatchNorm statistics like any other. The random state is put back.
+
+        Devices, arrays, named tuples, dataclasses and `UserDict`s are restored. Any other object
+        comes back as a dict of its attributes if it holds tensors, and as text if not.
         """
         if self.path is None:
             raise ValueError("This finding was not saved: give the Guard a writer to have it saved")
-        return replay(self.path, loss_fn)
+        return _replay(self.path, loss_fn)
 
 
 def with_remark(finding: Finding, sentence: str) -> Finding:
     return dataclasses.replace(finding, _reason=f"{finding._reason} {sentence}".strip())
 
 
+def only_suspected(finding: Finding, verdict: Verdict, reason: str) -> Finding:
+    """Turn the samples or positions that a finding accuses into suspects."""
+    if rows := tuple(row for _, row in finding.positions):
+        reason = f"It shows in row{'s' * (len(rows) > 1)} {listed_indices(rows)}. {reason}"
+    finding = dataclasses.replace(finding, suspects=finding.samples, _suspect_rows=rows)
+    return dataclasses.replace(
+        finding, verdict=verdict, samples=(), positions=(), descriptions=(), _reason=reason
+    )
+
+
+def rows_of(finding: Finding) -> tuple[int, ...]:
+    """The guilty or suspected rows that have no dataset index."""
+    return tuple(row for _, row in finding.positions) or finding._suspect_rows
+
+
 def cause_of(finding: Finding) -> tuple[Any, ...]:
-    """Equal for two findings of which the second tells nothing new."""
-    suspects = finding.batch if finding.verdict == "inconclusive" else finding.samples
-    place = finding.module, finding.op
-    return finding.verdict, finding._symptom, place, suspects, finding.positions
+    """A key that is equal for findings of one cause, whatever their samples."""
+    # Memory, for one, runs out in any module.
+    module = finding.module if finding.verdict != "inconclusive" else None
+    return finding.verdict, finding._symptom, module, finding.op, finding._cause
 
 
 def described(samples: Sequence[Any], describe: Describe | None) -> tuple[str, ...]:
@@ -139,11 +186,13 @@ def described(samples: Sequence[Any], describe: Describe | None) -> tuple[str, .
 
 def save_finding(path: str, finding: Any, batch: Any, context: ForwardContext | None) -> None:
     forms: dict[Path, str] = {}
-    fields = {field.name: getattr(finding, field.name) for field in dataclasses.fields(finding)}
-    del fields["path"]
+    names = (declared.name for declared in dataclasses.fields(finding) if declared.compare)
+    fields = {name: getattr(finding, name) for name in names if name != "path"}
+    if not finding.suspects:
+        del fields["suspects"]
     content = {
         "format": _FORMAT,
-        "version": _VERSION,
+        "version": _VERSION if finding.suspects else 1,
         "finding": _plain({name.lstrip("_"): value for name, value in fields.items()}, {}),
         "batch": _plain(batch, forms),
         "forms": list(forms.items()),
@@ -213,14 +262,7 @@ def _read(path: StrPath) -> dict[str, Any]:
     return content
 
 
-def read_fields(path: StrPath) -> dict[str, Any]:
-    sentences = ("symptom", "message", "source", "reason")
-    fields = _read(path)["finding"]
-    renamed = {f"_{name}" if name in sentences else name: it for name, it in fields.items()}
-    return {**renamed, "path": os.fsdecode(path)}
-
-
-def replay(path: StrPath, loss_fn: Callable[[Any], Any]) -> Any:
+def _replay(path: StrPath, loss_fn: Callable[[Any], Any]) -> Any:
     content = _read(path)
     if content["random"] is None:
         raise ValueError(
@@ -259,7 +301,7 @@ def _revived(node: Any, forms: dict[Path, str], path: Path = ()) -> Any:
 
 
 def _as_class(parts: Any, form: str) -> Any:
-    """Only classes that are plain holders of data, from modules that are already imported."""
+    """Rebuild a container, if its class only holds data and its module is already imported."""
     module, _, name = form.partition(":")
     cls: Any = functools.reduce(
         lambda owner, key: getattr(owner, key, None), name.split("."), sys.modules.get(module)

@@ -22,15 +22,15 @@ from .._model.modules import Names
 from .._model.optimizers import PROBE_SCALE, Stepper
 from .._values.tensors import bad_kinds, explain
 from .._watchdog.distributed import timeout_of
-from .by_replay import OUT_OF_BUDGET, Diagnoser, FailedBatch, extremes, opening, without_replay
+from .by_replay import OUT_OF_BUDGET, Diagnoser, FailedBatch, device_lost, extremes, opening
 from .by_rows import BatchEvidence, CallDiagnoser, looks_empty
-from .finding import Finding, with_remark
-from .lost_device import diagnose_on_cpu, lost
+from .finding import Finding, rows_of, with_remark
+from .loads import Loads
 from .passes import Pass
 from .replay import LossFn, Replayer, Unsafe
 from .tracked_batch import TrackedBatch
 from .trial_batches import investigate_loading
-from .weights import DIVERGED, WeightHistory
+from .weights import FROM_THE_START, WeightHistory
 
 _REPLAYS = 200
 _SECONDS = 240
@@ -43,17 +43,20 @@ _STEPS_PER_DIAGNOSIS = 200
 _NEEDLESS_REPLAYS = 4
 
 _NOT_THE_BATCH = "It was not replayed, because this error may be the machine's, not the batch's."
+_NOT_REPLAYED = "It was not replayed, because {}. trainhealth.scan, in one process, can do that."
 _NO_BUDGET = "It was not investigated, because there have been many recent failures."
 
 
 class Diagnosis(NamedTuple):
+    """A finding, and whether there was budget to investigate it."""
+
     finding: Finding
     #: False if the budget was spent, so that the finding only says what failed.
     was_investigated: bool = True
 
 
 class Budget:
-    """A burst of diagnoses, and then one for every so many steps."""
+    """Rations diagnoses: a burst at first, and then one for every so many steps."""
 
     def __init__(self) -> None:
         self._credit = _BURST * _STEPS_PER_DIAGNOSIS
@@ -66,7 +69,7 @@ class Budget:
             self._credit = min(self._credit + 1, _BURST * _STEPS_PER_DIAGNOSIS)
 
     def can_pay(self, *, is_minor: bool = False) -> bool:
-        """Spikes and empty steps are minor: they leave half the burst to what can end a run."""
+        """Whether a diagnosis is affordable. Minor ones leave half the burst to what ends a run."""
         reserve = _BURST // 2 if is_minor else 0
         return self._credit >= (1 + reserve) * _STEPS_PER_DIAGNOSIS
 
@@ -88,12 +91,15 @@ class Investigator:
     It replays `loss_fn` where there is one, and goes by the model's call where there is not.
     """
 
-    def __init__(self, model: nn.Module, stepper: Stepper, loss_fn: LossFn | None) -> None:
+    def __init__(
+        self, model: nn.Module, stepper: Stepper, loss_fn: LossFn | None, step: Callable[[], int]
+    ) -> None:
         self._model = model
         self._stepper = stepper
         self._loss_fn = loss_fn
         self.history = WeightHistory(model)
         self.budget = Budget()
+        self.loads = Loads(step)
         #: The last good pass of each optimizer's turn, the newest last.
         self._good: tuple[Pass, ...] = ()
         self._first_loss: float | None = None
@@ -107,21 +113,26 @@ class Investigator:
             self._first_loss = loss
 
     def evidence(self, failure: Failure, suspect: Pass) -> FailedBatch:
-        """All that is known of a pass before any experiment."""
+        """Collect all that is known of a pass before any experiment."""
         tracked, can_replay, random = suspect.input
         # One batch may pass the turn of one optimizer, and fail the next one's.
         others = [good for good in self._good if not good.has_batch_of(suspect)] or self._good
         good = others[-1] if others else None
+        losses = None
+        if failure.is_of_loss and good and good.loss is not None and suspect.loss is not None:
+            losses = float(suspect.loss), float(good.loss)
         return FailedBatch(
             failure,
             tracked.source_of(suspect.call),
             replace(suspect.context, random=random) if random else suspect.context,
             good=good.input.tracked_batch if good and good.input.can_replay == can_replay else None,
             first_loss=self._first_loss,
+            losses=losses,
             optimizer=self._stepper.optimizers[0],
             grad_scale=PROBE_SCALE if self._stepper.scaler else 1.0,
             call=suspect.call,
             good_call=good.call if good else None,
+            good_context=good.context if good else None,
             can_call_loss_fn=can_replay and self._loss_fn is not None,
             loss_settings=suspect.loss_settings,
         )
@@ -133,7 +144,7 @@ class Investigator:
         return self._if_affordable(failed.failure, partial(self._diagnose, failed), is_minor)
 
     def diagnose_error(self, error: Exception, suspect: Pass) -> tuple[FailedBatch, Diagnosis]:
-        """For an exception in a forward pass."""
+        """Diagnose an exception in a forward pass."""
         failed = self.evidence(Failure.of(error, Names(self._model)), suspect)
         if is_environmental(error):
             return failed, Diagnosis(opening(failed.failure, _NOT_THE_BATCH))
@@ -151,27 +162,16 @@ class Investigator:
         return self._if_affordable(failure, load_again)
 
     def diagnose_lost_device(self, error: Exception, suspects: Sequence[Pass]) -> Finding:
-        """`suspects` are all since the device was last waited for. It costs no budget."""
+        """Name the passes since the last wait for the device, or a label that is out of range."""
         failure, deadline = Failure.of(error, Names(self._model)), _deadline()
         pending = [self.evidence(failure, suspect) for suspect in suspects]
-        why = "the batch passes there"
-        for failed in pending:
-            loss_fn = self._loss_fn if failed.can_call_loss_fn else None
-            try:
-                with _refetcher(failed.tracked_batch, deadline) as refetcher:
-                    finding = diagnose_on_cpu(self._model, loss_fn, failed, refetcher, deadline)
-            except Exception as mishap:
-                why = str(mishap) if isinstance(mishap, Unsafe) else _why(mishap)
-                continue
-            if finding:
-                return failed.tracked_batch.annotate(finding)
         for failed in pending:
             if finding := _by_labels(failed, deadline):
                 return failed.tracked_batch.annotate(finding)
-        return lost(failure, [failed.tracked_batch for failed in pending], why)
+        return device_lost(failure, [failed.tracked_batch for failed in pending])
 
     def diagnose_loss_error(self, suspect: Pass) -> tuple[FailedBatch, Diagnosis] | None:
-        """For a pass after which the loop's own loss may have raised. None unless that is shown."""
+        """Diagnose a pass after which the loop's own loss raised, if that can be shown."""
         failure = self.replay_left_out(suspect)
         if failure and failure.kind == "error":
             failed = self.evidence(failure, suspect)
@@ -192,25 +192,33 @@ class Investigator:
             return Diagnosis(_cut_short(opening(failure), mishap))
 
     def _diagnose(self, failed: FailedBatch) -> Finding:
-        deadline, failed = _deadline(), replace(failed, divergence=self._divergence(failed))
+        advice = FROM_THE_START if self.history.began_badly() else self.loads.advice()
+        failed = replace(failed, divergence=self._divergence(failed), advice=advice)
+        deadline, obstacle = _deadline(), ""
         with _refetcher(failed.tracked_batch, deadline) as refetcher:
-            if failed.can_call_loss_fn:
-                replayer = self._replayer(failed, deadline)
-                diagnoser = Diagnoser(failed, replayer, refetcher, replays=_REPLAYS)
+            for method in self._methods(failed, refetcher, deadline):
                 try:
-                    with replayer.session():
-                        return diagnoser.run()
+                    if finding := method():
+                        break
                 except Unsafe as why:
-                    reason = f"It was not replayed, because {why}."
-                except Exception as mishap:
-                    return _cut_short(diagnoser.finding, mishap)
-                if not failed.call:
-                    advice = "trainhealth.scan, in one process, can name the sample."
-                    return without_replay(failed, replayer.names, f"{reason} {advice}")
-            if not failed.call:
-                return BatchEvidence(failed, refetcher).diagnose(Names(self._model))
-            new_replayer = partial(self._replayer, failed, deadline)
-            return CallDiagnoser(failed, new_replayer, refetcher, _REPLAYS).run()
+                    obstacle = _NOT_REPLAYED.format(why)
+        assert finding
+        return with_remark(finding, obstacle) if finding.verdict == "inconclusive" else finding
+
+    def _methods(
+        self, failed: FailedBatch, refetcher: Refetcher | None, deadline: float
+    ) -> Iterator[Callable[[], Finding | None]]:
+        """List the methods of diagnosis, strongest first. The first finding stands."""
+        new_replayer = partial(self._replayer, failed, deadline)
+        if failed.can_call_loss_fn:
+            yield partial(_by_loss_fn, failed, new_replayer(), refetcher)
+        call = failed.call and CallDiagnoser(failed, new_replayer, refetcher, _REPLAYS)
+        evidence = call.evidence if call else BatchEvidence(failed, refetcher)
+        if call:
+            yield call.by_replay
+        yield partial(evidence.by_state, Names(self._model))
+        yield call.by_rows if call else evidence.by_values
+        yield evidence.undecided
 
     def _divergence(self, failed: FailedBatch) -> str:
         """Why the weights are to blame even if only some samples fail, or ""."""
@@ -218,28 +226,40 @@ class Investigator:
             return ""
         if extremes(failed.tracked_batch.batch, failed.good.batch):
             return ""
-        growth = self.history.growth(or_since_start=failed.failure.kind == "spike")
-        return growth and f"{growth} The batch holds no unusual value. {DIVERGED}"
+        is_spike = failed.failure.kind == "spike"
+        growth = self.history.growth(or_since_start=is_spike)
+        is_shown = growth or (is_spike and self.loads.advice())
+        return f"{growth} The batch holds no unusual value.".strip() if is_shown else ""
 
     # Questions that take a replay or two, and no budget.
 
     def first_at_fault(self, failure: Failure, suspects: Sequence[Pass]) -> FailedBatch | None:
-        """The batch that shows a failure of the gradient, which is a sum over batches and ranks."""
+        """Find the batch behind a failure of the gradient, which is a sum over batches."""
         deadline = _deadline()
         candidates = (self.evidence(failure, suspect) for suspect in suspects)
-        return next((failed for failed in candidates if self.recurs(failed, deadline)), None)
+        shown = (one for one in candidates if _got_bad_gradient(one) or self.recurs(one, deadline))
+        return next(shown, None)
 
     def is_data_bad(self, failed: FailedBatch, finding: Finding | None) -> bool:
-        """Whether the batch is shown to be what fails, where the weights hold no NaN."""
-        if _has_new_bad_values(failed) or _looks_empty(failed):
+        """Whether the batch is shown to be what fails, where the weights hold no NaN.
+
+        A batch that was seen whole, holds ordinary values and fails in all rows is not.
+        """
+        if _has_new_bad_values(failed) or _looks_empty(failed) or failed.loss_settings.ctc_cause():
             return True
         if finding and finding.verdict != "inconclusive":
             return finding.verdict == "sample"
         if not failed.good or self._divergence(failed):
             return False
+        if extremes(failed.tracked_batch.batch, failed.good.batch):
+            return True
+        is_whole = failed.tracked_batch.loader is not None or failed.can_call_loss_fn
+        if finding and is_whole and not (finding.suspects or rows_of(finding)):
+            return False
         deadline = _deadline()
         control = replace(failed, tracked_batch=failed.good, call=failed.good_call)
-        return bool(self.recurs(failed, deadline)) and self.recurs(control, deadline) is False
+        fails = self.recurs(failed, deadline) or (not is_whole and _got_bad_gradient(failed))
+        return fails and self.recurs(control, deadline) is False
 
     def holds_nan(self, suspect: Pass) -> bool:
         """Whether a pass's batch holds NaN or Inf that is not meant."""
@@ -266,7 +286,7 @@ class Investigator:
         return False
 
     def is_of_training(self, suspect: Pass) -> bool:
-        """Whether a pass is no evaluation. Some models are trained in evaluation mode."""
+        """Whether a pass is in the mode of the last good one, which may be evaluation mode."""
         usual = self._good[-1].call if self._good else None
         call = suspect.call
         return call is None or call.is_training == (usual is None or usual.is_training)
@@ -309,6 +329,17 @@ class Investigator:
         )
 
 
+def _by_loss_fn(failed: FailedBatch, replayer: Replayer, refetcher: Refetcher | None) -> Finding:
+    diagnoser = Diagnoser(failed, replayer, refetcher, replays=_REPLAYS)
+    try:
+        with replayer.session():
+            return diagnoser.run()
+    except Unsafe:
+        raise
+    except Exception as mishap:
+        return _cut_short(diagnoser.finding, mishap)
+
+
 def _has_new_bad_values(failed: FailedBatch) -> bool:
     """Whether the batch holds NaN or Inf in a field in which the good one held none."""
 
@@ -319,6 +350,13 @@ def _has_new_bad_values(failed: FailedBatch) -> bool:
     if failed.good:
         return bool(found - bad_values(failed.good.batch))
     return any(kind != "neginf" for _, kind in found)  # which a mask holds
+
+
+def _got_bad_gradient(failed: FailedBatch) -> bool:
+    """Whether the loop's own loss sent a bad gradient back to this call of the model."""
+    if failed.can_call_loss_fn or failed.failure.kind == "spike" or not failed.call:
+        return False
+    return failed.call.has_bad_gradient(counts_inf=failed.grad_scale == 1)
 
 
 def _looks_empty(failed: FailedBatch) -> bool:
@@ -348,10 +386,6 @@ def _refetcher(tracked_batch: TrackedBatch, deadline: float) -> Iterator[Refetch
             yield refetcher
     else:
         yield None
-
-
-def _why(mishap: Exception) -> str:
-    return "time ran out" if isinstance(mishap, OutOfBudget) else explain(mishap)
 
 
 def _cut_short(finding: Finding, mishap: Exception) -> Finding:

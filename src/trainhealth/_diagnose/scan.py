@@ -23,14 +23,13 @@ from .._batches.tree import moved, row_count, take_rows
 from .._log import log
 from .._model.context import ForwardContext, OwnGenerators, RandomState
 from .._values.tensors import require
-from .by_replay import Diagnoser, FailedBatch, opening, traced
-from .finding import Describe, Finding, described
-from .lost_device import lost
-from .on_cpu import on_cpu
+from .by_replay import Diagnoser, FailedBatch, device_lost, opening, traced
+from .finding import Describe, Finding, cause_of, described
 from .replay import LossFn, Replayer, Unsafe
 from .sample_checks import Loaded, expendable, flaw_in, load, whole_dataset
 from .tracked_batch import TrackedBatch
 from .trial_batches import distinct, outsiders, unloadable
+from .weights import FROM_THE_START
 
 #: After this many batches in a row that fail through no fault of the data, the model is set aside.
 _PATIENCE = 3
@@ -40,8 +39,11 @@ _ERRORS_IN_A_ROW = 100
 
 @dataclass(slots=True)
 class _Group:
+    """The findings of one cause."""
+
     first: Finding
     samples: list[Any] = field(default_factory=list)
+    suspects: list[Any] = field(default_factory=list)
     positions: list[tuple[int, int]] = field(default_factory=list)
     row_descriptions: list[str] = field(default_factory=list)
     batch: list[Any] = field(default_factory=list)
@@ -63,13 +65,13 @@ class FindingGroups:
         self.add(Finding("sample", samples, _symptom=failure.symptom, _message=failure.message))
 
     def add(self, finding: Finding) -> None:
-        """A sample is listed once, under the first cause found for it."""
+        """Merge a finding into its group. A sample is listed once, under its first cause."""
         samples = [sample for sample in finding.samples if not self.has(sample)]
         if finding.samples and not samples:
             return
-        cause = finding.verdict, finding._symptom, finding._source
-        group = self._groups.setdefault(cause, _Group(finding))
+        group = self._groups.setdefault(cause_of(finding), _Group(finding))
         group.samples += samples
+        group.suspects += finding.suspects
         group.positions += finding.positions
         if finding.positions:
             blanks = ("",) * len(finding.positions)
@@ -84,12 +86,13 @@ class FindingGroups:
 
 
 def _merged(group: _Group, describe: Describe | None) -> Finding:
-    samples = distinct(group.samples)
+    samples, suspects = distinct(group.samples), distinct(group.suspects)
     rows = tuple(group.row_descriptions) if all(group.row_descriptions) else ()
     return replace(
         group.first,
         samples=samples,
-        descriptions=described(samples, describe) if samples else rows,
+        suspects=suspects,
+        descriptions=described(samples or suspects, describe) or rows,
         positions=tuple(group.positions),
         batch=distinct(group.batch),
         _reason="" if samples else group.first._reason,
@@ -102,21 +105,17 @@ class BatchChecker:
     def __init__(
         self, replayer: Replayer, refetcher: Refetcher | None, groups: FindingGroups, backward: bool
     ) -> None:
-        self._sessions = contextlib.ExitStack()
-        self._sessions.enter_context(replayer.session())
         self._replayer = replayer
         self._refetcher = refetcher
         self._groups = groups
         self._backward = backward
-        #: Whether the device is lost, and the scan goes on with made-up weights.
-        self._is_on_cpu = False
         self._strikes = 0
         #: The key of a sample that is not odd, to be tried in the same way as those that are.
         self._usual: Sequence[Any] = ()
         self._good: TrackedBatch | None = None
 
     def examine(self, tracked_batch: TrackedBatch, odd: Sequence[Any] = ()) -> None:
-        """`odd` are samples of the batch that are to be tried by themselves too."""
+        """Run a batch, and diagnose it if it fails. The samples in `odd` are tried alone too."""
         if self._strikes >= _PATIENCE:
             return
         try:
@@ -126,46 +125,24 @@ class BatchChecker:
             if is_out_of_memory(error):
                 finding = opening(failure, "It was not investigated.")
                 self._groups.add(tracked_batch.annotate(finding))
-            elif not is_device_lost(error):
-                raise
-            elif self._is_on_cpu:
-                self._set_aside("the device is lost, and loss_fn still uses it")
+            elif is_device_lost(error):  # each loss is read, so it surfaces within its batch
+                self._groups.add(device_lost(failure, [tracked_batch]))
+                self._set_aside("the device is lost")
             else:
-                self._go_on_without_device(failure, tracked_batch, odd)
-
-    def close(self) -> None:
-        self._sessions.close()
-
-    def _go_on_without_device(
-        self, failure: Failure, tracked_batch: TrackedBatch, odd: Sequence[Any]
-    ) -> None:
-        """Each batch's loss is read, so an assert on the device surfaces within its batch."""
-        model, named = self._replayer.model, self._groups.count
-        self._replayer = Replayer(model, self._replayer.loss_fn)
-        self._is_on_cpu, self._backward, self._good = True, False, None
-        why = "the batch passes there"
-        try:
-            self._sessions.enter_context(on_cpu(model))
-            self._sessions.enter_context(self._replayer.session(cpu_only=True))
-        except Unsafe as unsafe:
-            why = str(unsafe)
-            self._set_aside(f"the device is lost, and {why}")
-        else:
-            log.warning("The device is lost. The scan goes on on the CPU, with made-up weights.")
-            self.examine(tracked_batch, odd)
-        if self._groups.count == named:
-            self._groups.add(lost(failure, [tracked_batch], why))
+                raise
 
     def _run(
         self, tracked_batch: TrackedBatch, context: ForwardContext, odd: Sequence[Any]
     ) -> None:
         failure = self._replayer.run(tracked_batch.batch, context, backward=self._backward).failure
         if failure:
-            self._investigate(FailedBatch(failure, tracked_batch, context, self._good))
+            self._investigate(
+                FailedBatch(failure, tracked_batch, context, self._good, advice=FROM_THE_START)
+            )
         else:
             self._good, self._strikes = tracked_batch, 0
         keys, suspects = tracked_batch.origin.keys or (), distinct(odd)
-        usual = (it for it in keys if as_index(it) not in suspects and not self._groups.has(it))
+        usual = (key for key in keys if as_index(key) not in suspects and not self._groups.has(key))
         self._usual = list(itertools.islice(usual, 1)) or self._usual
         for key in odd:
             self._try_alone(key, len(keys), context)
@@ -175,9 +152,7 @@ class BatchChecker:
     def _investigate(self, failed: FailedBatch) -> None:
         diagnoser = Diagnoser(failed, self._replayer, self._refetcher, backward=self._backward)
         finding = diagnoser.run()
-        # With made-up weights, nothing can be said about the weights or the model.
-        is_telling = finding.verdict == "sample" or not self._is_on_cpu
-        for part in diagnoser.each_sample(finding) if is_telling else ():
+        for part in diagnoser.each_sample(finding):
             self._groups.add(failed.tracked_batch.annotate(replace(part, _reason=finding._reason)))
         is_general = finding.verdict in ("model", "weights") and self._good is None
         self._strikes = self._strikes + 1 if is_general else 0
@@ -187,7 +162,7 @@ class BatchChecker:
     def _try_alone(self, key: Any, size: int, context: ForwardContext) -> None:
         if self._refetcher is None or not self._usual or self._groups.has(key):
             return
-        batches = [self._refetcher.build([it] * size) for it in (key, *self._usual)]
+        batches = [self._refetcher.build([sample] * size) for sample in (key, *self._usual)]
         if any(isinstance(batch, Failure) for batch in batches):
             return
         run, backward = self._replayer.run, self._backward
@@ -242,7 +217,7 @@ class DatasetPass:
             stop_workers(results)
 
     def _take(self, loaded: Loaded, size: int) -> None:
-        """`size` is how many samples were asked for."""
+        """Record a loaded batch's faults, and examine it. `size` samples were asked for."""
         for key, failure in loaded.faults:
             self._groups.add_fault(key, failure)
         if isinstance(loaded.batch, Failure):
@@ -256,7 +231,7 @@ class DatasetPass:
             self._checker.examine(tracked_batch, loaded.odd)
 
     def _in_company(self, survivor: Loaded) -> Loaded:
-        """By itself, a sample may fail for that reason only."""
+        """Add a healthy sample to a lone one, which might fail only for being alone."""
         for other in self._others(survivor.keys):
             keys = [*survivor.keys, other]
             if not isinstance(batch := self._refetcher.build(keys), Failure):
@@ -291,7 +266,7 @@ def stream_pass(
     groups: FindingGroups,
     describe: Describe | None,
 ) -> Generator[int, None, None]:
-    """Without indices, samples cannot be loaded one by one, and have only positions."""
+    """Scan a loader that has no indices, whose bad samples get positions."""
     batches, errors = Batches(loader), 0
     while errors < _ERRORS_IN_A_ROW:
         try:
@@ -332,13 +307,21 @@ def scan(
 ) -> list[Finding]:
     """Go through a loader's whole dataset, and return one finding for each cause of failure.
 
-    The model, the sampler and the random state are left as they were. Ctrl-C returns what was
-    found so far.
+    If the dataset has a length, every index is covered, whatever the sampler or `drop_last` leaves
+    out. If not, one epoch of the sampler is, which under DDP is this rank's share. A sample whose
+    stated length disagrees with its array is also tried as the longest of a batch. Ctrl-C returns
+    what was found so far.
+
+    The model, its gradients, the random state and the position of a sampler or `IterableDataset`
+    stay as they were. A generator is used up, and a loader with its own `__iter__` is not copied.
+
+    A batch that runs out of memory is listed, and the scan goes on. After a device-side assert, or
+    if `loss_fn` fails on the first batches whatever their data, the rest is only loaded.
 
     Args:
         loader: Its dataset, `collate_fn`, batch size and workers are used.
         loss_fn: Takes a batch and returns its loss. Without it, the scan finds the samples that
-            fail to load or collate, are empty, or hold NaN or Inf.
+            fail to load or collate, are empty, or hold NaN or Inf, with a finding for each field.
         model: The model that `loss_fn` calls, for the names of its modules.
         describe: Turns a dataset index into a path, say. Without indices it is given the row.
         backward: Whether to check the gradients as well as the loss.
@@ -359,8 +342,8 @@ def scan(
         try:
             if loss_fn is not None:
                 replayer = Replayer(model, _on_device(loss_fn, device))
+                stack.enter_context(replayer.session())
                 checker = BatchChecker(replayer, refetcher, groups, backward)
-                stack.callback(checker.close)
             if refetcher:
                 counts = DatasetPass(refetcher, checker, groups).run()
                 total, unit = _length(refetcher.loader.dataset), "sample"
@@ -386,7 +369,7 @@ def scan(
 
 
 def _unwrapped(loader: Any) -> tuple[Any, Any]:
-    """accelerate wraps a DataLoader, and adds moving its batches to a device."""
+    """The DataLoader inside accelerate's wrapper, and the device to which that moves batches."""
     base = vars(loader).get("base_dataloader") if isinstance(loader, DataLoader) else None
     if base is None or isinstance(base.dataset, IterableDataset):
         return loader, None

@@ -8,6 +8,7 @@ the operation that turns it into something else.
 
 import contextlib
 import math
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -18,12 +19,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._batches.failure import calling_line
 from .._batches.tree import spelled, tensors
 from .._counts import KINDS, Kind
 from .._model.modules import Names, joined, place
 from .._text import quoted
 from .._values.tensors import bad_kinds, elements
-from .causes import Cause, arguments_of, cause_of_error, cause_of_result
+from .causes import KnownCause, arguments_of, cause_of_error, cause_of_result
+from .edges import INFINITE_MASK, edge_reached
 
 #: These are made to take -inf, however it was computed. A NaN from them is a row with nothing else.
 _TAKE_MASKS = ("softmax", "attention", "logsumexp", "logaddexp")
@@ -32,6 +35,8 @@ _MEANS = ("aten.div", "aten.div_", "aten.mean")
 
 @dataclass(frozen=True, slots=True)
 class Source:
+    """Where a NaN or an Inf began."""
+
     nature: Literal["forward", "backward", "batch", "weights", "mask"]
     kind: Kind
     module: str | None = None
@@ -40,30 +45,39 @@ class Source:
     holder: str = ""
     #: Whether the operation computed in float16.
     in_float16: bool = False
-    cause: Cause | None = None
+    cause: KnownCause | None = None
+    #: The edge of its domain that the operation has reached. Bad weights may have driven it there.
+    edge: KnownCause | None = None
+    #: Of the user's code. For the backward pass, the one that made the forward operation.
+    line: str = ""
+
+    @property
+    def has_overflowed(self) -> bool:
+        return self.kind != "nan" and (self.edge is None or self.edge.name == "overflow")
 
     def __str__(self) -> str:
         where = f"{place(self.module)} ({self.op})"
         if self.holder:
             return f"{self.holder} held {KINDS[self.kind]}, which entered {where}."
         direction = "backward" if self.nature == "backward" else "forward"
-        return f"It began in {where}, in the {direction} pass."
+        return f"It began in {where}, in the {direction} pass{self.line and f', at {self.line}'}."
 
 
 class Tracer(TorchDispatchMode):
-    """Slow: it reads every result. Call `enter` and `leave` around each module's forward."""
+    """Follows bad values through each operation. Call `enter` and `leave` around each module."""
 
     def __init__(self, names: Names) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._names = names
         self._stack: list[str] = []
         self._sources = WeakIdKeyDictionary()  # by storage, so that views share an entry
-        self._node_modules: dict[int, str | None] = {}
+        #: By the number of an autograd node: the module and the line that made it.
+        self._node_places: dict[int, tuple[str | None, str]] = {}
         #: The operation that raised, if the last one did, and why.
         self.raising_op: str | None = None
-        self.error_cause: Cause | None = None
+        self.error_cause: KnownCause | None = None
         #: What was wrong with the labels of the last loss operation, which a division may follow.
-        self._label_cause: Cause | None = None
+        self._label_cause: KnownCause | None = None
         #: The source of the newest bad result, masks aside.
         self.newest: Source | None = None
 
@@ -88,12 +102,6 @@ class Tracer(TorchDispatchMode):
         for kind in bad_kinds(tensor):
             self._entry(tensor)[kind] = Source(nature, kind, holder=name)
 
-    def start_backward(self) -> None:
-        """The loss was finite, so whatever the forward pass made was harmless there."""
-        for sources in self._sources.values():
-            for kind in [kind for kind, source in sources.items() if not source.holder]:
-                del sources[kind]
-
     def source_of(self, results: Iterable[torch.Tensor]) -> Source | None:
         found = (self._entry(t).get(kind) for t in results for kind in bad_kinds(t))
         return next(filter(None, found), None)
@@ -113,14 +121,14 @@ class Tracer(TorchDispatchMode):
         if "loss" in op and "backward" not in op:
             self._label_cause = cause_of_result(op, arguments_of(func, args, kwargs))
 
-        module = self._stack[-1] if self._stack else None
         node = torch._C._current_autograd_node()
         in_backward = node is not None and not self._stack  # else a checkpoint is recomputing
         if in_backward:
-            module, op = self._node_modules.get(node._sequence_nr()), node.name()
+            (module, line), op = self._node_places.get(node._sequence_nr(), (None, "")), node.name()
         else:
+            module, line = self._stack[-1] if self._stack else None, calling_line(sys._getframe(1))
             # The node of this operation, if it has one, is the newest.
-            self._node_modules.setdefault(torch._C._autograd._get_sequence_nr() - 1, module)
+            self._node_places.setdefault(torch._C._autograd._get_sequence_nr() - 1, (module, line))
 
         # A view shares its base's entry, and is no place for a bad value to be said to enter.
         if "empty" in op or func.is_view or (node is not None and not in_backward):
@@ -129,15 +137,17 @@ class Tracer(TorchDispatchMode):
             if isinstance(output, torch.Tensor) and (kinds := bad_kinds(output)):
                 before = self._inputs(given) if before is None else before
                 nature: Any = "backward" if in_backward else "forward"
+                facts = output.dtype == torch.float16, self._cause_at(op)
+                edge = edge_reached(op, given, output)
                 for kind in kinds:
-                    here = Source(nature, kind, module, op, "", output.dtype == torch.float16)
-                    source = _blame(replace(here, cause=self._cause_at(op)), before)
+                    here = Source(nature, kind, module, op, "", *facts, edge, line)
+                    source = _blame(here, before)
                     self._entry(output)[kind] = source
                     self.newest = self.newest if source.nature == "mask" else source
         return result
 
-    def _cause_at(self, op: str) -> Cause | None:
-        """A loss that sums gives 0 for no labels, and NaN only once that is divided by 0."""
+    def _cause_at(self, op: str) -> KnownCause | None:
+        """The labels' fault, at a loss or at the division that makes its empty sum a NaN."""
         cause = self._label_cause
         is_mean = op in _MEANS and cause is not None and cause.name == "no labels"
         return cause if "loss" in op or is_mean else None
@@ -171,7 +181,10 @@ def _blame(here: Source, inputs: list[tuple[Kind, Source | None]]) -> Source:
         _, source = max(suspects, key=lambda suspect: suspect[0] == here.kind)
         if source.holder and source.module is None:
             return replace(source, module=here.module, op=here.op)
-        return source
+        # A harmless NaN of the forward pass comes back through the same operation's gradient.
+        is_own = here.nature == "backward" and here.edge and here.edge == source.edge
+        return here if is_own and source.nature == "forward" else source
     if here.nature == "forward" and here.kind != "nan" and any(k == here.kind for k, _ in inputs):
         return replace(here, nature="mask")
-    return here
+    is_masked = here.kind == "nan" and any(kind == "neginf" for kind, _ in inputs)
+    return replace(here, edge=INFINITE_MASK) if is_masked and not here.edge else here

@@ -49,11 +49,15 @@ class TrackedBatch:
         """This batch, unless the call's input was copied from an earlier one. Waits for a GPU."""
         if not (call and self.earlier):
             return self
-        sources = (it for it in (self, *self.earlier) if is_taken_from(call.inputs, it.batch))
+        sources = (
+            tracked
+            for tracked in (self, *self.earlier)
+            if is_taken_from(call.inputs, tracked.batch)
+        )
         return next(sources, self)
 
     def describe_rows(self, rows: Sequence[int]) -> tuple[str, ...]:
-        """Where there are no indices, `describe` is given the loader's row instead."""
+        """Call `describe` on the loader's rows, for a batch that has no indices."""
         if self.origin.keys is not None or not (self.describe and self.is_faithful()):
             return ()
         batch = self.batch if self.loaded is None else self.loaded
@@ -72,9 +76,10 @@ class TrackedBatch:
                 reason += f" The position of the batch is {origin.position}, counting from 0."
         elif self.delivered is not None and is_about_batch:
             reason += " The indices below are those of the batch that track() gave last."
+        named = finding.samples or finding.suspects
         return replace(
             finding,
             batch=origin.indices,
-            descriptions=finding.descriptions or described(finding.samples, self.describe),
+            descriptions=finding.descriptions or described(named, self.describe),
             _reason=reason.strip(),
         )

@@ -96,7 +96,7 @@ class TrialBatches:
         return by_rows and self._with_keys(by_rows)
 
     def _with_keys(self, search: Search) -> Search:
-        """The guilty rows may be known again where the order of all is not."""
+        """Add the keys of the guilty rows, which may be known where the order of all is not."""
         rows, batch = list(search.isolation.proofs), self._tracked_batch
         is_wanted = rows and not search.keys and search.size == len(self._keys)
         if is_wanted and batch.is_faithful() and (keys := self.keys_of_rows(rows, batch.batch)):
@@ -137,7 +137,9 @@ class TrialBatches:
         """Whether the batch's samples are ever made into another batch, one that `passes`."""
         batches = (self.anew(self._keys, seed) for seed in range(_MASKINGS))
         others = (
-            it for it in batches if it is not None and not same(it, self._tracked_batch.batch)
+            batch
+            for batch in batches
+            if batch is not None and not same(batch, self._tracked_batch.batch)
         )
         return any(map(passes, others))
 
@@ -155,15 +157,19 @@ class TrialBatches:
             return [self._keys[row] for row in rows]
         # A collate_fn that sorts: find the sample that gives the row by itself.
         again = tensors(anew)
-        fields = {p: it for p, it in with_rows(loaded, size).items() if same(it, again.get(p))}
-        spoilt = [p for p, it in nonfinite_rows(loaded, size).items() if it == sorted(rows)]
-        singles = [tensors(self.anew([key], 0)) for key in self._keys] if fields or spoilt else []
+        fields = {
+            p: field for p, field in with_rows(loaded, size).items() if same(field, again.get(p))
+        }
+        corrupt = [p for p, bad in nonfinite_rows(loaded, size).items() if bad == sorted(rows)]
+        singles = [tensors(self.anew([key], 0)) for key in self._keys] if fields or corrupt else []
         found = [_sample_of_row(row, fields, singles) for row in rows]
         if None not in found:
             return [self._keys[i] for i in found if i is not None]
         # Augmentation changes the values, but not which samples hold NaN.
-        for path in spoilt:
-            holders = [i for i, it in enumerate(singles) if path in it and bad_kinds(it[path])]
+        for path in corrupt:
+            holders = [
+                i for i, single in enumerate(singles) if path in single and bad_kinds(single[path])
+            ]
             if len(holders) == len(rows):
                 return [self._keys[i] for i in holders]
         return None
@@ -243,7 +249,9 @@ def _sample_of_row(
     for path, field in fields.items():
         fitting = [i for i, single in enumerate(singles) if begins(path, row, single)]
         others = (other for other in range(len(field)) if other != row)
-        if len(fitting) == 1 and not any(begins(path, it, singles[fitting[0]]) for it in others):
+        if len(fitting) == 1 and not any(
+            begins(path, other, singles[fitting[0]]) for other in others
+        ):
             found.add(fitting[0])
     return found.pop() if len(found) == 1 else None
 
@@ -348,7 +356,7 @@ def _first_fit(key: Any, groups: Sequence[Keys], refetcher: Refetcher, seed: int
 
 
 def _alone(key: Any, refetcher: Refetcher, seed: int) -> Failure | None:
-    """Twice over, since a collate_fn may need two samples. It is loaded only once."""
+    """Load a sample and collate it with itself, since a collate_fn may need two."""
     result = refetcher.build([key, key], seed)
     return result if isinstance(result, Failure) else None
 

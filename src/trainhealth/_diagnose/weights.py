@@ -16,6 +16,11 @@ from .finding import Verdict
 
 # The advice holds both where a rollback follows, and where the user must load a checkpoint.
 DIVERGED = "The run has diverged, and must go back to earlier weights with a lower learning rate."
+_GO_BACK = "The run must go back to earlier weights."
+FROM_THE_START = (
+    "No update has done that: check how the weights are initialised (torch.empty leaves any "
+    "values), or the file that they were loaded from."
+)
 #: No working model has such weights.
 _ENORMOUS = 1e12
 #: The weights' norm is taken every so many steps, and the last few are kept.
@@ -25,6 +30,8 @@ _SUDDEN_GROWTH, _TOTAL_GROWTH = 2, 100
 
 
 class Weight(NamedTuple):
+    """A parameter with its name."""
+
     module: str
     key: str
     parameter: nn.Parameter
@@ -52,8 +59,14 @@ class WeightHistory:
             self._first = self._first or self._recent[0][1]
         self._steps += 1
 
+    def began_badly(self) -> bool:
+        """Whether no update has been made, or the weights were bad before the first."""
+        pairs = zip(self._first, self._weights(), strict=False)
+        bad = (weight for norm, weight in pairs if not float(norm) < _ENORMOUS)
+        return not self._steps or any("neginf" not in bad_kinds(weight) for weight in bad)
+
     def growth(self, *, or_since_start: bool) -> str:
-        """A sentence on a growth that no healthy run shows, or "" if there has been none."""
+        """Describe a growth that no healthy run shows, or return ""."""
         if not self._recent:
             return ""
         now, (step, norms) = _total(self._norms()), self._recent[0]
@@ -65,14 +78,16 @@ class WeightHistory:
                 return f"The weights' norm has grown from {before:.3g} to {now:.3g} {span}."
         return ""
 
+    def _weights(self) -> list[torch.Tensor]:
+        trained = (weight for weight in self._model.parameters() if weight.requires_grad)
+        return [elements(weight) for weight in trained if not nn.parameter.is_lazy(weight)]
+
     def _norms(self) -> list[torch.Tensor]:
-        trained = (it for it in self._model.parameters() if it.requires_grad)
-        weights = [elements(it) for it in trained if not nn.parameter.is_lazy(it)]
-        return list(torch._foreach_norm(weights)) if weights else []
+        return list(torch._foreach_norm(weights)) if (weights := self._weights()) else []
 
 
 def _total(norms: list[torch.Tensor]) -> float:
-    """Without the parameters that hold an infinity, which may be meant."""
+    """The norm of all parameters but those that hold an infinity, which may be intended."""
     return math.hypot(*filter(math.isfinite, map(float, norms)))
 
 
@@ -88,33 +103,21 @@ def largest(names: Names) -> tuple[float, Weight | None]:
     return max(sizes, key=lambda pair: pair[0], default=(0.0, None))
 
 
-def blame_weights(
-    names: Names, optimizer: Optimizer | None
-) -> tuple[Verdict, str | None, str] | None:
-    """The verdict, the module and the reason, if a look at the weights is enough to blame them."""
-    if spoiled := nonfinite_weights(names):
-        verdict, reason = blame(spoiled, optimizer)
-        return verdict, spoiled[0].module, reason
-    reason = enormous(names)
-    return ("weights", None, reason) if reason else None
-
-
 def enormous(names: Names) -> str:
     size, weight = largest(names)
-    return f"{weight} has grown to {size:.3g}. {DIVERGED}" if size > _ENORMOUS else ""
+    return f"{weight} reaches {size:.3g}." if size > _ENORMOUS else ""
 
 
-def blame(weights: list[Weight], optimizer: Optimizer | None) -> tuple[Verdict, str]:
-    """Who is behind the bad values in these parameters, or in a buffer if there are none."""
-    advice = "The run must go back to earlier weights."
+def blame(weights: list[Weight], optimizer: Optimizer | None, advice: str) -> tuple[Verdict, str]:
+    """Blame the weights or the optimizer for these bad parameters, or else for a buffer."""
     if not weights:
-        return "weights", f"The model's state is at fault, not the samples. {advice}"
+        return "weights", f"The model's state is at fault, not the samples. {advice or _GO_BACK}"
     others = f" and {len(weights) - 1} more" if len(weights) > 1 else ""
     fact = f"The weights are not finite: {weights[0]}{others}."
     for weight in weights:
         if optimizer and (fault := _fault(optimizer, weight.parameter)):
             return "optimizer", f"{fact} {type(optimizer).__name__} did that: {fault}."
-    return "weights", f"{fact} The samples are not to blame. {advice}"
+    return "weights", f"{fact} The samples are not to blame. {advice or _GO_BACK}"
 
 
 def _fault(optimizer: Optimizer, parameter: nn.Parameter) -> str:

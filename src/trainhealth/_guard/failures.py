@@ -15,9 +15,10 @@ from torch import nn
 from .._batches.failure import BAD_BUFFER, BAD_GRADIENT, BAD_LOSS, Failure
 from .._batches.rows import row_hashes
 from .._diagnose.by_replay import FailedBatch
-from .._diagnose.finding import Finding, with_remark
+from .._diagnose.finding import Finding, rows_of, with_remark
 from .._diagnose.investigator import Diagnosis, Investigator
 from .._diagnose.passes import Pass, unseen_pass
+from .._diagnose.recurrence import weighed
 from .._diagnose.tracked_batch import TrackedBatch
 from .._model.buffers import SavedBuffers
 from .._model.modules import Names, joined
@@ -82,10 +83,11 @@ class Failures:
         self._outliers: set[Hashable] = set()
         self._outlier_rows: Counter[int] = Counter()
         self._has_lost_device = False
+        self.remove = investigator.loads.watch(model, stepper.optimizers, self._add_on_load).remove
 
     @property
     def is_data_at_fault(self) -> bool:
-        """For all of the present run of failures."""
+        """Whether bad data explains all of the present run of failures."""
         return self._onset is not None and self._onset[0] == "bad_data"
 
     def note_good_step(self) -> None:
@@ -163,7 +165,10 @@ class Failures:
         if not self.diagnoses_bad_data and is_the_datas_fault([]):
             return "bad_data"
         diagnoses = self._explain(check, failed, suspects, remark)
-        is_bad_data = is_the_datas_fault([diagnosis.finding for diagnosis in diagnoses])
+        findings = [diagnosis.finding for diagnosis in diagnoses if diagnosis.was_investigated]
+        # With no budget left, samples stay cleared if the last diagnosis has cleared them.
+        cleared = [last for last in self._log.findings[-1:] if last.verdict != "sample"]
+        is_bad_data = is_the_datas_fault(findings or cleared)
         outcome: Outcome = "bad_data" if is_bad_data else "failed"
         if not self._onset or (self.is_data_at_fault and not is_bad_data):
             self._onset = outcome, diagnoses
@@ -190,10 +195,10 @@ class Failures:
 
     def _remember_outliers(self, finding: Finding, own: FailedBatch | None) -> None:
         if len(self._outliers) + len(self._outlier_rows) < _MAX_OUTLIERS:
-            self._outliers.update(map(repr, finding.samples))
-            if own and finding.positions:
+            self._outliers.update(map(repr, finding.samples or finding.suspects))
+            if own and rows_of(finding):
                 hashes = row_hashes(own.tracked_batch.batch, own.tracked_batch.size)
-                rows = {hashes[row] for _, row in finding.positions if row < len(hashes)}
+                rows = {hashes[row] for row in rows_of(finding) if row < len(hashes)}
                 self._outlier_rows.update(rows - self._outlier_rows.keys())
 
     def has_known_outlier(self, check: Check) -> bool:
@@ -208,7 +213,7 @@ class Failures:
         return bool(check.ranks.poll(is_known))
 
     def on_bad_buffer(self, check: Check, all_passes: Sequence[Pass]) -> None:
-        """`all_passes` has those with no backward pass too, which change buffers all the same."""
+        """Undo and explain a bad buffer. `all_passes` has those with no backward pass too."""
         slots = check.buffers.turned_bad() if check.buffers else []
         check.restore_buffers()
         failed = None
@@ -230,7 +235,10 @@ class Failures:
         suspects: Sequence[Pass] = (),
         remark: str = "",
     ) -> list[Diagnosis]:
-        """`failed` is None on a rank that is not at fault. With `suspects`, any of them may be."""
+        """Diagnose and record. `failed` is None on a rank that is not at fault.
+
+        With `suspects`, any of those passes may be the cause.
+        """
         if failed is None:
             return self._log.add(None, check.ranks)
         diagnosis = self._placed(
@@ -242,6 +250,17 @@ class Failures:
         diagnosis = diagnosis._replace(finding=finding)
         return self._log.add(diagnosis, check.ranks, failed.tracked_batch.batch, failed.context)
 
+    # Loads.
+
+    def on_jump(self, onset: int) -> None:
+        """Point at a load, if there was one just before the loss began to rise."""
+        if finding := self._investigator.loads.blame_jump(onset):
+            self._add_on_load(finding)
+
+    def _add_on_load(self, finding: Finding) -> None:
+        if self._ranks.is_first:  # all ranks load alike
+            self._log.add(Diagnosis(finding), self._ranks.alone())
+
     # Exceptions and stops.
 
     def on_error(self, error: Exception, suspect: Pass, number: int) -> None:
@@ -249,7 +268,7 @@ class Failures:
         error.add_note(str(self._add(*self._investigator.diagnose_error(error, suspect), number)))
 
     def on_loss_error(self, suspect: Pass, number: int) -> bool:
-        """Returns whether the loop's own loss is shown to have raised for this pass."""
+        """Diagnose an error of the loop's own loss, and return whether one was shown."""
         if found := self._investigator.diagnose_loss_error(suspect):
             self._add(*found, number)
         return found is not None
@@ -259,7 +278,7 @@ class Failures:
         error.add_note(str(self._log.add(diagnosis, self._ranks.alone())[0].finding))
 
     def on_lost_device(self, error: Exception, suspects: Sequence[Pass], number: int) -> None:
-        """Once: every later call on the device raises the same."""
+        """Explain a lost device, once: every later call on it raises the same."""
         if suspects and not self._has_lost_device:
             self._has_lost_device = True
             finding = self._investigator.diagnose_lost_device(error, suspects)
@@ -282,13 +301,12 @@ class Failures:
     def _add(self, failed: FailedBatch, diagnosis: Diagnosis, number: int) -> Finding:
         tracked = failed.tracked_batch
         diagnosis = self._placed(diagnosis, tracked, number)
-        return self._log.add(diagnosis, self._ranks.alone(), tracked.batch, failed.context)[
-            0
-        ].finding
+        (added,) = self._log.add(diagnosis, self._ranks.alone(), tracked.batch, failed.context)
+        return added.finding
 
     def _placed(self, diagnosis: Diagnosis, batch: TrackedBatch, number: int) -> Diagnosis:
         finding = replace(batch.annotate(diagnosis.finding), step=number, rank=self._ranks.rank)
-        return diagnosis._replace(finding=finding)
+        return diagnosis._replace(finding=weighed(finding, self._log.findings, self._ranks.size))
 
 
 def _last(passes: Sequence[Pass]) -> Pass:
@@ -308,7 +326,7 @@ def _most_extreme(passes: Sequence[Pass]) -> Pass:
 
 
 def _spread(finding: Finding, suspects: Sequence[Pass], rank_count: int) -> Finding:
-    """For a bad gradient that could have come from any batch of the step, on any rank."""
+    """Widen a finding to all batches of the step, and to all ranks."""
     origins = (suspect.input.tracked_batch.origin for suspect in suspects)
     indices = tuple(index for origin in origins for index in origin.indices)
     if rank_count == 1:

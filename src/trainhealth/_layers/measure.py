@@ -1,4 +1,4 @@
-"""One look: measuring the layers around one step, without waiting for a device.
+"""One measurement: measuring the layers around one step, without waiting for a device.
 
 Norms are exact. What compares weights with earlier ones, such as the update ratio, is worked out on
 a fixed sample of each tensor, so that a large model is never copied. A rank measures the shards
@@ -20,7 +20,7 @@ from .._values.tensors import elements
 from .model import Layer, Layers, groups_of, trainable_in
 from .probes import OutputProbe, StaleGradientProbe
 from .readings import Sample, alike
-from .result import LayerFacts, LookResult, TensorFacts
+from .result import LayerFacts, MeasurementResult, TensorFacts
 
 #: Elements in the sample of a whole model, and the least and the most for one tensor.
 _SAMPLE_TOTAL, _SAMPLE_MIN, _SAMPLE_MAX = 2**21, 2**9, 2**14
@@ -29,11 +29,11 @@ _WITH_UNITS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.modules.batchnorm.
 
 @dataclass(slots=True)
 class Memory:
-    """What a look leaves for the next."""
+    """What a measurement leaves for the next."""
 
     #: By the name of the first tensor in it: a sample of the weights after their update.
     samples: dict[str, tuple[Sample, Tensor]] = field(default_factory=dict)
-    #: By layer: the `id` of a gradient, and which units have had any of late.
+    #: By layer: the `id` of a gradient, and which units have recently had any.
     gradients: dict[str, int] = field(default_factory=dict)
     live_units: dict[str, Tensor] = field(default_factory=dict)
     #: The layers whose gradient was mostly 0. Only these are worth an operation of their own.
@@ -41,11 +41,11 @@ class Memory:
     #: The `id` of each parameter that was read.
     trainable: Collection[int] = ()
 
-    def update(self, result: LookResult) -> None:
+    def update(self, result: MeasurementResult) -> None:
         self.mostly_zero = result.mostly_zero()
         layers = result.figures.layers if result.figures else ()
         dead = {layer.name for layer in layers if has_dead_units(layer)}
-        self.live_units = {name: it for name, it in self.live_units.items() if name in dead}
+        self.live_units = {name: units for name, units in self.live_units.items() if name in dead}
 
 
 @dataclass(slots=True)
@@ -58,11 +58,11 @@ class _Batch:
     has_gradient: Tensor | None = None
 
 
-class Look:
+class Measurement:
     """Reads weights, gradients and update, in this order, for each optimizer. Then it is sent.
 
     In place of an optimizer, None stands for the tensors that are in none. `leave_out` is told what
-    cannot be measured, and why. A look with `hooks` must be made before the step's forward pass.
+    cannot be measured, and why. With `hooks`, it must be made before the step's forward pass.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class Look:
         hooks: bool,
         step: Callable[[], int] | None,
     ) -> None:
-        self.result = LookResult()
+        self.result = MeasurementResult()
         #: The optimizers whose weights have been read, and those whose update has been too.
         self.begun: set[Optimizer | None] = set()
         self.finished: set[Optimizer | None] = set()
@@ -97,13 +97,13 @@ class Look:
         return [layer for layer in layers if layer.module not in avoided]
 
     def _maybe_stale(self) -> dict[str, nn.Parameter]:
-        """A gradient that is not the last look's tensor has been set to None since."""
+        """The weights whose gradient is the same tensor as last time, and may not be zeroed."""
         found = {}
         for layer in self._layers.trainable:
             gradient = layer.first.grad
             if type(gradient) is Tensor and id(gradient) == self._memory.gradients.get(layer.name):
                 found[layer.name] = layer.first
-        return {name: it for name, it in found.items() if it.requires_grad}
+        return {name: parameter for name, parameter in found.items() if parameter.requires_grad}
 
     def remove_hooks(self) -> None:
         self._outputs.remove()
@@ -117,10 +117,12 @@ class Look:
         held = {key for other in known for key in groups_of(other)}
         wanted = self._layers.ids - held if optimizer is None else groups
         named = {
-            key: it
+            key: parameter
             for layer in self._layers.trainable
-            for key, it in layer.parameters.items()
-            if id(it) in wanted and it.requires_grad and key not in self.result.tensors
+            for key, parameter in layer.parameters.items()
+            if id(parameter) in wanted
+            and parameter.requires_grad
+            and key not in self.result.tensors
         }
         self._read.update(map(id, named.values()))
         limit = min(max(_SAMPLE_TOTAL // max(len(self._layers.ids), 1), _SAMPLE_MIN), _SAMPLE_MAX)
@@ -163,10 +165,18 @@ class Look:
 
     def read_gradients(self, optimizer: Optimizer | None) -> None:
         for batch in self._batches[optimizer]:
-            given = {key: it.grad for key, it in batch.parameters.items() if it.grad is not None}
+            given = {
+                key: parameter.grad
+                for key, parameter in batch.parameters.items()
+                if parameter.grad is not None
+            }
             gradients = self._plain(given)
             self._readings.add_norms("gradient", gradients)
-            dense = {key: it for key, it in gradients.items() if given[key].layout == torch.strided}
+            dense = {
+                key: gradient
+                for key, gradient in gradients.items()
+                if given[key].layout == torch.strided
+            }
             batch.has_gradient = batch.sample.take(dense).ne_(0)
             self._readings.add_norms("nonzero", batch.sample.split(batch.has_gradient))
         for layer in self._layers_of(optimizer):
@@ -178,7 +188,11 @@ class Look:
             self._readings.add("overflow", {str(id(optimizer)): overflow.sum()})
 
     def _layers_of(self, optimizer: Optimizer | None) -> list[Layer]:
-        held = {id(it) for batch in self._batches[optimizer] for it in batch.parameters.values()}
+        held = {
+            id(parameter)
+            for batch in self._batches[optimizer]
+            for parameter in batch.parameters.values()
+        }
         return [layer for layer in self._layers.trainable if id(layer.first) in held]
 
     def _count_units(self, layer: Layer, gradient: Tensor) -> None:
@@ -204,7 +218,9 @@ class Look:
             self._read_second_moments(optimizer)
         for batch in self._batches.pop(optimizer):
             sample = batch.sample
-            after = sample.take({key: elements(it) for key, it in batch.parameters.items()})
+            after = sample.take(
+                {key: elements(parameter) for key, parameter in batch.parameters.items()}
+            )
             last_sample, last = self._memory.samples.get(sample.names[0], (None, batch.before))
             self._memory.samples[sample.names[0]] = sample, after
             change = after - (last if last_sample == sample else batch.before)
@@ -227,7 +243,7 @@ class Look:
                 moments[layer.name] = moment
         self._readings.add_norms("second_moment", self._plain(moments), 1)
 
-    def send(self) -> LookResult:
+    def send(self) -> MeasurementResult:
         """Start the one transfer."""
         self.remove_hooks()
         self._outputs.record(self._readings)
@@ -237,10 +253,18 @@ class Look:
         self._readings.send()
         self._memory.trainable = self._read
         samples, tensors = self._memory.samples, self.result.tensors
-        self._memory.samples = {key: it for key, it in samples.items() if key in tensors}
-        self.result.calls = self._outputs.calls()
+        self._memory.samples = {key: sample for key, sample in samples.items() if key in tensors}
+        self.result.calls, self.result.checkpointed = (
+            self._outputs.calls(),
+            self._outputs.checkpointed,
+        )
         self.result.layers = [
-            LayerFacts(it.name, it.branch, (*it.parameters,), isinstance(it.module, _WITH_UNITS))
-            for it in self._layers.trainable
+            LayerFacts(
+                layer.name,
+                layer.branch,
+                (*layer.parameters,),
+                isinstance(layer.module, _WITH_UNITS),
+            )
+            for layer in self._layers.trainable
         ]
         return self.result

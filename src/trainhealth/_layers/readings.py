@@ -12,7 +12,7 @@ from .._values.transfer import TRANSPORTS, PendingValue
 
 
 class Readings:
-    """Numbers that are worked out on devices. Each is some quantity of a tensor or a layer."""
+    """Collects numbers on the devices, each a quantity of a tensor or a layer, for one transfer."""
 
     def __init__(self) -> None:
         self.pending: PendingValue | None = None
@@ -38,9 +38,9 @@ class Readings:
         vectors, self._vectors = self._vectors, []
         if not vectors:
             return
-        device = next((it.device for it in vectors if not it.is_cpu), vectors[0].device)
+        device = next((vector.device for vector in vectors if not vector.is_cpu), vectors[0].device)
         # Never towards the host, where a copy that does not block would be read too early.
-        numbers = torch.cat([it.to(device, non_blocking=True) for it in vectors])
+        numbers = torch.cat([vector.to(device, non_blocking=True) for vector in vectors])
         if transport := TRANSPORTS.get(device.type):
             transport.check_usable()
             self.pending = PendingValue(transport, numbers)
@@ -48,7 +48,7 @@ class Readings:
             self._numbers = numbers.tolist()
 
     def read(self) -> dict[str, dict[str, float]]:
-        """By quantity and name, once they have arrived. Safe on any thread."""
+        """The numbers by quantity and name, once they have arrived. Safe on any thread."""
         numbers = iter(self.pending.numbers().tolist() if self.pending else self._numbers)
         table: dict[str, dict[str, float]] = defaultdict(dict)
         for quantity, names in self._columns:
@@ -57,7 +57,7 @@ class Readings:
 
 
 def alike(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-    """In groups of one device and dtype, which is what a batched operation takes."""
+    """Group tensors by device and dtype, as a batched operation takes them."""
     groups: dict[object, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         groups[tensor.device, tensor.dtype][name] = tensor
@@ -78,10 +78,15 @@ class Sample:
     dtype: torch.dtype
 
     def __init__(self, tensors: Mapping[str, Tensor], limit: int) -> None:
-        first, counts = next(iter(tensors.values())), [it.numel() for it in tensors.values()]
+        first, counts = (
+            next(iter(tensors.values())),
+            [tensor.numel() for tensor in tensors.values()],
+        )
         self.names, self.device, self.dtype = list(tensors), first.device, first.dtype
         self.strides = [_stride(count, limit) for count in counts]
-        self.sizes = [-(-count // it) for count, it in zip(counts, self.strides, strict=True)]
+        self.sizes = [
+            -(-count // stride) for count, stride in zip(counts, self.strides, strict=True)
+        ]
 
     def take(self, tensors: Mapping[str, Tensor]) -> Tensor:
         """Copy those elements into a vector of at least float32. A missing tensor gives zeros."""
@@ -97,7 +102,7 @@ class Sample:
 
 
 def _stride(size: int, limit: int) -> int:
-    """One that shares no factor with the length of a row, and so visits every column."""
+    """A stride that shares no factor with the length of a row, and so visits every column."""
     stride = -(-size // limit)
     while math.gcd(stride, size) > 1:
         stride += 1

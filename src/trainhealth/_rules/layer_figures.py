@@ -1,10 +1,10 @@
-"""What one look at a model's layers found, as plain numbers."""
+"""What one measurement of a model's layers found, as plain numbers."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 Fault: TypeAlias = Literal[
-    "no optimizer", "no gradient", "dead", "not zeroed", "rounding", "no movement"
+    "no optimizer", "no gradient", "dead", "not zeroed", "rounding", "no movement", "routing"
 ]
 
 
@@ -26,10 +26,12 @@ class LayerFigures:
     learning_rate: float | None = None
     #: Whether a scheduler sets that rate.
     is_scheduled: bool = False
-    #: Whether any weight has changed since the last look, or else in this step.
+    #: Whether any weight has changed since the last measurement, or else in this step.
     has_moved: bool = False
     #: Whether the forward pass ran it, with gradients enabled and on at least one element.
     was_called: bool | None = None
+    #: Whether it ran only inside an autograd function, as under reentrant checkpointing.
+    was_checkpointed: bool = False
     #: The member of a `ModuleList` or `ModuleDict` that it is part of.
     branch: str | None = None
     #: Itself, or else those of its tensors that have a gradient, no optimizer and no movement.
@@ -37,9 +39,9 @@ class LayerFigures:
     #: Whether every backward pass of this step added to an older gradient.
     kept_gradient: bool = False
     has_zero_gradient: bool = False
-    #: The sum of Adam's second moment. Only a gradient makes it grow, even one between two looks.
+    #: The sum of Adam's second moment. It grows with any gradient, measured or not.
     second_moment: float | None = None
-    #: How many of its output units have had no gradient in the latest looks, and how many it has.
+    #: How many of its output units have recently had no gradient, and how many it has.
     dead_units: tuple[int, int] | None = None
     #: For 16-bit weights: the dtype, and the share of those with a gradient that have not moved.
     lost_updates: tuple[str, float] | None = None
@@ -50,8 +52,12 @@ class LayerFigures:
         return self.grad_norm is None or self.has_zero_gradient
 
     @property
+    def is_expert(self) -> bool:
+        return "expert" in self.name.lower()
+
+    @property
     def is_never_positive(self) -> bool:
-        """An output of nothing but zeros is rather the sign of a dead layer before it."""
+        """Whether its output is negative. All zeros rather point at a dead layer before it."""
         return self.output is not None and self.output[0] < 0 and self.output[1] <= 0
 
     @property
@@ -67,6 +73,8 @@ class LayerFigures:
 
 @dataclass(frozen=True, slots=True)
 class ModelFigures:
+    """All layers' figures at one step."""
+
     step: int
     #: In the order of the forward pass, as far as that is known.
     layers: tuple[LayerFigures, ...]
