@@ -25,7 +25,9 @@ class TrainingHealthError(RuntimeError):
 
 
 class NonFiniteLossError(TrainingHealthError):
-    """`tag` was NaN or infinite `count` times in a row, from `first_step` to `step`.
+    """The loss has stayed NaN or infinite.
+
+    `tag` was NaN or infinite `count` times in a row, from `first_step` to `step`.
 
     `ranks` holds the global ranks on which that began, and is empty without a process group.
     """
@@ -51,7 +53,10 @@ class NonFiniteLossError(TrainingHealthError):
 
 
 class DivergenceError(TrainingHealthError):
-    """`tag` left its level at `first_step`, and was still away from it at `step`."""
+    """The loss has diverged, and the watchdog was told to raise.
+
+    `tag` left its level at `first_step`, and was still away from it at `step`.
+    """
 
     __module__ = "trainhealth"
 

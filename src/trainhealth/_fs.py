@@ -85,7 +85,9 @@ def _replacing_local(path: str, max_mode: int) -> Iterator[BinaryIO]:
 
 
 def _replace(draft: str, target: str) -> None:
-    """Windows refuses while a reader, an indexer or a virus scanner has either file open.
+    """Rename a file over another, with retries.
+
+    Windows refuses while a reader, an indexer or a virus scanner has either file open.
 
     So does a Windows share that is mounted elsewhere.
     """

@@ -35,4 +35,4 @@ class _MovedModule(ModuleType):
         return getattr(import_module(f"trainhealth.{module}"), attribute)
 
 
-sys.modules.update({f"trainhealth.{it}": _MovedModule(f"trainhealth.{it}") for it in _MOVED})
+sys.modules.update({f"trainhealth.{name}": _MovedModule(f"trainhealth.{name}") for name in _MOVED})

@@ -96,7 +96,7 @@ def test_a_histogram_with_an_inf_is_mended(tmp_path):
     histo = {"min": 0, "max": INF, "num": 4, "sum": INF, "bucket_limit": [1, 2], "bucket": [1, 2]}
     write_events(tmp_path / "in", [event(7, "grad", histo=histo)])
     done = cli("repair", tmp_path / "in", "-o", tmp_path / "out")
-    assert "'grad': mended 1 histogram (+Inf), step 7" in done.out
+    assert "'grad': repaired 1 histogram (+Inf), step 7" in done.out
     ((_, mended),) = read_histograms(tmp_path / "out")["grad"]
     assert (mended.max, mended.num, list(mended.bucket)) == (2, 3, [1, 2])
     assert math.isfinite(mended.sum)

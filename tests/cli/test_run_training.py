@@ -275,6 +275,16 @@ def test_a_second_phase_takes_the_guard_over_from_the_first(run):
     assert done.summaries[1].startswith("Net: 40 steps, 5 skipped, 1 rollback,")
 
 
+def test_an_inner_loop_is_one_run_however_many_optimizers_it_makes(run):
+    done = run("""
+        model = Net()
+        for task in range(40):
+            train(model, 3, spoil_at=0 if task == 30 else None)
+    """)
+    assert (done.status, done.kinds, len(done.summaries)) == (1, ["stopped"], 9)
+    assert re.match(r"the inner loop at train.py:\d+: 71 steps. The run is dead", done.summaries[8])
+
+
 def test_what_cannot_be_protected_is_watched_with_the_reason(run):
     done = run(
         """
@@ -316,6 +326,25 @@ def test_a_script_that_has_a_guard_is_left_to_it(run):
     assert (done.out, done.lines) == (
         "1\n",
         ["the script has a guard of its own, and is left to that."],
+    )
+
+
+def test_a_loop_that_we_cannot_follow_is_left_to_run(run):
+    done = run("""
+        class Private(dict):
+            def get(self, key, default=None):
+                raise PermissionError("not for others")
+
+        model = Net()
+        optimizer = torch.optim.Rprop(model.parameters())
+        optimizer.param_groups[0] = Private(optimizer.param_groups[0])
+        for step, (x, y) in batches(3):
+            mse_loss(model(x), y).backward()
+            optimizer.step()
+    """)
+    assert done.status == 0
+    assert re.fullmatch(
+        "no longer watching this process, because .*not for others.*", done.lines[1]
     )
 
 

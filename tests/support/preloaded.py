@@ -11,7 +11,8 @@ import sys
 from contextlib import suppress
 from unittest import mock
 
-import torch._dynamo  # noqa: F401  (which an optimizer imports)
+import torch._dynamo  # which an optimizer imports
+import torch.utils.tensorboard  # noqa: F401
 
 from trainhealth._attach.start import start
 from trainhealth._cli import main

@@ -83,7 +83,7 @@ class Tally:
 
 @dataclass(eq=False)
 class Run:
-    """It ends when the last of its optimizers lets go of it."""
+    """A watchdog and a writer for models that train together. It ends when they let go of it."""
 
     watchdog: Watchdog
     writer: SummaryWriter | None
@@ -92,7 +92,7 @@ class Run:
 
 
 class _RanksWebhook(Webhook):
-    """Each rank has a watchdog of its own. The first rank to see a thing sends it."""
+    """A webhook for ranks that each have a watchdog. The first to see a thing sends it."""
 
     def __call__(self, alert: Alert) -> None:
         if alert.kind in _SENT_ONCE or not _has_ranks() or _peers().claim(f"sent/{alert.kind}"):
@@ -100,7 +100,7 @@ class _RanksWebhook(Webhook):
 
 
 class Job:
-    """`on_watch` is called whenever this process has something to watch."""
+    """Makes this process's runs. `on_watch` is called whenever there is something to watch."""
 
     def __init__(self, options: Options, on_watch: Callable[[], None]) -> None:
         self.options = options
@@ -129,7 +129,10 @@ class Job:
         return watchdog
 
     def watchdog_for_writer(self) -> Watchdog | None:
-        """One for each writer, since two may use one tag for different curves."""
+        """The watchdog for a new writer of the script's.
+
+        One for each writer, since two may use one tag for different curves.
+        """
         if self.is_under_framework:
             return None
         if (run := self._latest()) and run.is_unshared:  # the script makes its writer late
@@ -157,7 +160,7 @@ class Job:
     # Plain loops.
 
     def begin_run(self, moving_targets: Sequence[str]) -> Run:
-        """`moving_targets` are the tags of losses that need not fall, as in RL and in a GAN."""
+        """Begin a run. `moving_targets` are the tags of losses that need not fall, as in RL."""
         self._note_ranks()
         if earlier := self._latest():
             core_of(earlier.watchdog).note_end()  # which its next step would undo
@@ -177,7 +180,7 @@ class Job:
         return run
 
     def free_tag(self, run: Run, tag: str) -> str:
-        """None is used twice: the next trial's first loss is no divergence of the last one's."""
+        """A tag that the watchdog has never had, so that a new trial does not seem to diverge."""
         self._tags[run.watchdog] += 1
         return numbered(tag, self._tags[run.watchdog])
 
@@ -198,7 +201,7 @@ class Job:
             say("the script has a guard of its own, and is left to that.")
 
     def _note_ranks(self) -> None:
-        """At exit the process group may be gone."""
+        """Remember this process's rank, since at exit the process group may be gone."""
         self._rank = dist.get_rank() if _has_ranks() else 0
 
     # Frameworks.
@@ -262,7 +265,7 @@ class Job:
 
 
 def _note_end(watchdog: Watchdog, writer: SummaryWriter | None) -> None:
-    """The writer is given so that it stays open until this is in its journal."""
+    """Record a run's end. The writer is an argument so that it stays open until then."""
     core_of(watchdog).note_end()
 
 
@@ -284,7 +287,7 @@ def describe_guard(guard: StepMonitor | None, name: str) -> str:
 
 
 def _new_folder(directory: Path) -> str:
-    """Findings hold training data, so git is told to pass over all of it."""
+    """Make a run's folder, which git ignores, since findings hold training data."""
     directory.mkdir(parents=True, exist_ok=True)
     (directory / ".gitignore").write_text("*\n")
     for number in itertools.count(1):

@@ -5,13 +5,14 @@ Each model of it is guarded, if that was asked for and is possible, and otherwis
 """
 
 import gc
+import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from functools import partial, wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import nn
@@ -20,6 +21,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._errors import TrainingHealthError
 from .._guard.injected import (
     InjectedGuard,
     SharedLoaders,
@@ -31,14 +33,18 @@ from .._model.modules import walk
 from .._model.optimizers import trained_parameters
 from .._muting import is_muted
 from .._rollback.settings import Rollback
-from .._values.tensors import eager, one_number
+from .._values.tensors import eager, explain, one_number
 from . import models
 from .job import Job, Run, describe_guard, numbered
 from .losses import Accumulated, LossWatch, nearest_weight
+from .options import say
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 _WATCHED, _GUARDED = "backward/loss", "guard/loss"
-#: An optimizer with fewer steps was an inner loop's, as in meta-learning, and no run.
-_BRIEF = 20
+#: If one line makes so many optimizers that each have fewer steps, they are an inner loop's, as in
+#: meta-learning, and no runs of their own.
+_MANY_BRIEF, _BRIEF = 8, 20
 #: Where these are imported, the loss is likely to be RL's, which need not fall.
 _ENVIRONMENTS = "gym", "gymnasium", "dm_env", "pettingzoo"
 
@@ -50,6 +56,8 @@ class _Record:
     #: The steps that it must outlast to be taken for a run's.
     probation: int = 0
     steps: int = 0
+    #: How many in a row that were brief its line has made before it.
+    brief_before: int = 0
     is_placed: bool = False
     #: Whether it works on something other than a model, such as an adversarial example.
     is_auxiliary: bool = False
@@ -74,18 +82,40 @@ class _Thread(threading.local):
     watch: Callable[[], LossWatch | None] = staticmethod(lambda: None)
 
 
+def _harmless(method: _Method) -> _Method:
+    """If following the script fails, say so and leave it alone. Only a verdict gets through."""
+
+    @eager
+    @wraps(method)
+    def guarded(loops: "Loops", *args: Any, **kwargs: Any) -> Any:
+        try:
+            return None if loops.has_failed else method(loops, *args, **kwargs)
+        except TrainingHealthError:
+            raise
+        except Exception as error:
+            loops.has_failed = True
+            say(f"no longer watching this process, because {explain(error)}.")
+            return None
+
+    return cast(_Method, guarded)
+
+
 class Loops:
-    """Holds no model, optimizer or run: each is freed when the script lets go of it."""
+    """Follows a script's plain loops. It keeps no model, optimizer or run alive."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
+        self.has_failed = False
         self._thread = _Thread()
         self._records = weakref.WeakKeyDictionary[Optimizer, _Record]()
         #: By the line that makes them, that of the latest optimizer.
-        self._latest: dict[object, _Record] = {}
+        self._latest: dict[str, _Record] = {}
+        self._inner_loops: dict[str, LossWatch] = {}
         #: A watch is made at the first step, since some optimizers never make one.
         self._watches = weakref.WeakKeyDictionary[Optimizer, LossWatch | Callable[[], LossWatch]]()
-        self._is_trained: Any = WeakIdKeyDictionary()
+        #: Parameters that are no model's weights, and plain tensors that are. No others are listed,
+        #: since a weak reference keeps `Module.to` from swapping a tensor.
+        self._exceptions: Any = WeakIdKeyDictionary()
         #: For loops without an optimizer, by a weight: its mean, and then the watch.
         self._by_hand: Any = WeakIdKeyDictionary()
         self._loaders = SharedLoaders()
@@ -94,14 +124,21 @@ class Loops:
 
     @eager
     def note_optimizer(self, optimizer: Optimizer) -> None:
+        if self._job.is_under_framework:
+            return
         frame: Any = sys._getframe(1)
         while frame.f_back and (frame.f_code.co_name in ("__init__", "_init_optimizer", "wrapped")):
             frame = frame.f_back
-        line = frame.f_code, frame.f_lineno
+        line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
         record, earlier = _Record(), self._latest.get(line)
-        if earlier and (earlier.is_auxiliary or not earlier.is_placed or earlier.steps < _BRIEF):
-            record.probation = max(earlier.probation, earlier.steps)
         self._records[optimizer] = self._latest[line] = record
+        if earlier and (earlier.is_auxiliary or not earlier.is_placed or earlier.steps < _BRIEF):
+            record.brief_before = earlier.brief_before + 1
+            record.is_auxiliary = earlier.is_auxiliary
+            if record.is_auxiliary or record.brief_before >= _MANY_BRIEF:
+                record.probation = max(earlier.probation, earlier.steps)
+            if record.probation and not record.is_auxiliary:
+                self._watches[optimizer] = partial(self._watch_of_inner_loop, line)
 
     def note_scaled(self, scaler: GradScaler, loss: object, scaled: object) -> None:
         if isinstance(loss, torch.Tensor) and isinstance(scaled, torch.Tensor):
@@ -110,9 +147,9 @@ class Loops:
     def tracked(self, loader: DataLoader[Any]) -> Iterator[Any] | None:
         return None if self._is_elsewhere() else self._loaders.iterate(loader)
 
-    @eager
+    @_harmless
     def before_backward(self, roots: Any, *, is_loss: bool) -> bool:
-        """Returns whether it has recorded a loss. May raise the verdict on discarded passes."""
+        """Record the loss, and say whether there was one. May raise a verdict."""
         thread = self._thread
         roots = [roots] if isinstance(roots, torch.Tensor) else roots
         root = roots[0] if isinstance(roots, list | tuple) and roots else None
@@ -135,11 +172,12 @@ class Loops:
             thread.accumulated = Accumulated(loss, weakref.ref(weight))
         return True
 
-    @eager
+    @_harmless
     def after_backward(self) -> None:
         if self._thread.accumulated:
             self._thread.accumulated.note_gradient()
 
+    @_harmless
     def after_step(self, optimizer: Optimizer) -> None:
         if self._is_elsewhere():
             return
@@ -149,19 +187,17 @@ class Loops:
             self._place_newcomers()
         self._end_step(optimizer)
 
-    @eager
+    @_harmless
     def after_scaler_step(self, optimizer: Optimizer) -> None:
-        """It has not called the optimizer if the gradients were not finite."""
+        """End a step that the scaler has skipped, without calling the optimizer."""
         if self._thread.accumulated and optimizer in self._watches:
             self._end_step(optimizer)
 
     def _is_elsewhere(self) -> bool:
-        """Under a framework, or inside a backward pass, a transform, a replay or a capture."""
-        if self._job.is_under_framework:
-            self._records.clear()
-            return True
+        """Whether a framework, a backward pass, a transform, a replay or a capture is running."""
         return (
-            torch._C._current_graph_task_id() != -1
+            self._job.is_under_framework
+            or torch._C._current_graph_task_id() != -1
             or torch._C._are_functorch_transforms_active()
             or is_muted()
             or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
@@ -170,7 +206,7 @@ class Loops:
     # Steps that are watched.
 
     def _is_weight(self, leaf: torch.Tensor) -> bool:
-        return bool(self._is_trained.get(leaf, isinstance(leaf, nn.Parameter)))
+        return isinstance(leaf, nn.Parameter) != (leaf in self._exceptions)
 
     def _end_step(self, optimizer: Optimizer) -> None:
         thread = self._thread
@@ -199,7 +235,7 @@ class Loops:
             watch.note_discarded(discarded.loss)
 
     def _note_step_by_hand(self, discarded: Accumulated) -> None:
-        """With no optimizer, a pass was a step if a weight is seen to change."""
+        """Count a pass as a step if a weight is seen to change without any optimizer."""
         if (weight := discarded.weight()) is None:
             return
         known = self._by_hand.get(weight)
@@ -211,6 +247,16 @@ class Loops:
             weights = partial(_alive, [discarded.weight])
             known = self._by_hand[weight] = self._watch("a model", run, weights, why, 1, ())
         known.note_step(discarded.loss, None, None)
+
+    def _watch_of_inner_loop(self, line: str) -> LossWatch:
+        if line not in self._inner_loops:
+            name, why = f"the inner loop at {line}", "its optimizers last only a few steps"
+            run = self._begin_run(1, is_moving=True)
+            self._inner_loops[line] = self._watch(name, run, self._watched_weights, why, 0, ())
+        return self._inner_loops[line]
+
+    def _watched_weights(self) -> list[torch.Tensor]:
+        return [weight for optimizer in self._watches for weight in trained_parameters(optimizer)]
 
     def _watch(
         self,
@@ -242,7 +288,8 @@ class Loops:
             if not record.is_placed and (record.steps > record.probation or not record.probation)
         ]
         for optimizer in newcomers:
-            records[optimizer].is_placed = True
+            records[optimizer].is_placed, records[optimizer].is_auxiliary = True, False
+            self._watches.pop(optimizer, None)
         # Where one optimizer wraps another, as SAM and ZeRO do, the inner one makes the update.
         inner = [each for each in newcomers if not _wraps_another(each, newcomers)]
         if any(map(is_guarded_by_program, newcomers)):
@@ -251,7 +298,7 @@ class Loops:
             self._sort_out(inner)
 
     def _sort_out(self, optimizers: list[Optimizer]) -> None:
-        """One that trains no module is auxiliary, unless the script has no other kind."""
+        """Place optimizers. One that trains no module is auxiliary, if any other trains one."""
         records = self._records
         if self._job.options.protect:
             gc.collect()  # a guard and its model refer to each other: free the last trial's
@@ -264,12 +311,13 @@ class Loops:
             records[optimizer].is_auxiliary = True
         for optimizer in optimizers:
             for parameter in models.parameters_of(optimizer):
-                self._is_trained[parameter] = not records[optimizer].is_auxiliary
+                if isinstance(parameter, nn.Parameter) == records[optimizer].is_auxiliary:
+                    self._exceptions[parameter] = None
         if groups:
             self._place(groups)
 
-    def _begin_run(self, model_count: int) -> Run:
-        is_moving = model_count > 1 or any(name in sys.modules for name in _ENVIRONMENTS)
+    def _begin_run(self, model_count: int, *, is_moving: bool = False) -> Run:
+        is_moving |= model_count > 1 or any(name in sys.modules for name in _ENVIRONMENTS)
         numbers = range(1, 2 * model_count + 1) if is_moving else ()
         return self._job.begin_run(
             [numbered(tag, number) for tag in (_WATCHED, _GUARDED) for number in numbers]
@@ -279,6 +327,7 @@ class Loops:
         run = self._begin_run(len(groups))
         everyone = [each for optimizers in groups.values() for each in optimizers]
         weights = partial(_weights_of, list(map(weakref.ref, everyone)))
+        self._thread.has_seen_loss = False
         earlier = self._loaders.guards()
         for roots, optimizers in groups.items():
             name = models.name_of(roots) or f"the tensors of {type(optimizers[0]).__name__}"
@@ -298,7 +347,7 @@ class Loops:
         optimizers: list[Optimizer],
         earlier: Sequence[InjectedGuard],
     ) -> str:
-        """Returns why that is not possible, or "" once it is done."""
+        """Guard a model. Returns why that is not possible, or "" once it is done."""
         records = [self._records[optimizer] for optimizer in optimizers]
         if not roots:
             return "no torch.nn.Module holds them"
@@ -333,7 +382,7 @@ class Loops:
         return ""
 
     def _displace(self, guards: Sequence[InjectedGuard], model: nn.Module) -> None:
-        """A model has one guard. An earlier optimizer is placed anew, should it step again."""
+        """Remove a model's earlier guard. Its optimizers are placed anew if they step again."""
         modules = set(walk(model))
         for guard in guards:
             if not modules.isdisjoint(walk(guard.monitor.model)):

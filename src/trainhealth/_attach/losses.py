@@ -61,7 +61,7 @@ class Accumulated:
 def nearest_weight(
     loss: torch.Tensor, is_weight: Callable[[torch.Tensor], bool]
 ) -> torch.Tensor | None:
-    """Of those in the loss's graph. It is most often a few nodes away."""
+    """The weight nearest to the loss in its graph, most often a few nodes away."""
     nodes, seen = deque([loss.grad_fn]), set()
     while nodes:
         if (node := nodes.popleft()) is None or node in seen:
@@ -122,13 +122,13 @@ class LossWatch:
         self._update(self._tag, read_scalar(loss), metrics)
 
     def note_gradient(self, optimizer: Optimizer) -> None:
-        """In place of a step's loss, where the loop does not call `backward` on one."""
+        """Judge a step by its gradient's norm, in a loop that calls `backward` on no loss."""
         if squares := squared_norms_of(gradients_of(optimizer)):
             norm = torch.stack([part.to(squares[0].device) for part in squares]).sum().sqrt()
             self._update(self._tag.replace("loss", "grad_norm"), read_scalar(norm), {})
 
     def note_discarded(self, loss: torch.Tensor) -> None:
-        """A pass that no step has followed counts only if it was bad. A GPU's counts one late."""
+        """Count a pass that no step has followed, if it was bad. A GPU's counts one late."""
         value = read_scalar(loss)
         if isinstance(value, PendingValue):
             earlier, self._discarded = self._discarded, value
@@ -140,7 +140,10 @@ class LossWatch:
             self._update(self._tag, value, {})
 
     def count_calls_of(self, model: nn.Module) -> None:
-        """A loop that checks its loss makes no backward pass any more once the model is dead."""
+        """Hook the model, to notice when it is called again and again with no step.
+
+        A loop that checks its loss makes no backward pass any more once the model is dead.
+        """
         if not isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
             handle = model.register_forward_pre_hook(partial(_note_call, weakref.ref(self)))
             weakref.finalize(self, hidden_from_copies([handle]).remove).atexit = False

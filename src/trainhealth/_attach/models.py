@@ -40,7 +40,7 @@ def by_model(optimizers: Sequence[Optimizer]) -> dict[tuple[nn.Module, ...], lis
 
 
 def name_of(roots: Iterable[nn.Module]) -> str:
-    """By the classes that the script has written, without DDP's or compile's wrapper."""
+    """Name a model by the script's own classes, without DDP's or compile's wrapper."""
     names = []
     for module in roots:
         while module._modules.keys() in ({"module"}, {"_orig_mod"}, {"_fsdp_wrapped_module"}):

@@ -20,7 +20,7 @@ _LIGHTNINGS = "lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.tr
 
 
 class Patches:
-    """`job` and `loops` give those of the present process, which may be a fork."""
+    """Wraps each library once. `job` and `loops` give this process's, which may be a fork."""
 
     MODULES = "torch", _TRANSFORMERS, *_LIGHTNINGS
 

@@ -89,9 +89,9 @@ def keys_of(draw: Any, is_list: bool) -> tuple[Any, ...]:
 
 
 def keys_as_loaded(keys: Sequence[Any], batch: Any) -> tuple[Any, ...]:
-    """A list such as `[start, stop]` is one key after all, if the batch has more rows."""
+    """The keys, or one key if a list such as `[start, stop]` gave a batch of more rows."""
     if keys and isinstance(keys[0], Member) and keys[0].container is list:
-        lengths = {length for it in with_rows(batch).values() for length in it.shape[:2]}
+        lengths = {length for field in with_rows(batch).values() for length in field.shape[:2]}
         if lengths and len(keys) not in lengths:
             return (as_draw(keys),)
     return tuple(keys)
@@ -99,13 +99,13 @@ def keys_as_loaded(keys: Sequence[Any], batch: Any) -> tuple[Any, ...]:
 
 def as_draw(members: Sequence[Member]) -> Any:
     """What the sampler would have given for these samples."""
-    items, container = [it.item for it in members], members[0].container
+    items, container = [member.item for member in members], members[0].container
     if container in (list, range):
         return items
     if issubclass(container, torch.Tensor | np.ndarray):
         return torch.tensor(items) if issubclass(container, torch.Tensor) else np.array(items)
     # Each once: lhotse's datasets refuse a CutSet in which an id is repeated.
-    return container(list({repr(as_index(it)): it.item for it in members}.values()))
+    return container(list({repr(as_index(member)): member.item for member in members}.values()))
 
 
 def why_untrackable(loader: object) -> str:
@@ -274,7 +274,9 @@ class _PreparedPass:
 
 
 def _break_cycle(error: Exception) -> None:
-    """torch relays a worker's error from a frame that refers to it, which keeps the workers alive.
+    """Free the frame from which torch has raised a worker's error.
+
+    torch relays a worker's error from a frame that refers to it, which keeps the workers alive.
 
     The garbage collector then ends them slowly, or tries to from within a later fork.
     """
@@ -382,12 +384,12 @@ def _itself(loader: Any) -> Any:
 
 
 def unknown(why: str) -> list[Origin]:
-    """`why` completes "unknown dataset indices, because"."""
+    """The origin of a batch whose indices are unknown. `why` follows "because"."""
     return [Origin(0, why_unknown=why)]
 
 
 def describe_sources(sources: Sources) -> str:
-    """Completes "The batch had"."""
+    """Describe a batch's dataset indices, to follow "The batch had"."""
     return " and ".join(
         _describe(origins) + (f" (from {name})" if name else "")
         for name, origins in sources.items()

@@ -80,7 +80,9 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _patterns(options: argparse.Namespace) -> list[str]:
-    return [it for given in options.tags for it in dict.fromkeys([given, *given.split(",")])]
+    return [
+        pattern for given in options.tags for pattern in dict.fromkeys([given, *given.split(",")])
+    ]
 
 
 def _webhook(given: str | None) -> "Webhook | None":
@@ -224,7 +226,7 @@ def _whole_number(text: str) -> int:
 
 
 def _duration(text: str) -> float:
-    """In seconds."""
+    """Parse a time such as 20m into seconds."""
     found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smh]?)", text)
     if not found or not float(found[1]):
         raise argparse.ArgumentTypeError(f"must be a time such as 90s, 20m or 2h, not {text!r}")

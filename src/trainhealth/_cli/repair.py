@@ -33,7 +33,7 @@ _CHANGES_SHOWN = 40
 
 
 def repair(path: str, output: str, *, force: bool) -> int:
-    """Returns the exit status."""
+    """Write clean copies of the logs at a path, and return the exit status."""
     if (out := local_path(output)) is None:
         raise InputError("the output must be a path on this machine")
     failures: list[str] = []
@@ -41,7 +41,7 @@ def repair(path: str, output: str, *, force: bool) -> int:
         files = files_at(path, lambda error: failures.append(f"{error.filename}: {explain(error)}"))
     except (InputError, OSError) as error:
         raise InputError(f"cannot read {path}: {explain(error)}") from None
-    logs = [it for it in files if it.named or it.holds_events() or _has_json_name(it)]
+    logs = [file for file in files if file.named or file.holds_events() or _has_json_name(file)]
     if not logs:
         raise InputError(f"{path} holds no event files and no JSON")
     targets = [_target(file, path, out) for file in logs]
@@ -161,5 +161,8 @@ def _is_whole(line: Line, changes: list[str]) -> bool:
 def _tell(file: File, target: str, changes: list[str]) -> None:
     if len(changes) > _CHANGES_SHOWN + 1:
         changes = [*changes[:_CHANGES_SHOWN], f"and {len(changes) - _CHANGES_SHOWN:,} more changes"]
-    lines = [f"{file.path} -> {target}", *(f"  {it}" for it in changes or ["nothing to change"])]
+    lines = [
+        f"{file.path} -> {target}",
+        *(f"  {change}" for change in changes or ["nothing to change"]),
+    ]
     show("\n".join(map(printable, lines)))

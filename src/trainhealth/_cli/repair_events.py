@@ -34,7 +34,9 @@ def repair_events(
     with file.open() as stream, replacing(target, mode) as copy:
         done = 0
         for batch in reader.batches(stream):
-            copy.write(b"".join(it for payload in batch for it in repairer.records_for(payload)))
+            copy.write(
+                b"".join(record for payload in batch for record in repairer.records_for(payload))
+            )
             progress(reader.offset - done)
             done = reader.offset
         if file.named and not reader.offset:
@@ -104,7 +106,7 @@ class _Repairer:
             times = counted(self._bad_times, "non-finite wall time")
             lines.append(f"replaced {times} by that of the event before")
         for (tag, kept), change in self._changes.items():
-            what = "mended" if kept else "left out"
+            what = "repaired" if kept else "left out"
             values = counted(change.values, "histogram" if kept else "value")
             kinds = ", ".join(name for kind, name in KINDS.items() if kind in change.kinds)
             steps = span(change.first_step, change.last_step)

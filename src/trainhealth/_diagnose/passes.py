@@ -89,7 +89,9 @@ class BatchKeeper:
         self._sees_changes = self._sees_changes or not are_unchanged(self._last or ())
         self._last = versions(batch)
         # New containers in any case: `batch.pop("labels")` is common.
-        return cloned(batch) if is_first or self._sees_changes else mapped(batch, lambda _, it: it)
+        return (
+            cloned(batch) if is_first or self._sees_changes else mapped(batch, lambda _, leaf: leaf)
+        )
 
 
 class _Delivery(NamedTuple):
@@ -106,11 +108,15 @@ class _Delivery(NamedTuple):
     random: RandomState | None
 
     def as_input(self) -> PassInput:
-        """With the fields that the loop has popped, and those that it has replaced or added."""
+        """The batch, with the fields that the loop has popped, replaced or added."""
         tracked = self.tracked_batch
         batch = tracked.batch if self.random is None else self.kept
         if self.fields:
-            new = {key: it for key, it in tracked.batch.items() if self.fields.get(key) is not it}
+            new = {
+                key: value
+                for key, value in tracked.batch.items()
+                if self.fields.get(key) is not value
+            }
             batch = with_children(batch, self.fields | dict(batch) | new)
         is_intact = self.random is not None or are_unchanged(self.versions)
         tracked = replace(tracked, batch=batch, delivered=None if is_intact else ())
@@ -149,7 +155,7 @@ class BatchRegistry:
         self._serial = self._untracked = 0
 
     def add(self, tracked: TrackedBatch, random: RandomState | None = None) -> None:
-        """With `random`, the batch is kept for a replay from that state."""
+        """Record a batch. With `random`, it is kept for a replay from that state."""
         batch, known = tracked.batch, self._marks
         self._serial += 1
         held = versions(batch)
@@ -166,7 +172,7 @@ class BatchRegistry:
         self._recent = (*self._recent, delivery)[-self._depth :]
 
     def input_of_loss_fn(self, batch: Any, kept: Any) -> Callable[[], PassInput]:
-        """For a batch that `loss_fn` is about to be given, and of which `kept` is a copy."""
+        """Identify a batch that `loss_fn` is about to be given. `kept` is its copy."""
         identify = partial(self._identify, kept, versions(batch), self._recent, self._position())
         return lambda: PassInput(identify(), can_replay=True)
 

@@ -43,7 +43,7 @@ class Weight(NamedTuple):
 class WeightHistory:
     """The norm of the trained weights at a few past steps. Only `growth` waits for them.
 
-    Weights that have just been wrecked fail first on whichever samples are hardest, and no replay
+    Weights that have just been damaged fail first on whichever samples are hardest, and no replay
     can tell those from bad ones.
     """
 

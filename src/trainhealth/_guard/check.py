@@ -16,7 +16,7 @@ _is_cpu = attrgetter("is_cpu")
 
 
 class Figures(NamedTuple):
-    """Alike on all ranks, but for `own_loss`."""
+    """What a step is judged by. All ranks have the same, except for `own_loss`."""
 
     #: The mean over the ranks that know theirs.
     loss: float | None
@@ -38,7 +38,10 @@ def measure(
     forgotten: int = 0,
     votes: Sequence[float] = (),
 ) -> Figures:
-    """Collective. `forgotten` more passes are taken to be like these. Updates `last_scale`."""
+    """Read a step's figures, with one wait for the device.
+
+    Collective. `forgotten` more passes are taken to be like these. Updates `last_scale`.
+    """
     terms = [each for each in passes if each.is_term]
     losses = [each.loss for each in terms or passes if each.loss is not None]
     weight = ((len(losses) + forgotten) if terms else 1) / max(len(losses), 1)

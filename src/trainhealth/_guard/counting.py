@@ -45,7 +45,10 @@ class Step:
 
 
 class StepCounter:
-    """`gauge_tag` turns a name such as "learning_rate" into its tag."""
+    """Counts a guard's steps, and feeds them to its watchdog.
+
+    `gauge_tag` turns a name such as "learning_rate" into its tag.
+    """
 
     def __init__(
         self, core: WatchdogCore, stepper: Stepper, tag: str, gauge_tag: Callable[[str], str]
@@ -70,7 +73,7 @@ class StepCounter:
         return len(self._bad_data) >= self._core.settings.patience
 
     def count(self, step: Step, *, is_shared: bool = True) -> Detection | None:
-        """Returns an alert or a stop of its own. The watchdog may raise one too.
+        """Count a step, and return an alert or a stop if one is due. The watchdog may raise too.
 
         A step that `is_shared` is counted alike by all ranks.
         """
@@ -130,7 +133,10 @@ class StepCounter:
         return bool(self._failing)
 
     def _feed(self, step: Step) -> None:
-        """The gauges explain an alert, and tell a warm restart from a divergence."""
+        """Give the watchdog the step's loss and its gauges.
+
+        The gauges explain an alert, and tell a warm restart from a divergence.
+        """
         stepper, (rate_tag, scale_tag, norm_tag) = self._stepper, self._gauge_tags
         gauges = {}
         if (rate := stepper.learning_rate) is not None:

@@ -104,7 +104,7 @@ class ForwardHooks:
         self._monitor.pending.renew_buffers()
 
     def _is_ours(self, module: nn.Module) -> bool:
-        """Not a replay, a replica of DataParallel, a recomputation, a trace or a transform."""
+        """Whether the loop made this call, and no replay, replica, recomputation or trace."""
         return (
             module is self._model
             and not (muted_threads and is_muted())
@@ -128,7 +128,7 @@ class LoopHooks:
         self._loss_reader = LossReader()
         self._turns = Turns(monitor)
         self.step_wrappers = StepWrappers(monitor, self._before_update, self._after_update)
-        self._forward_hooks = ForwardHooks(monitor, self)
+        self._model_hooks = ForwardHooks(monitor, self)
         self._sentinel_hooks = self._hook_sentinels()
         #: Of the latest backward pass: autograd's number for it, and what the loop began it on.
         self._task = -1
@@ -139,7 +139,7 @@ class LoopHooks:
         monitor.pending.save_buffers(provisionally=True)
 
     def remove(self) -> None:
-        self._forward_hooks.remove()
+        self._model_hooks.remove()
         self.step_wrappers.remove()
         self._unhook_sentinels()
 
@@ -165,13 +165,16 @@ class LoopHooks:
         return begun
 
     def note_call_without_gradients(self, model: nn.Module) -> None:
-        if model.training:  # which changes buffers all the same
+        if model.training:  # which changes buffers even so
             self._monitor.pending.save_buffers()
         else:
             self._monitor.settle()
 
     def note_next_batch(self) -> None:
-        """Where the model's calls are not seen, only `track` shows that a batch was left out."""
+        """Record the last batch as left out, if it had no backward pass.
+
+        Where the model's calls are not seen, only `track` shows that a batch was left out.
+        """
         monitor = self._monitor
         if self._has_seen_calls or not (monitor.model.training and torch.is_grad_enabled()):
             return
@@ -187,7 +190,7 @@ class LoopHooks:
     # Backward passes.
 
     def on_backward(self, reached: Pass | None = None) -> None:
-        """From a hook on an output of that pass, or else on a parameter."""
+        """Record a backward pass, from a hook on an output of `reached` or on a parameter."""
         if torch.compiler.is_compiling() or (muted_threads and self._is_replaying()):
             return
         monitor, task = self._monitor, torch._C._current_graph_task_id()
@@ -236,7 +239,7 @@ class LoopHooks:
             self._fit_hooks(sees_calls)
 
     def _fit_hooks(self, sees_calls: bool) -> None:
-        """The parameters' hooks go once the model's own have proved to be enough."""
+        """Hook the parameters while the model's calls are not seen, and unhook them after."""
         if not sees_calls:
             if self._monitor.rollback:
                 self._monitor.rollback.lend(early=True)
@@ -268,6 +271,7 @@ def weakly(method: Callable[..., None], held: object = None) -> Callable[..., No
     )
 
 
+@uncompiled
 def _call_if_alive(function: Any, owner: Any, held: Any, *_: object) -> None:
     instance, argument = owner(), held and held()
     if instance and (argument or not held):
@@ -275,7 +279,7 @@ def _call_if_alive(function: Any, owner: Any, held: Any, *_: object) -> None:
 
 
 def _backward_roots(thread: int) -> tuple[torch.Tensor, torch.Tensor | None] | None:
-    """In a gradient hook: the first tensor that the loop has called `backward` on, and the loss.
+    """Find the tensor that the loop has called `backward` on, and the loss if it is one.
 
     Autograd shows a hook only gradients, so they are read from the frame of that call. On a GPU
     the frame is that of `thread`, which ran the forward pass and now waits.

@@ -30,7 +30,7 @@ def is_guarded_by_program(optimizer: Optimizer) -> bool:
 def as_far_as_possible(
     make: Callable[[Rollback | None], _Guard], rollback: Rollback | None
 ) -> tuple[_Guard | None, str]:
-    """A guard with that rollback, or else without, or else none. And why, if it is less."""
+    """Make a guard with rollback, or else without, or else none. Also returns why not."""
     why = ""
     for wanted in [rollback, None] if rollback else [None]:
         try:
@@ -41,7 +41,7 @@ def as_far_as_possible(
 
 
 class InjectedGuard(Guard):
-    """As `protect` makes one, but just before the first backward pass. It keeps `owner` alive."""
+    """A guard like `protect`'s, made at the first backward pass. It keeps `owner` alive."""
 
     def __init__(
         self,
@@ -95,11 +95,11 @@ class SharedLoaders:
         return self._registry
 
     def guards(self) -> list[InjectedGuard]:
-        """Those that are at work, oldest first."""
+        """The guards that are attached, oldest first."""
         return [guard for guard in self._guards if guard.monitor in monitors]
 
     def iterate(self, loader: DataLoader[Any]) -> Iterator[Any] | None:
-        """In place of `iter(loader)`. None where that must go its usual way."""
+        """Start a tracked pass over the loader. None if it cannot be, or is tracked already."""
         if why_untrackable(loader) or is_being_tracked(loader):
             return None
         batches = Batches(loader)

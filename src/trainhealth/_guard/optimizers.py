@@ -72,7 +72,7 @@ class StepWrappers:
 
     @contextlib.contextmanager
     def bypassed(self) -> Iterator[None]:
-        """For a step that has been checked already."""
+        """Let the optimizer step unchecked, because the check has been made."""
         self._is_bypassed = True
         try:
             yield
@@ -104,7 +104,10 @@ class StepWrappers:
     def _step_with_closure(
         self, method: Any, optimizer: Optimizer, closure: Any, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        """Most optimizers call it first. SAM has moved the weights by earlier gradients by then."""
+        """Step, and check the gradients as soon as they exist.
+
+        Most optimizers call it first. SAM has moved the weights by earlier gradients by then.
+        """
         is_checked = self._has_gradients_already(optimizer)
         if is_checked and not self._allows(optimizer):
             return None
@@ -131,7 +134,10 @@ class StepWrappers:
 
     @eager
     def _zero_if_bad(self, optimizer: Optimizer) -> None:
-        """An optimizer that has moved the weights must be let finish, so as to put them back."""
+        """Zero the gradients of a later closure call if they are not finite.
+
+        An optimizer that has moved the weights must be let finish, so as to put them back.
+        """
         gradients, pending = gradients_of(optimizer), self._monitor.pending
         is_bad = not all(map(math.isfinite, squared_norms_of(gradients)))
         if self._monitor.ranks.poll(is_bad):
@@ -184,7 +190,7 @@ class StepWrappers:
 
     @eager
     def _look_for_scaler(self) -> None:
-        """One that the user has not given us shows itself by making the first step."""
+        """Find a GradScaler that the user did not pass, on the stack of the first step."""
         pending = self._monitor.pending
         self._knows_scaler = bool(pending.passes)  # a checkpoint's empty step tells nothing
         frame: Any = sys._getframe()

@@ -28,7 +28,7 @@ class Discarded(NamedTuple):
 
 
 class PendingPasses:
-    """All since the last check of the gradients."""
+    """Holds the passes since the last check of the gradients."""
 
     def __init__(self, model: nn.Module, stepper: Stepper) -> None:
         self._stepper = stepper
@@ -60,7 +60,7 @@ class PendingPasses:
             self.forgotten += self.passes.pop(1 if keeps_first else 0).has_backward
 
     def begin_anew(self) -> None:
-        """After a check, which shows what the steps of this loop are like."""
+        """Learn from the step that was just checked how many passes are usual, and clear."""
         self._usual_passes = max(self._usual_passes, len(self.passes) + self.forgotten)
         self._usual_waiting = max(self._waiting, len(self.without_backward()))
         self.clear()
@@ -73,12 +73,12 @@ class PendingPasses:
     # Buffers.
 
     def save_buffers(self, *, provisionally: bool = False) -> None:
-        """Once a step. A provisional copy serves only if no pass is seen to begin."""
+        """Copy the buffers, once a step. A provisional copy is replaced when a pass begins."""
         if self.buffers is None or self._are_buffers_provisional:
             self.buffers, self._are_buffers_provisional = self.saver.save(), provisionally
 
     def renew_buffers(self) -> None:
-        """A skipped step must not bring back the buffers from before a load."""
+        """Copy the buffers again after a load, so that a skip does not undo the load."""
         self.buffers = self.buffers and self.saver.save()
 
     def restore_buffers(self) -> None:
@@ -128,7 +128,7 @@ class PendingPasses:
         self._marks, self._squared_norms = [], []
 
     def set_aside_discarded(self) -> None:
-        """If their gradients are gone, or have been NaN for so long that no step will come."""
+        """Move passes to `discarded` if their gradients are gone, or no step will come."""
         if not self._marks:
             return
         squares = self._squared_norms

@@ -64,7 +64,7 @@ _CHECK_THE_DATA = "These steps were skipped. trainhealth.scan lists all bad samp
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GuardSettings:
-    """`tag` is the one under which `watchdog` is given the loss."""
+    """How a monitor acts, and where it reports. `watchdog` gets the loss under `tag`."""
 
     tag: str
     watchdog: Watchdog | None
@@ -175,7 +175,7 @@ class StepMonitor:
     def begin_pass(
         self, find_input: Callable[[], PassInput], call: ModelCall | None = None
     ) -> Pass:
-        """May raise the verdict on earlier passes that no step has followed."""
+        """Record the start of a forward pass. May raise the verdict on earlier passes."""
         pending = self.pending
         if pending.passes or pending.discarded:
             # A call that is given the graph of an earlier one goes on with it, as an RNN does.
@@ -209,7 +209,7 @@ class StepMonitor:
             self.failures.on_error(error, failed, self.step.number)
 
     def note_error(self, error: BaseException) -> None:
-        """From anywhere in a step, which may be the first to miss a rank, or to meet an assert."""
+        """Look into an error from anywhere in a step: a rank or the device may be lost."""
         if self._core and self._core.sync:
             self._core.sync.look_into(error)
         if isinstance(error, Exception) and is_device_lost(error):
@@ -217,7 +217,7 @@ class StepMonitor:
             self.failures.on_lost_device(error, suspects, self.step.number)
 
     def begin_backward(self, reached: Pass) -> None:
-        """A backward pass has come to this forward pass, and has yet to add to the gradients."""
+        """Record that a backward pass has reached this pass, before any gradient is added."""
         self.pending.note_backward(reached)
 
     def end_backward(self) -> None:
@@ -243,7 +243,7 @@ class StepMonitor:
             self.rollback.give_back()
 
     def note_leave(self, *, is_over: bool) -> None:
-        """The loop may have been left by an exception. Unless it `is_over`, the step may go on."""
+        """Explain the last pass, since an exception may have ended the loop or the step."""
         pending = self.pending
         if not pending.passes:
             if is_over and self.rollback:
@@ -285,7 +285,7 @@ class StepMonitor:
         return "bad_data" if is_unsure else outcome
 
     def _conclude_left_out(self, suspect: Pass) -> Outcome | None:
-        """The loop may have a reason of its own, so this does nothing unless the pass was bad."""
+        """Give a pass without a backward pass its outcome, but only if it was bad."""
         was_examined, suspect.was_examined = suspect.was_examined, True
         pending = self.pending
         is_gone = suspect not in pending.passes  # with a rollback that an earlier one has caused
@@ -445,7 +445,7 @@ class StepMonitor:
         return "applied"
 
     def _note_good(self, check: Check, outcome: Outcome, loss: float | None, norm: float) -> None:
-        """Of a step whose passes may stand, unless one has spoiled a buffer."""
+        """Learn from a step that is not bad, and restore any buffer that it has spoiled."""
         self.failures.note_good_step()
         has_bad_buffer = check.figures.may_have_bad_buffer and self.ranks.poll(
             bool(check.buffers and check.buffers.turned_bad())
@@ -544,7 +544,7 @@ class StepMonitor:
                 )
 
     def _knows_of_trouble(self) -> bool:
-        """By what this rank alone has seen."""
+        """Whether this rank by itself knows of open trouble."""
         has_case = self.rollback is not None and self.rollback.has_case
         return has_case or not all(core.is_healthy() for core in self._cores)
 
@@ -658,7 +658,7 @@ class StepMonitor:
     # State.
 
     def state_dict(self) -> dict[str, Any]:
-        """Without the rollback's and the watchdog's, and the step's number."""
+        """The monitor's own state, without the step's number, the watchdog's or the rollback's."""
         counts = self._counter and self._counter.state_dict()
         return {"skipped": self.skipped, "spikes": self._spikes.state_dict(), "counts": counts}
 
@@ -678,7 +678,10 @@ class StepMonitor:
 
 
 def _warn_if_resumed(optimizer: Optimizer) -> None:
-    """A distributed checkpoint makes one empty step, and SGD keeps no count."""
+    """Warn if step 0 finds an optimizer that has trained before.
+
+    A distributed checkpoint makes one empty step, and SGD keeps no count.
+    """
     has_uncounted_state = any(state and "step" not in state for state in optimizer.state.values())
     if has_uncounted_state or steps_taken(optimizer) > 1:
         log.warning(

@@ -62,7 +62,7 @@ def _backend(device: str) -> Any:
 
 
 def reseed(seed: int, devices: Iterable[str] = ()) -> None:
-    """Unlike `torch.manual_seed`, leaves the devices that are not listed alone."""
+    """Seed the host's generators and those of these devices. `torch.manual_seed` seeds all."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -77,14 +77,14 @@ class OwnGenerators:
     def __init__(self, owners: Iterable[object]) -> None:
         self._setters: list[partial[Any]] = []
         for owner in owners:
-            for it in _variables_of(owner):
-                if isinstance(it, torch.Generator | np.random.RandomState):
-                    self._setters.append(partial(it.set_state, it.get_state()))  # type: ignore[arg-type]
-                elif isinstance(it, np.random.Generator):
-                    bits = it.bit_generator
+            for value in _variables_of(owner):
+                if isinstance(value, torch.Generator | np.random.RandomState):
+                    self._setters.append(partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
+                elif isinstance(value, np.random.Generator):
+                    bits = value.bit_generator
                     self._setters.append(partial(setattr, bits, "state", bits.state))
-                elif type(it) is random.Random:
-                    self._setters.append(partial(it.setstate, it.getstate()))
+                elif type(value) is random.Random:
+                    self._setters.append(partial(value.setstate, value.getstate()))
 
     def restore(self) -> None:
         for setter in self._setters:
@@ -140,7 +140,7 @@ class ContextSaver:
 
     @cached_property
     def _devices(self) -> tuple[str, ...]:
-        """Only when first needed, since the model may be moved after set-up."""
+        """The model's devices, found when first needed, since it may be moved after set-up."""
         return devices_of(self._model)
 
     @cached_property

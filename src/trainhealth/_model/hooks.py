@@ -21,8 +21,8 @@ _our_hooks: set[int] = set()
 
 def hidden_from_copies(handles: Sequence[RemovableHandle]) -> Handle:
     """Keep module hooks out of `deepcopy` and `pickle`, until the result removes them all."""
-    references = (it for h in handles for it in (h.hooks_dict_ref, *h.extra_dict_ref))
-    tables = [table for it in references if (table := it()) is not None]
+    references = (reference for h in handles for reference in (h.hooks_dict_ref, *h.extra_dict_ref))
+    tables = [table for reference in references if (table := reference()) is not None]
     _our_hooks.update(handle.id for handle in handles)
     for table in tables:  # both look for this on the instance
         vars(table)["__reduce_ex__"] = MethodType(_without_our_hooks, table)

@@ -37,7 +37,7 @@ class Stepper:
             raise ValueError("optimizer must be an optimizer, or a list with at least one")
         #: As the user steps them, and as they are inside the wrappers of accelerate and Lightning.
         self.given: list[Any] = list(dict.fromkeys(given))
-        self.optimizers = [_unwrapped(it) for it in self.given]
+        self.optimizers = [_unwrapped(optimizer) for optimizer in self.given]
         self.why_unskippable = next(filter(None, map(_why_unskippable, self.optimizers)), "")
         #: The scale as the host has last read it, and as it was at the last applied step.
         self.last_scale, self.survived_scale = 1.0, 0.0
@@ -52,8 +52,10 @@ class Stepper:
 
     @property
     def device(self) -> torch.device:
-        groups = (group for it in self.optimizers for group in it.param_groups)
-        device: torch.device = next(it for group in groups for it in group["params"]).device
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        device: torch.device = next(
+            parameter for group in groups for parameter in group["params"]
+        ).device
         return device
 
     @property
@@ -63,7 +65,7 @@ class Stepper:
 
     @property
     def scale_tensor(self) -> torch.Tensor | None:
-        """None until a loss has been scaled."""
+        """The scaler's scale. None until a loss has been scaled."""
         return scale_of(self.scaler)
 
     def sentinels(self) -> list[torch.Tensor]:
@@ -72,12 +74,12 @@ class Stepper:
         return list(dict.fromkeys(end for each in trained for end in each[:1] + each[-1:]))
 
     def has_nan_weights(self) -> bool:
-        """Of this rank's trained parameters. Waits for the device."""
+        """Whether a trained parameter of this rank holds NaN. Waits for the device."""
         weights = (weight for each in self.optimizers for weight in trained_parameters(each))
         return any(map(math.isnan, squared_norms_of(weights)))
 
     def squared_norms(self, optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
-        """Parts that add up to that of this rank's unscaled gradient. Never waits for a GPU."""
+        """Parts that add up to the squared norm of this rank's unscaled gradient. Never waits."""
         parts = []
         scale = self.scale_tensor
         for optimizer in optimizers:
@@ -90,12 +92,14 @@ class Stepper:
                 parts += squared_norms_of(gradients)
                 # Clipping by value after `unscale_` may have hidden an overflow that it had seen.
                 found = state["found_inf_per_device"].values()
-                parts += [torch.where(it > 0, math.inf, 0.0).reshape(()) for it in found]
+                parts += [torch.where(flag > 0, math.inf, 0.0).reshape(()) for flag in found]
             elif self.last_scale > _HUGE_SCALE:  # one by one, so as to need little memory
                 for gradient in map(elements, gradients):
                     parts += squared_norms_of([self.unscaled(gradient.to(wide(gradient.dtype)))])
             else:
-                parts += [self.unscaled(self.unscaled(it)) for it in squared_norms_of(gradients)]
+                parts += [
+                    self.unscaled(self.unscaled(square)) for square in squared_norms_of(gradients)
+                ]
         return parts
 
     def unscaled(self, value: torch.Tensor) -> torch.Tensor:
@@ -107,18 +111,25 @@ class Stepper:
         return self.last_scale > max(min(self.survived_scale, _HUGE_SCALE), 1)
 
     def gradients_are_finite(self, optimizers: Sequence[Optimizer]) -> bool:
-        """For when their norm is not, which may have overflowed by itself."""
+        """Whether all gradients are finite, though their norm may have overflowed."""
         scaler = self.scaler
-        if scaler and any(any(scaler._found_inf_per_device(it).values()) for it in optimizers):
+        if scaler and any(
+            any(scaler._found_inf_per_device(optimizer).values()) for optimizer in optimizers
+        ):
             return False
-        return all_finite(gradient for it in optimizers for gradient in gradients_of(it))
+        return all_finite(
+            gradient for optimizer in optimizers for gradient in gradients_of(optimizer)
+        )
 
     def has_collapsed(self) -> bool:
-        """At a scale of 1 or less, scaling is not what makes the gradients overflow."""
+        """Whether the scale is 1 or less, where scaling cannot be what overflows."""
         return self.last_scale <= 1
 
     def skip(self, optimizer: Optimizer, *, lower_scale: bool) -> None:
-        """In place of a step. Bad samples must not lower the scale: that takes long to undo."""
+        """Tell the scheduler and the scaler that a step was skipped.
+
+        In place of a step. Bad samples must not lower the scale: that takes long to undo.
+        """
         if hasattr(optimizer.step, "_wrapped_by_lr_sched"):
             vars(optimizer)["_opt_called"] = True  # or the scheduler warns of the calls' order
         if self.scaler and (scale := self.scale_tensor) is not None:
@@ -128,7 +139,7 @@ class Stepper:
 
 
 def scale_of(scaler: GradScaler | None) -> torch.Tensor | None:
-    """On the device: `get_scale` would wait for it."""
+    """The scale as a tensor on the device. `get_scale` would wait for it."""
     return scaler._scale if scaler else None
 
 
@@ -157,7 +168,11 @@ def squared_norms_of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
                 continue
             # BLAS is the fastest pass there, and a call costs more than copying a small tensor.
             small = [tensor for tensor in group if tensor.numel() <= _JOINED]
-            large = [] if len(small) == len(group) else [it for it in group if it.numel() > _JOINED]
+            large = (
+                []
+                if len(small) == len(group)
+                else [tensor for tensor in group if tensor.numel() > _JOINED]
+            )
             flat = [*map(_in_memory_order, large), *([_flatten(small)] if small else [])]
             squares += [values.dot(values) for values in flat]
     return squares
@@ -203,7 +218,7 @@ def _why_unskippable(optimizer: Optimizer) -> str:
 
 
 def _is_deepspeeds(optimizer: object) -> bool:
-    """Its plain optimizers, such as DeepSpeedCPUAdam, are like any other."""
+    """Whether DeepSpeed's engine owns it. DeepSpeedCPUAdam and the like are ordinary."""
     kind = type(optimizer)
     is_named = "DeepSpeed" in kind.__name__ and not kind.__module__.startswith("deepspeed.ops")
     return is_named or kind.__module__.startswith("deepspeed.runtime")

@@ -35,7 +35,7 @@ class Ranks:
 
     @classmethod
     def of_job(cls, model: nn.Module, world_size: int) -> Self:
-        """Under a framework, whose processes all train the one model."""
+        """The ranks of a framework's job, whose processes all train the one model."""
         is_shared = world_size > 1 and dist.is_initialized()
         return cls(model, dist.group.WORLD if is_shared else None)
 
@@ -56,15 +56,17 @@ class Ranks:
 
     @property
     def device(self) -> torch.device:
-        """The model's own. Plain "cuda" is the first GPU in a script that never sets a device."""
+        """The device for collectives: the model's, since a script may never set the current GPU."""
         tensors = itertools.chain(self._model.parameters(), self._model.buffers())
-        device = next((it.device for it in tensors if not it.is_meta), torch.device("cpu"))
-        if not self.groups or device.type in {it.type for it in self.groups[0]._device_types}:
+        device = next(
+            (tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu")
+        )
+        if not self.groups or device.type in {kind.type for kind in self.groups[0]._device_types}:
             return device
         return torch.device(dist.distributed_c10d._get_object_coll_device(self.groups[0]))
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
-        """Does not wait for a GPU."""
+        """Add the values up over the ranks, without waiting for a GPU."""
         total = values.to(self.device, copy=True)
         for group in self.groups:
             dist.all_reduce(total, group=group)
@@ -89,8 +91,8 @@ class Ranks:
 
 
 def _groups_of(model: nn.Module) -> list[Any]:
-    """Those over which the model's gradients are shared. Other ranks may have other jobs."""
-    meshes = {it.device_mesh for it in model.parameters() if hasattr(it, "device_mesh")}
+    """The process groups that share the model's gradients. Other ranks may have other jobs."""
+    meshes = {weight.device_mesh for weight in model.parameters() if hasattr(weight, "device_mesh")}
     if mesh := max(meshes, key=lambda mesh: mesh.size(), default=None):
         is_everyone = mesh.size() == dist.get_world_size()
         groups = [dist.group.WORLD] if is_everyone else mesh.get_all_groups()

@@ -70,7 +70,7 @@ class Votes(NamedTuple):
 
 
 class _Case(NamedTuple):
-    """Trouble as the watchdog has put it, unless it is a retrial, and as the policy takes it."""
+    """Open trouble: the watchdog's detection, if it is no retrial, and the policy's view of it."""
 
     detection: Detection | None
     incident: Incident
@@ -79,7 +79,7 @@ class _Case(NamedTuple):
         return not self.detection, self.incident.is_finite
 
     def merged(self, other: "_Case") -> "_Case":
-        """The graver one, from the earlier onset. An old trial's onset does not count."""
+        """Combine two cases into the graver one, with the earlier onset of the detected ones."""
         graver, lesser = sorted((self, other), key=_Case._mildness)
         if not lesser.detection:
             return graver
@@ -147,7 +147,7 @@ class RollbackController:
         self.restart_after(-1)
 
     def restart_after(self, step: int) -> None:
-        """The weights are no longer those that the snapshots have led to."""
+        """Forget all snapshots and trouble, because the weights have been replaced."""
         self._end_trial()
         self._step = step
         self._saved: dict[int, _Saved] = {}
@@ -186,7 +186,10 @@ class RollbackController:
     # A step.
 
     def lend(self, *, early: bool = False) -> None:
-        """Before a step's first pass, or `early`, after the last step, where no pass is seen."""
+        """Put a trial's earlier weights into the model.
+
+        Before a step's first pass, or `early`, after the last step, where no pass is seen.
+        """
         try:
             self._look_for_edit()
             if self._trial and self._trial.snapshot is not None and not self._loan:
@@ -215,14 +218,14 @@ class RollbackController:
             self._spare = loan.present
 
     def votes(self) -> Votes:
-        """At a check, which ends a loan."""
+        """End any loan, and return what this rank has to tell the others."""
         has_missed_loan = self.is_trying and not self._loan
         self.give_back()
         has_edit, self._looks_edited = self._edits.has_edit() or self._looks_edited, False
         return Votes(self.has_case, self._is_due, has_edit, has_missed_loan)
 
     def before_update(self, optimizer: Optimizer) -> None:
-        """Collective."""
+        """Take the first snapshot if there is none, and lower the rate for this update."""
         if not self.policy.snapshots:  # only now: weights may be loaded or moved after set-up
             self._take_snapshot()
         self._rates.end()
@@ -234,7 +237,7 @@ class RollbackController:
         self._edits.note_update()
 
     def _note_rate(self) -> None:
-        """A rate that is on a GPU is not read."""
+        """Tell the policy the scheduled rate. One that is on a GPU is not read."""
         optimizers = self._stepper.optimizers
         rates = (group.get("lr") for each in optimizers for group in each.param_groups)
         known = [
@@ -245,7 +248,7 @@ class RollbackController:
     def end_step(
         self, number: int, outcome: str | None, loss: float | None, votes: Votes
     ) -> Attempt | None:
-        """Collective. Returns the rollback, if it has kept one. Raises once it gives up."""
+        """Act on a finished step, and return any rollback. Collective, and may raise."""
         policy, is_applied = self.policy, outcome == "applied"
         self._rates.end()
         if not is_applied:
@@ -272,7 +275,7 @@ class RollbackController:
         return None
 
     def finish(self, failure: Detection | None) -> Attempt | None:
-        """Collective. Repair a run that would end in a `failure`. No step is left for a trial."""
+        """Repair a run that would end in `failure`, with no trial. Collective."""
         self._end_trial()
         if failure:
             self._open(failure, failure.onset)
@@ -283,7 +286,7 @@ class RollbackController:
     # Snapshots.
 
     def _take_snapshot(self) -> None:
-        """All ranks take and drop the same ones, though one may fail on some."""
+        """Take a snapshot, or open a case if the state is corrupt. All ranks list the same."""
         state, step, core = self._snapshots.state(), self._step, self._core
         flaw = self._snapshots.flaw_of(state)
         self.policy.add_snapshot(step, self._capacity)
@@ -316,7 +319,7 @@ class RollbackController:
             )
 
     def _honour_edit(self) -> None:
-        """Collective. Begin anew from the weights that the program has made, if they are sound."""
+        """Start over from the weights that the program has made, if they are sound. Collective."""
         snapshots, norm = self._snapshots, self._snapshots.weight_norm
         is_damage = (
             snapshots.flaw_of(snapshots.state()) or snapshots.weight_norm > _LARGEST_EDIT * norm
@@ -332,7 +335,7 @@ class RollbackController:
         self._take_snapshot()
 
     def _usable(self) -> set[int]:
-        """Collective. The snapshots that all ranks still have."""
+        """The steps of the snapshots that all ranks still have. Collective."""
         kept = {step: saved for step, saved in self._saved.items() if saved.snapshot.exists()}
         if lost := len(self._saved) - len(kept):
             place = self._storage.place
@@ -341,7 +344,7 @@ class RollbackController:
         return set.intersection(*self._ranks.share(set(kept)))
 
     def _drop_if_damaged(self, step: int) -> bool:
-        """Collective."""
+        """Drop a snapshot that is damaged here, and say if it is on any rank. Collective."""
         if not (is_intact := self._saved[step].snapshot.is_intact()):
             log.warning("The snapshot of step %d is damaged, so an older one is used.", step)
             del self._saved[step]
@@ -367,7 +370,7 @@ class RollbackController:
         self._case = self._case.merged(case) if self._case else case
 
     def _onset_of(self, detection: Detection) -> int:
-        """In the guard's steps. A user's tag may count tokens, and be logged now and then."""
+        """Convert a detection's onset to the guard's steps. A user's tag may count tokens."""
         tag, now = detection.tag, self._step + 1
         if tag in self._tags:
             return self.policy.first_upset_step(detection.onset)
@@ -412,7 +415,7 @@ class RollbackController:
         return policy.is_due(incident, step)
 
     def _act(self) -> Attempt | None:
-        """Collective. Begin a trial of a finite loss, or else roll back."""
+        """Begin a trial if the loss is finite, or else roll back. Collective."""
         cases = [case for case in self._ranks.share(self._case) if case]
         self._is_due = False
         if not cases:  # it has healed while the vote was on its way
@@ -438,7 +441,7 @@ class RollbackController:
                 return trial
 
     def _conclude(self, trial: Trial) -> Attempt | None:
-        """Collective."""
+        """Keep the rollback if a snapshot has won, or else accept the new level. Collective."""
         self._end_trial()
         case = self._case
         assert case
@@ -491,7 +494,7 @@ class RollbackController:
         return [*wording.story(attempts), *([advice] if stop.resume_before_step else [])]
 
     def _chart(self) -> None:
-        """Two points for each change, which TensorBoard joins into a stair."""
+        """Log the count and the factor: two points for each change, which make a stair."""
         now = self.policy.rollbacks, self.policy.rate.factor
         if now[0] == self._charted[0] and 0.9 < now[1] / self._charted[1] < 1.1:
             return
@@ -508,7 +511,7 @@ class RollbackController:
         return self.policy.state_dict() | {"trial_steps": self.trial_steps}
 
     def load_state_dict(self, state: Mapping[str, Any] | None, last_step: int) -> None:
-        """None stands for a run without rollback."""
+        """Continue from `state`, which is None for a run that had no rollback."""
         state = state or RollbackPolicy(1, 1, 1, adapts=False).state_dict()
         self.policy.load_state_dict(state)
         self.trial_steps = state.get("trial_steps", 0)  # version 1 has none

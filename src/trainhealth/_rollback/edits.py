@@ -54,7 +54,7 @@ class EditWatcher:
         self._norms = {slot: _norm(tensors[slot]) for slot in self._norms if slot in tensors}
 
     def has_edit(self) -> bool:
-        """Whether there has been one that counts since `note_update`. May wait for the device."""
+        """Whether the program has edited the model since `note_update`. May wait for the device."""
         before, versions = self._tensors, self._versions
         if not before:
             return False
@@ -99,7 +99,7 @@ class EditWatcher:
 
 
 def _tensors_of(model: nn.Module) -> dict[_Slot, torch.Tensor]:
-    """This rank's part of each that a checkpoint would hold."""
+    """This rank's part of each tensor that a checkpoint would hold."""
     return {
         (module, key): getattr(tensor, "_local_tensor", tensor)
         for module in walk(model)

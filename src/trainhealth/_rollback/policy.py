@@ -117,7 +117,7 @@ class RollbackPolicy:
             self._marks[-1].losses.append((step, loss))
 
     def note_well(self, step: int) -> None:
-        """No trouble is known at `step`. After a while of that, raise the rate by one notch."""
+        """Record a step without trouble. After enough, raise a lowered rate by one stage."""
         if self.rate.lift_ceiling(step, self._lr_factor):
             self._changed_at, self._has_raised = step, True
         well_for = step - self._changed_at
@@ -149,7 +149,7 @@ class RollbackPolicy:
         return step - last >= self._interval
 
     def add_snapshot(self, step: int, capacity: int) -> None:
-        """The others are thinned, so that their ages stay as near as can be to a geometric row."""
+        """Add a snapshot, and thin the others so that their ages stay about geometric."""
         marks = self._marks
         for mark in marks:
             if mark.upset is not None and not mark.trials and step - mark.upset > 2 * self._while:
@@ -163,7 +163,7 @@ class RollbackPolicy:
             del marks[free[0] if is_stale or not gaps else min(gaps, key=gaps.__getitem__)]
 
     def note_upset(self, onset: int) -> None:
-        """The loss has left its level. Keep the snapshot from before, in case that was harmful.
+        """Keep the snapshot from before the loss left its level, in case that did harm.
 
         Corrupt data that is easy to learn shows as a short spike, and as trouble only at its end.
         """
@@ -175,7 +175,7 @@ class RollbackPolicy:
                 mark.upset, mark.trials = None, 0
 
     def first_upset_step(self, onset: int) -> int:
-        """The watchdog never saw the extreme steps that were skipped just before `onset`."""
+        """Move `onset` back over the extreme steps before it, which the watchdog never saw."""
         while onset - 1 in self._skipped:
             onset -= 1
         return onset
@@ -186,7 +186,7 @@ class RollbackPolicy:
     # Trials.
 
     def is_due(self, incident: Incident, step: int) -> bool:
-        """Whether to act now. Till then a finite loss may heal."""
+        """Whether to act now. A finite loss is first given time to recover."""
         if not incident.is_finite:
             return True
         waited = step - incident.found
@@ -195,7 +195,7 @@ class RollbackPolicy:
         return waited >= (1 + _MAX_GRACES) * _GRACE or not self.is_healing(incident, step)
 
     def is_healing(self, incident: Incident, step: int) -> bool:
-        """Whether the loss is back at its level, or has lately come half of the way."""
+        """Whether the loss is back at its level, or has recently come half of the way."""
         marks = [mark for mark in self._marks if mark.losses_before(incident.onset)]
         now, earlier = self._level(step, since=incident.onset), self._level(step - _GRACE)
         if not marks or now is None:
@@ -218,7 +218,7 @@ class RollbackPolicy:
         return None if self.is_healing(incident, step) else incident
 
     def plan_trial(self, onset: int, usable: Collection[int]) -> Trial:
-        """Of the snapshots from before an upset, the newest first. It may be over at once."""
+        """Plan a trial of the snapshots from before an upset, newest first. It may be empty."""
         self._marks = [mark for mark in self._marks if mark.step in usable]
         self.note_upset(onset)
         now = [loss for step, loss in self._losses if step >= onset][-_TRIAL_WINDOW:]
@@ -230,7 +230,7 @@ class RollbackPolicy:
         return Trial([contest for contest in contests if contest], onset)
 
     def note_undone(self, trial: Trial, step: int) -> None:
-        """One that came after a drop of the loss was asked for, and makes no later one rarer."""
+        """Put the next trial off, for longer each time, unless a drop of the loss prompted it."""
         counts = not (self._has_dropped(step) and self._undone)
         for mark in self._upset_marks():
             mark.trials = max(mark.trials + counts, 1)
@@ -267,7 +267,7 @@ class RollbackPolicy:
         return max((step for step in steps if step < limit), default=steps[0])
 
     def note_rollback(self, incident: Incident, step: int, to_step: int) -> Attempt:
-        """Lowers the rate if the trouble has returned, or if the schedule has run away."""
+        """Record a rollback. Lowers the rate if trouble has returned or the schedule ran away."""
         has_returned = bool(self.attempts) or self._has_raised
         suspect: Literal["data", "rate"] | None = None
         if not self._has_updated:
@@ -292,7 +292,7 @@ class RollbackPolicy:
     # State.
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data. Snapshots end with the process, so it says nothing of them."""
+        """The policy's state as plain data, without the snapshots, which end with the process."""
         return {
             "rollbacks": self.rollbacks,
             "attempts": list(map(asdict, self.attempts)),

@@ -66,7 +66,7 @@ class RateControl:
         return True
 
     def lift_ceiling(self, step: int, lr_factor: float) -> bool:
-        """One notch each time that the run has doubled in length: the schedule is not trusted."""
+        """Raise the ceiling by one stage, each time that the run has doubled in length."""
         if self.ceiling is None or not self.history:
             return False
         wait = max(_MIN_CEILING_WAIT, self.ceiling_since - self.history[0][0])

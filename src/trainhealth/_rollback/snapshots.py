@@ -57,7 +57,7 @@ class State(NamedTuple):
 
 @dataclass(slots=True)
 class Snapshot:
-    """`tree` has the state's structure and its plain values, and the others have its tensors."""
+    """A saved state. `tree` has its structure and plain values, and the others its tensors."""
 
     tree: dict[str, Any]
     copies: Copies
@@ -68,7 +68,7 @@ class Snapshot:
         return all(each.exists() for each in (self.copies, self.constants) if each)
 
     def is_intact(self) -> bool:
-        """Reads all of it."""
+        """Whether its data is undamaged. This reads all of it."""
         return all(each.is_intact() for each in (self.copies, self.constants) if each)
 
     def read(self) -> Tensors:
@@ -118,7 +118,7 @@ class Snapshots:
         return size, sum(map(size_of, state.constants.values()))
 
     def take(self, state: State, spare: Snapshot | None) -> Snapshot:
-        """`spare` is one that is no longer needed, whose memory is used again."""
+        """Copy a state. It reuses the memory of `spare`, a snapshot that is no longer needed."""
         self._note_untrained(state.tensors)
         versions = [(tensor.data_ptr(), tensor._version) for tensor in state.constants.values()]
         kept = self._constants
@@ -129,7 +129,10 @@ class Snapshots:
         return Snapshot(mapped(state.tree, _without_tensor), copies, shared)
 
     def restore(self, snapshot: Snapshot) -> list[str]:
-        """In place: DDP, CUDA graphs and fused kernels hold addresses. Names what had no place."""
+        """Put a snapshot back, and return the names of what could not be restored.
+
+        In place: DDP, CUDA graphs and fused kernels hold addresses. Names what had no place.
+        """
         state = self.state()
         saved = self.read(snapshot)
         live, holders = state.tensors | state.constants, dict(leaves(state.tree))
@@ -162,7 +165,7 @@ class Snapshots:
         return [_name_of(path) for path in unfilled if path[0] != "buffers"]
 
     def read(self, snapshot: Snapshot) -> Tensors:
-        """Under today's paths: a parameter may have been frozen then."""
+        """A snapshot's tensors under today's paths: a parameter may have been frozen then."""
         return {
             ("parameters", *path[1:])
             if path[0] in _FROZEN and path[1] in self._trained
@@ -257,7 +260,10 @@ class Snapshots:
         return State(tree, _tensors_in(tree), _tensors_in({"constants": constants}))
 
     def _groups_of(self, optimizer: Optimizer) -> list[dict[str, Any]]:
-        """Before the first step nobody knows which numbers are state, so all are noted."""
+        """The numbers in an optimizer's groups that are state.
+
+        Before the first step nobody knows which numbers are state, so all are noted.
+        """
         keys = self._group_state.get(optimizer, ())
         return [
             {
@@ -271,7 +277,7 @@ class Snapshots:
     # Whether a state is sound.
 
     def flaw_of(self, state: State) -> str:
-        """What makes it unfit to go back to, or "". Waits for the device.
+        """Say why a state is unfit to go back to, or return "". Waits for the device.
 
         A state may be spoiled where no loss shows it yet, as in a moment of Adam's.
         """
@@ -321,7 +327,7 @@ class Loan:
         self._versions = {path: tensor._version for path, tensor in weights.items()}
 
     def give_back(self, *, keeps_edits: bool) -> None:
-        """With `keeps_edits`, a parameter that the program has written to meanwhile stays so."""
+        """Restore the present weights. With `keeps_edits`, the program's writes meanwhile stay."""
         present = self.present.read()
         for path, tensor in self._weights.items():
             is_written = path[0] != "buffers" and tensor._version != self._versions[path]
@@ -379,7 +385,7 @@ def _is_trained(parameter: torch.Tensor) -> bool:
 
 
 def _is_writable(tensor: torch.Tensor) -> bool:
-    """Not a quantized weight of another library, which never changes and may read as NaN."""
+    """Whether we may write to it. Another library's quantized weight may even read as NaN."""
     if type(tensor) not in (torch.Tensor, nn.Parameter) and not hasattr(tensor, "to_local"):
         return False
     return tensor.layout == torch.strided and not (tensor.is_quantized or _is_expanded(tensor))
@@ -404,7 +410,7 @@ def _state_by_position(optimizer: Optimizer) -> dict[int, Any]:
 
 
 def _own_tensors(optimizer: Optimizer, known: Mapping[torch.Tensor, str]) -> dict[str, Any]:
-    """Those that it keeps outside its state, such as apex's master weights or slow weights."""
+    """The tensors that an optimizer keeps outside its state, such as master or slow weights."""
     attributes = {
         name: value
         for name, value in vars(optimizer).items()
@@ -415,7 +421,7 @@ def _own_tensors(optimizer: Optimizer, known: Mapping[torch.Tensor, str]) -> dic
 
 
 def _with_inner(optimizers: Iterable[Optimizer]) -> Iterator[Optimizer]:
-    """ZeroRedundancyOptimizer and Lookahead keep their state in an optimizer of their own."""
+    """The optimizers, with those that wrappers such as ZeRO and Lookahead keep inside."""
     for optimizer in optimizers:
         yield optimizer
         inner = (value for value in vars(optimizer).values() if isinstance(value, Optimizer))

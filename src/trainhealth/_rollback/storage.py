@@ -34,7 +34,7 @@ _CGROUPS = ("", "memory.max", "anon "), ("memory", "memory.limit_in_bytes", "tot
 
 
 class Copies(Protocol):
-    """They take up room for as long as this object lives."""
+    """Copies of tensors, which take up room for as long as this object lives."""
 
     def exists(self) -> bool: ...
 
@@ -60,7 +60,10 @@ class Storage(Protocol):
 
 
 def processes_on_host(ranks: Ranks) -> int:
-    """Collective. Launchers know of processes in other groups too, but not all of them tell."""
+    """How many processes share this host's memory.
+
+    Collective. Launchers know of processes in other groups too, but not all of them tell.
+    """
     stated = (os.environ.get(name, "") for name in _LOCAL_SIZES)
     host = socket.gethostname()
     return max([ranks.share(host).count(host), *(int(size) for size in stated if size.isdecimal())])
@@ -82,7 +85,10 @@ class _InMemory:
 
 
 class HostMemory:
-    """From a GPU, tensors are copied on the training stream, so no later write overtakes them."""
+    """Keeps snapshots in host memory.
+
+    From a GPU, tensors are copied on the training stream, so no later write overtakes them.
+    """
 
     place = "host memory"
     remedy = "Keep them on a disk with Rollback(directory=...)."
@@ -111,7 +117,10 @@ def _bytes_of(tensor: torch.Tensor) -> int:
 
 
 def _host_twin(tensor: torch.Tensor, old: torch.Tensor | None) -> torch.Tensor:
-    """Memory that was used before has no page faults left to pay, and need not be pinned again."""
+    """A host tensor to copy into: the old one, if it fits.
+
+    Memory that was used before has no page faults left to pay, and need not be pinned again.
+    """
     if old is not None and (old.shape, old.dtype) == (tensor.shape, tensor.dtype):
         return old
     is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
@@ -122,7 +131,7 @@ def _host_twin(tensor: torch.Tensor, old: torch.Tensor | None) -> torch.Tensor:
 
 
 def _available_memory() -> float:
-    """By the tightest limit that Linux shows: the machine's, a cgroup's, or `ulimit -v`."""
+    """Free bytes, by the tightest limit of the machine, a cgroup and `ulimit -v`."""
     limits = [float("inf")]
     with contextlib.suppress(OSError, ValueError, AttributeError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
@@ -140,7 +149,10 @@ def _available_memory() -> float:
 
 
 def _cgroup_folders(controller: str) -> list[Path]:
-    """This process's own and those above it. Slurm limits the job's, and a container the root."""
+    """The cgroups whose limits apply.
+
+    This process's own and those above it. Slurm limits the job's, and a container the root.
+    """
     root, own = Path("/sys/fs/cgroup", controller), Path()
     with contextlib.suppress(OSError, ValueError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
@@ -178,7 +190,7 @@ class _InFile:
 
 
 class Directory:
-    """Each process has a folder of its own, so that ranks and jobs can share the directory.
+    """Keeps snapshots in files, in a folder for each process, so that jobs can share a directory.
 
     It holds a lock on that folder. One whose lock is free was left by a killed run, and is removed.
     """
@@ -215,7 +227,10 @@ class Directory:
 
 
 def _prefix() -> str:
-    """With the host's name, since some cluster file systems show a lock to one host only."""
+    """The start of a folder's name.
+
+    With the host's name, since some cluster file systems show a lock to one host only.
+    """
     return f"snapshots-{socket.gethostname()}@"
 
 

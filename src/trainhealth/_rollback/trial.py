@@ -39,7 +39,7 @@ class Contest(NamedTuple):
 
     @classmethod
     def of(cls, snapshot: int, then: Sequence[float], now: Sequence[float]) -> Self | None:
-        """None unless the loss is clearly higher than it was."""
+        """Set up a contest, or return None unless the loss is clearly higher than it was."""
         if not (then and now):
             return None
         old, new = median(then), median(now)
@@ -52,7 +52,7 @@ class Contest(NamedTuple):
         return cls(snapshot, bar, shares[0], shares[1], fmean(now))
 
     def log_odds(self, losses: Iterable[float]) -> float:
-        """That these are losses of the old level, rather than of the present one."""
+        """The log odds that these losses are of the old level, rather than the present one."""
         below = math.log(self.share_then / self.share_now)
         above = math.log((1 - self.share_then) / (1 - self.share_now))
         return sum(below if loss < self.bar else above for loss in losses)
@@ -82,16 +82,16 @@ class Trial:
 
     @property
     def snapshot(self) -> int | None:
-        """The one with whose weights the next step is to be computed, if any."""
+        """The snapshot whose weights the next step is to be computed with, if any."""
         return self._contests[0].snapshot if self._contests and self._controls is None else None
 
     @property
     def snapshots(self) -> list[int]:
-        """Those that have yet to lose."""
+        """The snapshots that have not lost yet."""
         return [contest.snapshot for contest in self._contests]
 
     def note_step(self, loss: float | None) -> None:
-        """None for a step that tells nothing, such as one with bad data."""
+        """Record a step's loss, or None if it tells nothing, as with bad data."""
         self._steps += 1
         if self._controls is None:
             self._note_attempt(self._contests[0], loss)

@@ -81,5 +81,5 @@ def _span(attempt: Attempt) -> str:
 
 
 def _size(count: float) -> str:
-    unit, scale = next(it for it in (("GB", 1e9), ("MB", 1e6), ("kB", 0)) if count >= it[1])
+    unit, scale = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 0)) if count >= pair[1])
     return f"{count / (scale or 1e3):,.1f} {unit}"

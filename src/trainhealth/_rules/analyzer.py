@@ -207,10 +207,14 @@ class RunAnalyzer:
         return {name: kept.last_finite[1] for name, kept in logged if kept and kept.last_finite}
 
     def _with_role(self, *roles: Role) -> Iterator[Detector]:
-        return (it for tag, it in self.detectors.items() if it.seen and self.role_of(tag) in roles)
+        return (
+            detector
+            for tag, detector in self.detectors.items()
+            if detector.seen and self.role_of(tag) in roles
+        )
 
     def _is_loss_nonfinite(self) -> bool:
-        return any(it.streak for it in self._with_role(*DECIDING))
+        return any(detector.streak for detector in self._with_role(*DECIDING))
 
     def _gauge(self, role: Role) -> Detector | None:
         return self.detectors.get(self.roles.gauges.get(role, ""))
@@ -272,7 +276,7 @@ class RunAnalyzer:
         return detector is not None and tag not in self._stale and detector.pass_over(value, step)
 
     def observe_event(self, event: Detection) -> None:
-        """Take word of a finding, or that a layer runs away or, without a `movement`, does not."""
+        """Record a finding, or that a layer runs away or, without a `movement`, no longer does."""
         if event.kind == "finding":
             self.roles.has_skipped = True
             self.roles.guarded.add(event.tag)
@@ -282,9 +286,9 @@ class RunAnalyzer:
             self._layers[event.tag] = event
 
     def observe_skip(self) -> None:
-        """Take word that a guard has just kept a step from the model."""
+        """Record that a guard has just skipped a step."""
         self.roles.has_skipped = True
-        self.roles.seen_at_skip = {tag: it.seen for tag, it in self.detectors.items()}
+        self.roles.seen_at_skip = {tag: detector.seen for tag, detector in self.detectors.items()}
 
     def is_excused(self, tag: str) -> bool:
         """Whether a logged tag's latest non-finite values began with a step that was skipped.
@@ -340,7 +344,7 @@ class RunAnalyzer:
         return rationed(detection, self.detectors[detection.tag].alerts, run, is_dead=is_dead)
 
     def _evaluation_alone(self, detector: Detector) -> Detection | None:
-        """Evaluations are rare, so the first bad one is told."""
+        """An alert for a bad evaluation under a finite training loss, at its first value."""
         streak, told_at = detector.streak, detector.told.get("nonfinite", -inf)
         if not streak or streak.count > 1 or detector.seen - told_at < _SAME_NEWS:
             return None
@@ -353,7 +357,7 @@ class RunAnalyzer:
         return Detection("nonfinite", detector.tag, streak.first_step, streak.last_step, message, 1)
 
     def _as_news(self, detector: Detector, detection: Detection, role: Role) -> Detection | None:
-        """What the run's other tags leave of it."""
+        """The detection as an alert, or None if the run's other tags explain it."""
         if detection.cause in ("nonfinite", "gradients"):
             if self.is_excused(detection.tag):
                 return self._as_excused(detector, detection)
@@ -395,7 +399,7 @@ class RunAnalyzer:
         return replace(streak, kind="nonfinite")
 
     def _as_excused(self, detector: Detector, streak: Detection) -> Detection | None:
-        """Once, and only for the loss itself."""
+        """A single notice that the logged loss is NaN because of skipped steps."""
         is_loss = self.roles.named(streak.tag) == "loss"
         if streak.kind != "stopped" or not is_loss or streak.cause in detector.told:
             return None
@@ -408,7 +412,7 @@ class RunAnalyzer:
         if role != "loss" or (not detector.stall.variance and len(self.detectors) == 1):
             return None
         losses = self._with_role("loss", "evaluation")
-        others = [it for it in losses if isinstance(it, LossDetector)]
+        others = [other for other in losses if isinstance(other, LossDetector)]
         if detector.frozen.is_frozen:
             training = (loss for loss in others if self.role_of(loss.tag) == "loss")
             if "stalled" in detector.troubles or not all(loss.frozen.repeats for loss in training):
@@ -416,12 +420,14 @@ class RunAnalyzer:
             detector.troubles["stalled"] = stall
             return stall
         is_confirmed = stall.step - stall.first_step >= _STALL_STEPS or any(
-            it.stall.is_flat(it.last_step) for it in others if self.role_of(it.tag) == "evaluation"
+            other.stall.is_flat(other.last_step)
+            for other in others
+            if self.role_of(other.tag) == "evaluation"
         )
-        if not is_confirmed or any(it.stall.has_learned for it in others):
+        if not is_confirmed or any(other.stall.has_learned for other in others):
             return None
         detector.stall.is_told, detector.troubles["stalled"] = True, stall
-        return None if any("stalled" in it.told for it in others) else stall
+        return None if any("stalled" in other.told for other in others) else stall
 
     def _is_the_runs(self, trouble: Detection, role: Role) -> bool:
         """Whether a tag's trouble gives the run its health."""
@@ -442,20 +448,23 @@ class RunAnalyzer:
             if self.roles.named(tag) == "loss":  # which only a guard's own tag has outranked
                 return True
             # The total would show a bad term of its own, unless it is logged less often.
-            finite = (it.last_finite for it in self._with_role(*DECIDING))
-            return not any(it and it[0] >= trouble.first_step for it in finite)
+            finite = (detector.last_finite for detector in self._with_role(*DECIDING))
+            return not any(last and last[0] >= trouble.first_step for last in finite)
         if cause == "zero" and role == "loss":
             return self._is_all_zero(trouble)
         return role in DECIDING
 
     def _is_all_zero(self, zero: Detection) -> bool:
-        """Not for a term that is switched off, nor for GRPO's loss, which has a gradient at 0."""
+        """Whether every training loss is 0.
+
+        Not for a term that is switched off, nor for GRPO's loss, which has a gradient at 0.
+        """
         detector, norm = self.detectors[zero.tag], self._gauge("gradient_norm")
         is_from_the_start = isinstance(detector, LossDetector) and detector.zeros.level is None
         if is_from_the_start and norm and not norm.streak and (norm.last_finite or (0, 0))[1]:
             return False
-        values = (it.last_finite for it in self._with_role("loss"))
-        return not any(it and it[1] and it[0] > zero.first_step for it in values)
+        values = (detector.last_finite for detector in self._with_role("loss"))
+        return not any(last and last[1] and last[0] > zero.first_step for last in values)
 
     def _is_echo(self, detection: Detection) -> bool:
         """Whether this was just told of another tag, as of a loss that is logged twice."""
@@ -502,34 +511,38 @@ class RunAnalyzer:
     def tag_summaries(self) -> Sequence[Summary]:
         """The watched tags, and gauges in trouble. The first is the one that speaks for the run."""
 
-        def precedence(it: Summary) -> tuple[int, ...]:
+        def precedence(summary: Summary) -> tuple[int, ...]:
             rank: tuple[int, ...]
-            seen, is_ours = self.detectors[it.tag].seen, it.tag in self.roles.guarded
-            if it.cause and it.health != "healthy":
+            seen, is_ours = self.detectors[summary.tag].seen, summary.tag in self.roles.guarded
+            if summary.cause and summary.health != "healthy":
                 # Of tags that are equally ill, the one logged most often places the trouble best.
-                rank = _CAUSES.index(it.cause), it.role not in DECIDING, -seen, is_ours
+                rank = _CAUSES.index(summary.cause), summary.role not in DECIDING, -seen, is_ours
             else:
-                is_whole = it.role in DECIDING or self.roles.named(it.tag) == "loss"
-                rank = it.trouble is not None, not is_whole, is_ours, -seen
-            return HEALTHS.index(it.health), *rank
+                is_whole = summary.role in DECIDING or self.roles.named(summary.tag) == "loss"
+                rank = summary.trouble is not None, not is_whole, is_ours, -seen
+            return HEALTHS.index(summary.health), *rank
 
-        summaries = (self._summary_of(it) for it in self.detectors.values() if it.seen)
+        summaries = (
+            self._summary_of(detector) for detector in self.detectors.values() if detector.seen
+        )
         watched = (
-            it for it in summaries if it.health != "healthy" or self.roles.is_watched(it.tag)
+            summary
+            for summary in summaries
+            if summary.health != "healthy" or self.roles.is_watched(summary.tag)
         )
         return sorted(watched, key=precedence)
 
     def _summary_of(self, detector: Detector) -> Summary:
         tag, role = detector.tag, self.role_of(detector.tag)
         known = (detector.troubles[cause] for cause in _CAUSES if cause in detector.troubles)
-        candidates = [(_HEALTH_OF[it.cause], it) for it in known]
+        candidates = [(_HEALTH_OF[trouble.cause], trouble) for trouble in known]
         if streak := detector.unfinished_streak():
             is_lasting = role == "gradient_norm" and streak.count >= min(_OVERFLOWS, detector.seen)
             if is_lasting and not self._is_loss_nonfinite():
                 streak = replace(streak, cause="gradients")
             candidates.append(("undecided", streak))
-        candidates.sort(key=lambda it: HEALTHS.index(it[0]))
-        own = [it for it in candidates if self._is_the_runs(it[1], role)]
+        candidates.sort(key=lambda candidate: HEALTHS.index(candidate[0]))
+        own = [candidate for candidate in candidates if self._is_the_runs(candidate[1], role)]
         health = own[0][0] if own else "healthy"
         trouble = replace((own or candidates)[0][1], role=role) if candidates else None
         return Summary(tag, health, trouble, detector.last_finite, role)
@@ -561,8 +574,8 @@ class RunAnalyzer:
         return replace(trouble, resume_before_step=onset, is_at_resume=is_at_resume)
 
     def _first_layer(self, trouble: Detection) -> tuple[str, str, int] | None:
-        moved = (it for it in self._layers.values() if it.first_step <= trouble.step)
-        layer = min(moved, key=lambda it: it.first_step, default=None)
+        moved = (layer for layer in self._layers.values() if layer.first_step <= trouble.step)
+        layer = min(moved, key=lambda layer: layer.first_step, default=None)
         return (layer.tag, layer.movement, layer.first_step) if layer else None
 
     # Going back.

@@ -27,7 +27,7 @@ _BACK = 4
 
 @dataclass(slots=True)
 class Runaway:
-    """Orders of magnitude beyond the usual size, of either sign."""
+    """Finds values that are orders of magnitude beyond the usual size, of either sign."""
 
     count: int = 0
     first_sizes: list[float] = field(default_factory=list)
@@ -102,7 +102,7 @@ _DEEPEST = 100
 
 
 def has_no_floor(tag: str, base: Baseline, step: int) -> Detection | None:
-    """A loss that falls without bound. It does so too slowly for `Runaway`, as a power of time."""
+    """Find a loss that falls without bound, as a power of time: too slowly for `Runaway`."""
     if base.level >= -_DEEPEST * max(abs(base.top), 1.0):
         return None
     message = (
@@ -124,7 +124,7 @@ _ZEROS_PER_ZERO = 10
 
 @dataclass(slots=True)
 class Zeros:
-    """Exactly 0 for good: how some frameworks log NaN, and what a batch without labels gives."""
+    """Finds a loss that stays exactly 0, as with a hidden NaN or batches without labels."""
 
     count: int = 0
     first_step: int = 0
@@ -175,7 +175,7 @@ _REPEATS = 10
 
 @dataclass(slots=True)
 class Frozen:
-    """The same value to the last digit, again and again: the weights no longer change."""
+    """Finds a loss that repeats to the last digit: the weights no longer change."""
 
     repeats: int = 0
     longest: int = 0
@@ -213,7 +213,7 @@ _FALL = 20
 
 @dataclass(slots=True)
 class Fall:
-    """From a long plateau to nearly 0, in a fraction of the time that it took to get there."""
+    """Finds a fall from a long plateau to nearly 0, far faster than the learning before it."""
 
     level: float = 0.0
     held_from: int = 0
@@ -260,7 +260,7 @@ _FAR_WORSE = 1.5
 
 @dataclass(slots=True)
 class DataChange:
-    """An evaluation loss that is far worse since the training loss suddenly changed its level."""
+    """Finds an evaluation loss that is far worse since the training loss changed its level."""
 
     #: The step of that change, and the evaluation before it, or 0 if it was rising already.
     step: int = 0
@@ -268,7 +268,7 @@ class DataChange:
     is_worse: bool = False
 
     def note_change(self, step: int, own: Baseline, rising_since: int | None) -> None:
-        """The training loss changed at `step`. That shows late, perhaps after some evaluations."""
+        """Record that the training loss changed at `step`, perhaps some evaluations ago."""
         if step <= self.step or self.is_worse:
             return
         self.step, self.before = step, 0.0
@@ -306,7 +306,7 @@ _GAIN = 0.03
 
 @dataclass(slots=True)
 class Stall:
-    """No gain since the start, in a loss that is steady enough to show one."""
+    """Finds no gain since the start, in a loss that is steady enough to show one."""
 
     count: int = 0
     first_step: int = 0
@@ -331,7 +331,10 @@ class Stall:
             self.variance += (share * share - self.variance) / (self.count - 1)
 
     def is_flat(self, step: int) -> bool:
-        """Never for a log that begins late: that run was resumed, and did its learning before."""
+        """Whether the loss has shown no gain.
+
+        Never for a log that begins late: that run was resumed, and did its learning before.
+        """
         if self.count < 2 * _START_VALUES or self.has_learned or self.variance > _MAX_SCATTER**2:
             return False
         if self.first - self.mean > max(_GAIN, 3 * math.sqrt(self.variance)) * abs(self.mean):

@@ -44,7 +44,7 @@ _GUESSES: list[tuple[Role, str]] = [
     ("loss_scale", r"\b(loss|(grad|amp|scaler)( /)?) scal(e|er|ing)( step| value)?$"),
     ("gradient_norm", r"\b(grad(ient)?s?( l| \d+)* (/ )?norm|g ?norm)( total| global| step)*$"),
     ("learning_rate", r"\b(lr|learning rate)\b(?!.*loss| \d+ (\d|e\b))"),  # not "lr=0.1"
-    # Preference tuning and imitation have a fixed target, and a reward all the same.
+    # Preference tuning and imitation have a fixed target, but log a reward.
     ("other", r"^(?!.*loss)(?=.*\brewards?\b).*\b(chosen|reject(ed)?|margins?|accuracies)\b"),
     ("other", _EVALUATION_REWARD),
     ("reward", r"^(?!.*loss).*\b(rewards?|returns?|rew)\b"),

@@ -56,7 +56,7 @@ class HistogramMethods(Intake):
         """
         if is_muted():
             return
-        tensors = {tag_text(tag): it for tag, it in weights_and_gradients(model).items()}
+        tensors = {tag_text(tag): tensor for tag, tensor in weights_and_gradients(model).items()}
         try:
             step, seconds = self._stamp(global_step, None)
         except Unusable as error:

@@ -38,7 +38,10 @@ class _Settings(NamedTuple):
 
 
 class MonitoringCallback:
-    """Pickles as its settings and its state. A copy is not part of the run in progress."""
+    """The base of both `HealthCallback`s.
+
+    Pickles as its settings and its state. A copy is not part of the run in progress.
+    """
 
     _TAG: ClassVar[str] = ""
     _IF_BLIND: ClassVar[str] = ""
@@ -93,7 +96,7 @@ class MonitoringCallback:
         findings_directory: str | None = None,
         also: Sequence[Any] = (),
     ) -> StepMonitor | None:
-        """From now on the optimizers skip the steps that the result finds bad.
+        """Make the guard, whose bad steps the optimizers skip from now on.
 
         `also` is what the framework keeps that follows the weights, and must go back with them.
         """
@@ -163,7 +166,7 @@ class MonitoringCallback:
             "version": _PICKLE_VERSION,
             "settings": {**self._settings._asdict(), **settings},
             "state": state,
-            "attributes": {name: it for name, it in vars(self).items() if name not in ours},
+            "attributes": {name: value for name, value in vars(self).items() if name not in ours},
         }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
@@ -188,5 +191,5 @@ def private(owner: object, name: str, loss: str) -> Any:
 
 @functools.cache
 def warn_of_missing(what: str, loss: str) -> None:
-    """Once a process. `loss` completes "so"."""
+    """Warn once that the framework lacks something. `loss` completes "so"."""
     log.warning("HealthCallback found no %s in this version of the framework, so %s.", what, loss)

@@ -34,13 +34,13 @@ class Checkpoints:
         self._by_path = {checkpoint.path: checkpoint for checkpoint in checkpoints}
 
     def abandon_after(self, step: int) -> list[str]:
-        """The run has gone back to the end of `step`. Returns the paths that are newer."""
-        newer = [it for it in self._by_path.values() if it.step > step]
-        self._by_path |= {it.path: it._replace(sound=False) for it in newer}
-        return [it.path for it in newer]
+        """Mark the checkpoints after a rollback's `step` as unsound, and return their paths."""
+        newer = [checkpoint for checkpoint in self._by_path.values() if checkpoint.step > step]
+        self._by_path |= {checkpoint.path: checkpoint._replace(sound=False) for checkpoint in newer}
+        return [checkpoint.path for checkpoint in newer]
 
     def sound(self) -> list[Checkpoint]:
-        return [it for it in self._by_path.values() if it.sound]
+        return [checkpoint for checkpoint in self._by_path.values() if checkpoint.sound]
 
     def advise(self, stop: Stop, lower_rate: Callable[[str], str]) -> list[str]:
         """Name the checkpoint to resume from, and say what to do differently then."""
@@ -61,11 +61,24 @@ class Checkpoints:
 
         `coming` is about to be written, and is considered too.
         """
-        known = [it for it in self._by_path.values() if it != coming] + ([coming] if coming else [])
+        known = [checkpoint for checkpoint in self._by_path.values() if checkpoint != coming] + (
+            [coming] if coming else []
+        )
         # Of two at one step the first wins: Lightning writes last.ckpt second, and overwrites it.
-        known.sort(key=lambda it: -it.step)
-        early = (it for it in known if it.sound and (onset is None or it.step < onset))
-        return next((it for it in early if it is coming or self._exists(it)), None)
+        known.sort(key=lambda checkpoint: -checkpoint.step)
+        early = (
+            checkpoint
+            for checkpoint in known
+            if checkpoint.sound and (onset is None or checkpoint.step < onset)
+        )
+        return next(
+            (
+                checkpoint
+                for checkpoint in early
+                if checkpoint is coming or self._exists(checkpoint)
+            ),
+            None,
+        )
 
     def _exists(self, checkpoint: Checkpoint) -> bool:
         return self.exists is None or self.exists(checkpoint.path)

@@ -7,7 +7,7 @@ _PATIENCE = 10
 
 
 class HiddenLossWarnings:
-    """Gives each once a run. `remedy` tells how to show the loss; with none, nothing is said."""
+    """Warns once of each sign that the loss is hidden. `remedy` says how to show it."""
 
     def __init__(self, remedy: str) -> None:
         self._remedy = remedy

@@ -26,6 +26,6 @@ def lower_rates(optimizer: Any, schedulers: Iterable[Any], factors: Sequence[flo
 def _lower_schedule(scheduler: Any, factors: Sequence[float]) -> None:
     for name in ("base_lrs", "max_lrs", "_last_lr"):
         if len(rates := getattr(scheduler, name, ())) == len(factors):
-            setattr(scheduler, name, [it * by for it, by in zip(rates, factors, strict=True)])
+            setattr(scheduler, name, [rate * by for rate, by in zip(rates, factors, strict=True)])
     for part in getattr(scheduler, "_schedulers", ()):
         _lower_schedule(part, factors)

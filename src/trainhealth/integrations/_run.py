@@ -127,7 +127,7 @@ def _last_good(checkpoints: Checkpoints, core: WatchdogCore, tag: str) -> str | 
 
 
 class RunMonitor:
-    """Lives as long as its callback, through any number of runs.
+    """Watches a callback's runs, one after another.
 
     `if_blind` tells the user how to show the watchdog a loss that the framework hides.
     """
@@ -175,7 +175,7 @@ class RunMonitor:
     # A run's life.
 
     def begin(self, run: TrainingContext, saved: Mapping[str, Any] | None = None) -> None:
-        """`saved` is the `state_dict()` in the checkpoint that the run resumes from."""
+        """Start watching a run. `saved` is the state in the checkpoint that it resumes from."""
         self._run, self._writer, core = run, run.writer, self._core
         self._clear_steps()
         if saved is not None:
@@ -223,11 +223,11 @@ class RunMonitor:
     # Steps.
 
     def add_loss(self, loss: torch.Tensor, sources: Sources) -> None:
-        """Of a batch that is only watched."""
+        """Record the loss of a batch that is only watched."""
         self._step.losses.append((one_number(loss), sources))
 
     def measure_gradient(self, optimizers: Sequence[Optimizer] | None = None) -> None:
-        """Of a step that is only watched. All ranks must measure the same steps.
+        """Measure a watched step's gradient. All ranks must measure the same steps.
 
         A GradScaler, or the user's own check, may skip every step while the loss stays finite.
         """
@@ -237,7 +237,7 @@ class RunMonitor:
             step.squared_norms = [*(step.squared_norms or ()), *squares]
 
     def add_metrics(self, metrics: Mapping[str, object], number: int) -> None:
-        """What a framework logs: evaluation losses, and terms and rewards that tell of the run."""
+        """Show the watchdog a framework's logged evaluation losses, terms and rewards."""
         for tag, value in metrics.items() if self._run else ():
             # The training loss itself is seen at every step, ahead of any filter or mean.
             if self._core.watches(tag) and guess(tag) not in ("loss", *GAUGES):
@@ -245,7 +245,7 @@ class RunMonitor:
                     self._core.add_metric(tag, read_scalar(value), number)
 
     def add_gradient_norm(self, norm: float, number: int) -> None:
-        """As a framework logs it on all ranks. Raises the verdict on norms that stay bad."""
+        """Judge a norm that a framework logs on all ranks. Raises if it stays bad."""
         if self._run and not self._run.guard:
             self._core.add_metric("grad_norm", norm, number, stops=True)
 
@@ -347,7 +347,7 @@ class RunMonitor:
             self._run.on_judged(loss)
 
     def _name_bad_batch(self, step: _WatchedStep) -> str:
-        """Collective: all ranks judge the same values, so all come here at the same step."""
+        """Describe each rank's bad batch. Collective: all ranks come here at the same step."""
         describe = self._run.describe if self._run else None
         batches: list[Any] = [step.bad_sources(describe)] * self._ranks
         if self._ranks > 1:
@@ -363,7 +363,7 @@ class RunMonitor:
     # Checkpoints.
 
     def weights_are_sound(self) -> bool:
-        """Waits for the device. Warns if they have gone bad behind the watchdog's back."""
+        """Whether the weights are finite. Warns if they went bad unseen. Waits for the device."""
         spoiled = self._run and self._run.weights.spoiled()
         if spoiled and not self._detector.streak:
             self._hidden_loss.note_spoiled_weight(spoiled, self._last_step)

@@ -32,7 +32,7 @@ class Weights:
         is_shared = is_sharded and dist.is_initialized()
         self._ranks = Ranks(model, dist.group.WORLD) if is_shared else None
         flaws = list(self._flaws())
-        frozen = {name for name, it in model.named_parameters() if not it.requires_grad}
+        frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
         plain_buffers = {name for name, _ in model.named_buffers() if ".running_" not in f".{name}"}
         nans = {name for name, kind in flaws if kind == "nan"} - frozen
         self._meant = set(flaws) - {(name, "nan") for name in nans - plain_buffers}
@@ -50,7 +50,7 @@ class Weights:
     def _flaws(self) -> Iterator[tuple[str, Kind]]:
         # ZeRO 3 empties a parameter, and keeps this rank's part beside it.
         parameters = self._model.named_parameters()
-        yield from _bad((name, getattr(it, "ds_tensor", it)) for name, it in parameters)
+        yield from _bad((name, getattr(weight, "ds_tensor", weight)) for name, weight in parameters)
         yield from (flaw for flaw in _bad(self._model.named_buffers()) if flaw[1] == "nan")
 
 

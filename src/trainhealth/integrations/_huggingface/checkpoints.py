@@ -27,7 +27,7 @@ _OURS = "trainhealth.json"
 
 @contextmanager
 def saving(trainer: Trainer, monitor: RunMonitor, run_folder: str) -> Iterator[None]:
-    """Around the Trainer's writing of a checkpoint into `run_folder`, and its rotation."""
+    """Keep needed checkpoints from rotation while the Trainer saves into `run_folder`."""
     args, state = trainer.args, trainer.state
     folder = os.path.join(run_folder, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
     coming = Checkpoint(folder, state.global_step, monitor.weights_are_sound())
@@ -37,7 +37,9 @@ def saving(trainer: Trainer, monitor: RunMonitor, run_folder: str) -> Iterator[N
         if args.should_save and args.save_total_limit:
             _backdate_abandoned(run_folder, state.global_step)
             # The Trainer keeps the best one itself, and checks that it is there.
-            in_use = {os.path.realpath(it) for it in (folder, state.best_model_checkpoint) if it}
+            in_use = {
+                os.path.realpath(path) for path in (folder, state.best_model_checkpoint) if path
+            }
             needed = monitor.needed(coming, final=trainer.control.should_training_stop)
             for path in set(map(os.path.realpath, needed)) - in_use:
                 if os.path.dirname(path) == os.path.realpath(run_folder):
@@ -47,7 +49,7 @@ def saving(trainer: Trainer, monitor: RunMonitor, run_folder: str) -> Iterator[N
 
 
 def after_rollback(trainer: Trainer, known: Checkpoints, step: int, abandoned: list[str]) -> None:
-    """The run has gone back to the end of `step`: nothing newer may be the best, or the latest."""
+    """Keep checkpoints after `step` from being the best or the latest."""
     state = trainer.state
     if abandoned:
         trainer.control.should_save = True  # for `resume_from_checkpoint=True`
@@ -55,11 +57,11 @@ def after_rollback(trainer: Trainer, known: Checkpoints, step: int, abandoned: l
     if best_step <= step and state.best_model_checkpoint not in abandoned:
         return
     metric = "eval_" + (trainer.args.metric_for_best_model or "loss").removeprefix("eval_")
-    scores = {it["step"]: float(it[metric]) for it in state.log_history if metric in it}
+    scores = {entry["step"]: float(entry[metric]) for entry in state.log_history if metric in entry}
     rivals = [
-        (scores[it.step], it.path, it.step)
-        for it in known.sound()
-        if math.isfinite(scores.get(it.step, math.nan)) and os.path.isdir(it.path)
+        (scores[checkpoint.step], checkpoint.path, checkpoint.step)
+        for checkpoint in known.sound()
+        if math.isfinite(scores.get(checkpoint.step, math.nan)) and os.path.isdir(checkpoint.path)
     ]
     best = (max if trainer.args.greater_is_better else min)(rivals, default=(None, None, None))
     state.best_metric, state.best_model_checkpoint, state.best_global_step = best
@@ -75,12 +77,15 @@ def allow_lower_rate(args: TrainingArguments, folder: str) -> str:
 
 
 def resume_rate(trainer: Trainer, ours: dict[str, Any] | None, *, may_lower: bool) -> None:
-    """Unasked, it only warns: a script may count on the checkpoint to bring back its rate."""
+    """Follow a learning rate that was lowered since the checkpoint.
+
+    Unasked, it only warns: a script may count on the checkpoint to bring back its rate.
+    """
     old, new = (ours or {}).get("learning_rate"), trainer.args.learning_rate
     if not (ours and old and new < old):
         return
     optimizer: Any = trainer.optimizer
-    rates = [it.get("initial_lr") for it in optimizer.param_groups]
+    rates = [group.get("initial_lr") for group in optimizer.param_groups]
     if new in rates:  # the checkpoint had no optimizer in it
         return
     if may_lower or ours.get("named_by_stop"):
@@ -103,7 +108,7 @@ def _backdate_abandoned(run_folder: str, step: int) -> None:
     for path in paths:
         with suppress(OSError, ValueError):
             if int(path.name.rpartition("-")[2]) > step:
-                earlier = min(it.stat().st_mtime for it in paths) - 2
+                earlier = min(path.stat().st_mtime for path in paths) - 2
                 os.utime(path, (earlier, earlier))
 
 
@@ -135,7 +140,7 @@ class _StrictState(TrainerState):
 
 
 def make_strict(state: TrainerState) -> None:
-    """For as long as this state lives, so `trainer.save_state()` is covered too."""
+    """Have this state saved as strict JSON for as long as it lives, by `save_state()` too."""
     if type(state) is TrainerState:
         state.__class__ = _StrictState
 

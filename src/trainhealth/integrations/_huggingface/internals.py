@@ -37,7 +37,7 @@ def calling_trainer(args: TrainingArguments) -> Trainer:
 
 
 def resume_path(args: TrainingArguments) -> str | None:
-    """The innermost method has the path that `resume_from_checkpoint=True` came to."""
+    """The checkpoint that training resumes from, also for `resume_from_checkpoint=True`."""
     for variables in _trainer_frames(args):
         if "resume_from_checkpoint" in variables:
             path = variables["resume_from_checkpoint"]
@@ -81,7 +81,7 @@ def wrap_saving(
 
 
 def set_writer_class(callback: Any, open_writer: Callable[..., Any]) -> None:
-    """Of a `TensorBoardCallback`."""
+    """Have a `TensorBoardCallback` make its writers with this function."""
     if private(callback, "_SummaryWriter", "the Trainer logs through a writer of its own"):
         callback._SummaryWriter = open_writer
 
@@ -111,7 +111,7 @@ def _copy_containers(value: Any) -> Any:
     if not isinstance(value, dict):
         return copy.copy(value) if isinstance(value, list | deque) else value
     twin = copy.copy(value)
-    twin.update({key: _copy_containers(it) for key, it in value.items()})
+    twin.update({key: _copy_containers(item) for key, item in value.items()})
     return twin
 
 
@@ -148,7 +148,7 @@ class Loaders:
         return {"": origins if len(origins) == 1 else unknown(self._why_unknown)}
 
     def tracked(self, fetched: Any, inputs: Any) -> TrackedBatch:
-        """`inputs` is what the Trainer has made of the batch that it `fetched`."""
+        """The tracked batch for `inputs`, which the Trainer has made of what it `fetched`."""
         origin, *_ = self.sources_of(fetched)[""]
         describe = self._describe
         is_alike = isinstance(fetched, Mapping) and isinstance(inputs, Mapping)

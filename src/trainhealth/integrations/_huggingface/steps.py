@@ -65,7 +65,7 @@ class TrainingSteps:
         return loss
 
     def _end_pass(self, guard: StepMonitor, inputs: Any, loss: torch.Tensor | None) -> None:
-        """`training_step` has made the backward pass too, on a loss that it has divided."""
+        """Record both passes of a `training_step`, and the loss that it has divided."""
         ended = guard.running
         if ended is None:  # this Trainer has a way of its own to the loss
             ended = guard.begin_pass(partial(PassInput, self._loaders.tracked(inputs, inputs)))
@@ -76,7 +76,7 @@ class TrainingSteps:
     def _compute_loss(
         self, compute_loss: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        """The pass begins only here: a Trainer for RL has sampled its completions by now."""
+        """Begin the pass. Only now has a Trainer for RL sampled its completions."""
         guard = self._monitor.guard
         if guard and self._inputs is not None and guard.running is None:
             self._call = model, kwargs

@@ -41,16 +41,19 @@ class TensorBoardAdapter:
         self._means: dict[str, _Mean] = {}
 
     def take_over(self, trainer: Trainer) -> Any:
-        """Returns the `TensorBoardCallback` if it is new, and so misses the event in progress."""
+        """Give the Trainer's TensorBoard callback our writer.
+
+        Returns the `TensorBoardCallback` if it is new, and so misses the event in progress.
+        """
         handler, self.args = trainer.callback_handler, trainer.args
         callbacks: list[Any] = [
-            it for it in handler.callbacks if isinstance(it, TensorBoardCallback)
+            other for other in handler.callbacks if isinstance(other, TensorBoardCallback)
         ]
-        stock = [it for it in callbacks if type(it) is TensorBoardCallback]
+        stock = [other for other in callbacks if type(other) is TensorBoardCallback]
         # One that the user made comes after the one that `report_to` did.
         callback: Any = (stock or callbacks or [TensorBoardCallback()])[-1]  # type: ignore[no-untyped-call]
         # A new list, since the handler is going through the old one.
-        others = [it for it in handler.callbacks if it is callback or it not in stock]
+        others = [other for other in handler.callbacks if other is callback or other not in stock]
         handler.callbacks = others if callbacks else [callback, *others]
 
         internals.set_writer_class(callback, partial(self._open, callback, trainer.args))
@@ -64,7 +67,7 @@ class TensorBoardAdapter:
         return None if callbacks else callback
 
     def _open(self, callback: Any, args: TrainingArguments, log_dir: str | None) -> SummaryWriter:
-        """An `evaluate()` after training asks again, and gets the same writer with its counts."""
+        """Open the writer, or return the one that is there, for an `evaluate()` after training."""
         if log_dir == getattr(args, "logging_dir", None):  # transformers 4 forgets where it logged
             log_dir = getattr(callback, "logging_dir", log_dir)
         chosen = self.log_dir or log_dir
@@ -106,11 +109,14 @@ class TensorBoardAdapter:
 
 
 def _default_directory(args: TrainingArguments) -> str:
-    """transformers 5 chooses this only when training begins, and before that logs to ./runs."""
+    """The Trainer's directory for TensorBoard.
+
+    transformers 5 chooses this only when training begins, and before that logs to ./runs.
+    """
     return os.path.join(args.output_dir or "", integration_utils.default_logdir())
 
 
 def _number(value: Any) -> Any:
-    """The Trainer's callback drops whatever is not an int, a float or text."""
+    """Convert a one-element tensor or array, which the Trainer's callback would drop."""
     is_array = isinstance(value, torch.Tensor | np.ndarray | np.generic)
     return value.item() if is_array and math.prod(value.shape) == 1 else value

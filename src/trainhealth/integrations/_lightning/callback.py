@@ -262,7 +262,7 @@ class HealthCallback(MonitoringCallback, Callback):
     def on_before_optimizer_step(
         self, trainer: "Trainer", pl_module: "LightningModule", optimizer: Any
     ) -> None:
-        """This comes ahead of Lightning's clipping, which would hide a spike."""
+        """Check the gradients, ahead of Lightning's clipping, which would hide a spike."""
         if guard := self._monitor.guard:
             if optimizer in guard.stepper.optimizers:
                 guard.check([optimizer])
@@ -274,7 +274,7 @@ class HealthCallback(MonitoringCallback, Callback):
     def on_before_backward(
         self, trainer: "Trainer", pl_module: "LightningModule", loss: torch.Tensor
     ) -> None:
-        """With manual optimization, `training_step` need not return its losses."""
+        """Record the loss. With manual optimization, `training_step` need not return it."""
         guard = self._monitor.guard
         if not pl_module.automatic_optimization:
             loss = loss.detach().float().mean()
@@ -338,15 +338,17 @@ class HealthCallback(MonitoringCallback, Callback):
             self._add_metrics(trainer, max(trainer.global_step - 1, 0), of_evaluation=True)
 
     def _add_metrics(self, trainer: "Trainer", step: int, *, of_evaluation: bool) -> None:
-        """Lightning keeps the last value of each, whichever loop has logged it."""
+        """Show the watchdog one loop's metrics. Lightning keeps those of all loops together."""
         metrics = trainer.callback_metrics.items()
-        fresh = {tag: it for tag, it in metrics if (guess(tag) == "evaluation") == of_evaluation}
+        fresh = {
+            tag: value for tag, value in metrics if (guess(tag) == "evaluation") == of_evaluation
+        }
         self._monitor.add_metrics(fresh, step)
 
     def _settle_first(
         self, trainer: "Trainer", save: Callable[..., None], *args: Any, **kwargs: Any
     ) -> None:
-        """What a checkpoint may replace depends on the last loss, which a GPU delivers late."""
+        """Judge the last loss before a save, since it decides what the save may replace."""
         with _verdicts(trainer):
             self._monitor.settle()
         save(*args, **kwargs)
@@ -362,7 +364,7 @@ def _verdicts(trainer: "Trainer") -> Iterator[None]:
 
 
 def _count_if_finite(writer: SummaryWriter | None, loss: float) -> None:
-    """The monitor counts the bad losses. The good ones get no chart: the module logs its own."""
+    """Count a good loss without charting it. The monitor counts the bad ones."""
     if writer is not None and math.isfinite(loss):
         link_of(writer).recorder.summary(_TAG, None, ONE, 0, 0.0)
 
@@ -373,4 +375,4 @@ def _scaler_of(trainer: "Trainer") -> Any:
 
 def _writer_of(trainer: "Trainer") -> SummaryWriter | None:
     experiments = (getattr(logger, "experiment", None) for logger in trainer.loggers)
-    return next((it for it in experiments if isinstance(it, SummaryWriter)), None)
+    return next((writer for writer in experiments if isinstance(writer, SummaryWriter)), None)

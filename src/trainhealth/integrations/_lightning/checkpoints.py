@@ -30,7 +30,9 @@ HOW_TO_LOWER = (
 
 
 def rates_of(trainer: "Trainer") -> list[list[float]]:
-    return [[float(it.get("lr") or 0) for it in one.param_groups] for one in trainer.optimizers]
+    return [
+        [float(group.get("lr") or 0) for group in one.param_groups] for one in trainer.optimizers
+    ]
 
 
 def resume_rates(trainer: "Trainer", then: list[list[float]], now: list[list[float]]) -> None:
@@ -38,8 +40,12 @@ def resume_rates(trainer: "Trainer", then: list[list[float]], now: list[list[flo
     for optimizer, old, new in zip(trainer.optimizers, then, now, strict=False):
         factors = [b / a if 0 < b < a else 1.0 for a, b in zip(old, new, strict=False)]
         if len(factors) == len(optimizer.param_groups) and min(factors) < 1:
-            schedulers = (it.scheduler for it in trainer.lr_scheduler_configs)
-            lower_rates(optimizer, [it for it in schedulers if it.optimizer is optimizer], factors)
+            schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
+            lower_rates(
+                optimizer,
+                [scheduler for scheduler in schedulers if scheduler.optimizer is optimizer],
+                factors,
+            )
 
 
 def canonical(path: StrPath) -> str:
@@ -92,13 +98,13 @@ class CheckpointRetention:
             self._remove(path)
 
     def after_rollback(self, step: int, abandoned: list[str]) -> None:
-        """Nothing from the stretch that was rolled back may be among the best, or be the last."""
+        """Keep checkpoints of the abandoned steps from being among the best, or the last."""
         saver: Any
         for saver in self._trainer.checkpoint_callbacks:
             if not hasattr(saver, "best_k_models"):
                 continue
-            ranked = [it for it in {*saver.best_k_models, saver.best_model_path} if it]
-            if dropped := [it for it in ranked if canonical(it) in abandoned]:
+            ranked = [path for path in {*saver.best_k_models, saver.best_model_path} if path]
+            if dropped := [path for path in ranked if canonical(path) in abandoned]:
                 self._spared.update(map(canonical, dropped if saver.save_top_k > 0 else []))
                 self._rank_without(saver, dropped)
                 saver._last_checkpoint_saved = saver.best_model_path  # what save_last links to
@@ -110,7 +116,7 @@ class CheckpointRetention:
         self.release()
 
     def _rank_without(self, saver: Any, dropped: list[str]) -> None:
-        scores = {path: it for path, it in saver.best_k_models.items() if path not in dropped}
+        scores = {path: score for path, score in saver.best_k_models.items() if path not in dropped}
         order = sorted(scores, key=scores.__getitem__, reverse=saver.mode == "max") or [""]
         saver.best_k_models, saver.kth_best_model_path = scores, order[-1]
         saver.kth_value = scores.get(order[-1], saver.kth_value)
@@ -120,7 +126,10 @@ class CheckpointRetention:
             self._trainer.save_checkpoint(path, saver.save_weights_only)
 
     def before_stop(self) -> None:
-        """`save_on_exception` saves once more, after the error has named its checkpoint."""
+        """Keep the checkpoint that a stop is about to name.
+
+        `save_on_exception` saves once more, after the error has named its checkpoint.
+        """
         needed = self._monitor.needed(final=True)
         callback: Any
         for callback in self._trainer.checkpoint_callbacks:
@@ -149,7 +158,10 @@ class CheckpointRetention:
 
 
 def _copy(source: str, target: str) -> None:
-    """A sharded checkpoint is a directory. fsspec's `copy` would take [ and ] for a pattern."""
+    """Copy a checkpoint.
+
+    A sharded checkpoint is a directory. fsspec's `copy` would take [ and ] for a pattern.
+    """
     filesystem, source = url_to_fs(source)
     _, target = url_to_fs(target)
     for file in filesystem.find(source):

@@ -51,7 +51,7 @@ def tracked_batch(
     owners = filter(None, [trainer.lightning_module, getattr(trainer, "datamodule", None)])
     methods = (getattr(type(owner), name) for owner in owners for name in _TRANSFER_HOOKS)
     # The user's own hooks may have mixed or reordered the rows.
-    is_as_loaded = all(it.__qualname__.startswith("DataHooks.") for it in methods)
+    is_as_loaded = all(method.__qualname__.startswith("DataHooks.") for method in methods)
     return TrackedBatch(batch, origins[0], loader, describe, None if is_as_loaded else ())
 
 

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 _PREFIX = "For the parent process: "
-_ERRORS = {it.__name__: it for it in (TrainingHealthError, NonFiniteLossError, DivergenceError)}
+_ERRORS = {
+    kind.__name__: kind for kind in (TrainingHealthError, NonFiniteLossError, DivergenceError)
+}
 
 #: By id, the callbacks of this process, for their copies in its children to find.
 callbacks: weakref.WeakValueDictionary[int, MonitoringCallback] = weakref.WeakValueDictionary()
@@ -50,7 +52,7 @@ def _receive(callback_id: int, findings: list[Finding]) -> None:
 
 
 def send_findings(trainer: "Trainer", callback: MonitoringCallback, copy_of: int | None) -> None:
-    """`copy_of` is the id of the callback from whose pickle this one was made."""
+    """Send a rank's findings to `copy_of`, the id of the parent's callback."""
     if launcher := _launcher(trainer):
         if copy_of is None or getattr(launcher, "_start_method", "") == "fork":
             copy_of = id(callback)  # which is where it was in the parent
@@ -74,7 +76,7 @@ def error_of_child(exception: BaseException) -> TrainingHealthError | None:
     name, message, fields = json.loads(notes[-1], object_hook=_with_tuples)
     error = _ERRORS[name](message)
     vars(error).update(fields)
-    error.findings = [Finding(**it) for it in error.findings]
+    error.findings = [Finding(**fields) for fields in error.findings]
     error.__notes__ = list(fields.get("__notes__", ()))
     error.__cause__ = exception
     return error
@@ -82,12 +84,12 @@ def error_of_child(exception: BaseException) -> TrainingHealthError | None:
 
 def _with_tuples(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _with_tuples(it) for key, it in value.items()}
+        return {key: _with_tuples(item) for key, item in value.items()}
     return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def raise_after_teardown(trainer: "Trainer", error: TrainingHealthError) -> None:
-    """Raising at once would keep the later callbacks and the loggers from hearing of it."""
+    """Raise later, so that the other callbacks and the loggers hear of the error first."""
     if not (teardown := private(trainer, "_teardown", "later callbacks do not hear of the stop")):
         raise error
 

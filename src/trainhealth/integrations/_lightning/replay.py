@@ -24,7 +24,10 @@ def loss_in(outputs: Any) -> torch.Tensor | None:
 
 
 def replayed_loss(trainer: "Trainer", batch: Any, batch_idx: int) -> torch.Tensor:
-    """With manual optimization it is the first loss: the later ones follow from an update."""
+    """Run `training_step` on a batch, and return its loss.
+
+    With manual optimization it is the first loss: the later ones follow from an update.
+    """
     module, wrappers = trainer.lightning_module, Wrappers()
     index = [batch_idx] if len(inspect.signature(module.training_step).parameters) > 1 else []
     try:
