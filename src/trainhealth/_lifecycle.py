@@ -4,6 +4,7 @@ import atexit
 import multiprocessing
 import multiprocessing.util
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -88,3 +89,30 @@ def at_worker_exit(function: Callable[[], None]) -> None:
 def _register(function: Callable[[], None], pid: int) -> None:
     """Register once a process: a child inherits its parent's cache, but not its finalizers."""
     multiprocessing.util.Finalize(None, function, exitpriority=0)
+    _record_worker_errors()
+
+
+_worker_error: BaseException | None = None
+
+
+def worker_error() -> BaseException | None:
+    """For a function given to `at_worker_exit`: the exception that is ending the child, if any."""
+    return sys.exception() or _worker_error
+
+
+@cache
+def _record_worker_errors() -> None:
+    """Note the exception as multiprocessing handles it. Recent Pythons finalize only afterwards."""
+    if sys.version_info >= (3, 12):
+
+        def record(*_: object) -> None:
+            global _worker_error
+            _worker_error = _worker_error or sys.exception()
+
+        monitoring, line = sys.monitoring, sys.monitoring.events.LINE
+        for tool in (4, 3):  # the two ids that are not set aside for debuggers and the like
+            with suppress(ValueError):  # it is in use
+                monitoring.use_tool_id(tool, "trainhealth")
+                monitoring.register_callback(tool, line, record)
+                monitoring.set_local_events(tool, multiprocessing.Process._bootstrap.__code__, line)
+                return

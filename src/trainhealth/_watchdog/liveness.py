@@ -23,7 +23,7 @@ from torch.utils.data import get_worker_info
 from .._alerts.alert import AlertKind
 from .._alerts.dispatch import AlertDispatcher, AttachedWriter
 from .._errors import TrainingHealthError
-from .._lifecycle import at_worker_exit
+from .._lifecycle import at_worker_exit, worker_error
 from .._log import log
 from .._rules.journal import ending_entry
 from .._rules.pace import Pace, Standstill
@@ -225,7 +225,7 @@ def _watch(reference: "weakref.ref[Liveness]", training: TrainingThread, interva
 
 @atexit.register
 def _at_exit() -> None:
-    error = sys.exception()  # in a multiprocessing child
+    error = worker_error()
     if isinstance(error, SystemExit):  # which is how `torch.multiprocessing.spawn` ends a crash
         error = error.__context__ if error.code else None
     elif (last := getattr(sys, "last_traceback", None)) and not hasattr(sys, "ps1"):
