@@ -38,10 +38,16 @@ def connect(
     """
     through_store = StoreConnection(store, rank, len(ranks), timeout)
     patience = min(timeout, _CONNECT_TIMEOUT)
+    probe_store = dist.PrefixStore("probe", store)  # type: ignore[attr-defined]
     # First alone, which shows a wrong interface without making the others wait for this rank.
-    for gloo_store, place, count in [(None, 0, 1), (store, rank, len(ranks))]:
+    # Last with the full time-out: torch 2.6 ignores the time-out of a single operation.
+    for gloo_store, place, count, limit in [
+        (None, 0, 1, patience),
+        (probe_store, rank, len(ranks), patience),
+        (store, rank, len(ranks), timeout),
+    ]:
         try:
-            gloo, cause = GlooConnection(gloo_store, place, count, size, patience), ""
+            gloo, cause = GlooConnection(gloo_store, place, count, size, limit), ""
         except Exception as error:  # torch may also have been built without gloo
             cause = explain(error)
         slack = _CONNECT_ATTEMPTS * patience if gloo_store else timedelta()
@@ -56,7 +62,6 @@ def connect(
                     next(filter(None, causes)).decode(),
                 )
             return through_store
-    gloo.set_timeout(timeout)
     return gloo
 
 
@@ -69,19 +74,14 @@ class GlooConnection:
         self._peers = [peer for peer in range(count) if peer != rank]
         self._mine, self._everyone = bytearray(size), bytearray(size * count)
         self._tensors = [_as_tensors(self._everyone, size)], _as_tensors(self._mine, size)
-        self._options = c10d.distributed_c10d.AllgatherOptions()
         self._probes: list[object] = []
-        self.set_timeout(timeout)
         self.all_gather(bytes(size))  # gloo can be told to connect only when it must
-
-    def set_timeout(self, timeout: timedelta) -> None:
-        self._options.timeout = timeout
 
     def all_gather(self, data: bytes) -> list[bytes]:
         self._mine[:] = data
         # Kept, so that gloo's thread is never the one to release a tensor. That takes the GIL,
         # and asking for it while the interpreter exits aborts the process.
-        self._work = self._gloo.allgather(*self._tensors, self._options)
+        self._work = self._gloo.allgather(*self._tensors)
         self._work.wait()
         everyone = bytes(self._everyone)
         return [everyone[at : at + len(data)] for at in range(0, len(everyone), len(data))]
