@@ -130,8 +130,8 @@ def _refusal(error: json.JSONDecodeError, line: int) -> InputError:
         cause = "JSON has no comments"
     elif rest.startswith("'"):
         cause = "JSON needs double quotes"
-    elif error.doc[: error.pos].rstrip().endswith(",") and rest.startswith(("]", "}")):
-        cause = "a comma follows the last item"
+    elif re.match(r".?,\s*[]}]", error.doc[: error.pos].rstrip()[-1:] + rest):
+        cause = "a comma follows the last item"  # Python 3.13 points at it, and others after it
     else:
         cause = error.msg.removesuffix(" at")
     return InputError(f"line {line}, column {error.colno} is not valid JSON: {cause}")
