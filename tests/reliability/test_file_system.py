@@ -114,7 +114,7 @@ def test_a_hung_file_system_costs_bounded_memory_and_time(tmp_path, disk, logged
         writer.add_scalar("loss", math.nan)
     writer.close()
     assert "takes over 0.2 s" in logged()[0]
-    extra = 4  # the counter, the alert, and the journal's settings and stop
+    extra = 5  # the counter, the alert, and the journal's settings, stop and ending
     assert f"{writer.counts()['x'].total + extra:,} events are unwritten" in logged()[-1]
 
 

@@ -31,9 +31,16 @@ def fetch(url, tmp_path):
     return download
 
 
-def test_events_go_up_in_batches_into_one_object(url, fetch, monkeypatch):
-    filesystem, uploads = fsspec.filesystem("s3"), []
-    upload = filesystem.pipe_file
+@pytest.fixture
+def filesystem(url, monkeypatch):
+    """The one instance that every thread gets. An older fsspec makes one for each thread."""
+    shared, _ = fsspec.core.url_to_fs(url)
+    monkeypatch.setattr(fsspec.core, "url_to_fs", lambda url: (shared, url.removeprefix("s3://")))
+    return shared
+
+
+def test_events_go_up_in_batches_into_one_object(url, fetch, filesystem, monkeypatch):
+    upload, uploads = filesystem.pipe_file, []
     monkeypatch.setattr(
         filesystem, "pipe_file", lambda *args: uploads.append(args) or upload(*args)
     )
@@ -73,10 +80,9 @@ def test_the_number_of_objects_goes_by_size_and_not_by_uploads(memory, tmp_path,
 
 @pytest.mark.parametrize(("arrives", "objects"), [(False, 4), (True, 1)])
 def test_an_overwrite_that_fails_loses_and_doubles_nothing(
-    url, fetch, monkeypatch, arrives, objects
+    url, fetch, filesystem, monkeypatch, arrives, objects
 ):
-    filesystem, known = fsspec.filesystem("s3"), set()
-    upload = filesystem.pipe_file
+    upload, known = filesystem.pipe_file, set()
 
     def create_only(path, data):
         if arrives or path not in known:

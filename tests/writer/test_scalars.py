@@ -4,6 +4,7 @@ import math
 import weakref
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import pytest
@@ -213,7 +214,7 @@ def test_calls_inside_a_compiled_function_are_not_recompiled(writer):
         graphs.append(graph)
         return graph
 
-    @torch.compile(backend=backend)
+    @partial(torch.compile, backend=backend)  # Lightning 2.2's patch on it needs the function
     def work(x, step):
         y = x * 2
         writer.add_scalar("x", y.sum(), step)
