@@ -33,7 +33,8 @@ def test_push_to_hub_uploads_no_saved_batch(tmp_path, log_dir):
     trainer = trainer_toys.make_trainer(output, bad=[9], callbacks=[callback], max_steps=16)
     trainer.train()
     trainer.hub_model_id, trainer.create_model_card = "me/model", mock.MagicMock()
-    with mock.patch.object(transformers.trainer, "hf_api", return_value=hub):
+    client = {"hf_api": lambda: hub, "upload_folder": hub.upload_folder}  # transformers 5, and 4
+    with mock.patch.multiple(transformers.trainer, create=True, **client):
         trainer.push_to_hub()
 
     files = [it.relative_to(output).as_posix() for it in output.rglob("*")]

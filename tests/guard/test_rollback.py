@@ -14,6 +14,7 @@ from torch import nn
 
 from support.cli import cli
 from support.culprits import assert_identical
+from support.device import HAS_CPU_FSDP
 from support.events import read_scalars, read_texts
 from support.processes import ROOT, run_python
 from support.rollback_toys import NAN, Loop, fill, large_bias, make_model, nan_weight
@@ -545,11 +546,17 @@ def ranks(tmp_path_factory):
     return [json.loads((directory / f"rank{rank}.json").read_text()) for rank in (0, 1)]
 
 
+def results_of(ranks, scenario):
+    if scenario.startswith("fsdp") and not HAS_CPU_FSDP:
+        pytest.skip("this torch cannot run FSDP2 on a CPU")
+    return [results[scenario] for results in ranks]
+
+
 @pytest.mark.parametrize(
     "scenario", ["ddp", "log of rank 0", "zero", "fsdp", "fsdp moment", "ddp trial", "fsdp trial"]
 )
 def test_all_ranks_go_back_together_whichever_has_the_trouble(ranks, scenario):
-    first, second = (it[scenario] for it in ranks)
+    first, second = results_of(ranks, scenario)
     ((_, to_step),) = first["back"]
     assert first == second
     assert (to_step, first["finite"], first["stop"]) == (19, True, None)
@@ -563,7 +570,7 @@ def test_all_ranks_give_up_together(ranks):
 
 @pytest.mark.parametrize("scenario", ["ddp new task", "fsdp new task", "load on rank 1"])
 def test_all_ranks_undo_a_trial_together(ranks, scenario):
-    first, second = (it[scenario] for it in ranks)
+    first, second = results_of(ranks, scenario)
     assert first == second
     assert (first["back"], first["stop"], first["tried"]) == ([], None, "task" in scenario)
     assert False in first["healthy"]

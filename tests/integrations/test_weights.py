@@ -42,8 +42,9 @@ def test_a_quantized_weight_is_judged_by_its_scales():
     assert weights.spoiled() == "base"
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float4_e2m1fn_x2])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float4_e2m1fn_x2"])
 def test_packed_numbers_are_not_taken_for_nan(dtype):
+    dtype = getattr(torch, dtype, None) or pytest.skip("this torch has no such dtype")
     model = with_frozen(torch.full((8,), 255, dtype=torch.uint8).view(dtype))
     weights = Weights(model)
     assert (weights.began_sound, weights.spoiled()) == (True, None)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from support.device import HAS_CPU_FSDP
 from support.layer_toys import Net, Run, train
 
 
@@ -38,7 +39,7 @@ def trained(kind, run):
 def main(rank, directory):
     dist.init_process_group("gloo", f"file://{directory}/store", rank=rank, world_size=2)
     results = {}
-    for kind in ("ddp", "fsdp", "fsdp dead"):
+    for kind in ("ddp", "fsdp", "fsdp dead") if HAS_CPU_FSDP else ("ddp",):
         run = Run(directory / kind) if rank == 0 else None
         watched, plain = trained(kind, run), trained(kind, None)
         if run:

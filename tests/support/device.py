@@ -9,6 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 from trainhealth._values.histogram import cuda
 
+#: FSDP2 on a CPU needs this method, which torch 2.6 lacks.
+HAS_CPU_FSDP = hasattr(torch.cpu.Stream, "record_event")
+
 
 class SlowDevice:
     """While it is installed, a CPU tensor's copy lands only when the device is told to `run`.

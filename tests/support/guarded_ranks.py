@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from support.culprits import NAN, Net, Run, mse, table
+from support.device import HAS_CPU_FSDP
 from trainhealth import NonFiniteLossError, SummaryWriter, Watchdog, protect
 
 
@@ -164,7 +165,7 @@ def main(rank, directory):
         "logged": stop_of(ddp(Net()), writer=watched),
         "alerts": [alert.kind for alert in alerts],
     }
-    if hasattr(torch.cpu.Stream, "record_event"):  # which FSDP2 needs, and torch 2.6 lacks
+    if HAS_CPU_FSDP:
         results |= {
             "fsdp on one rank": sharded_on_one_rank(rank),
             "fsdp": outcome(sharded(Net())),

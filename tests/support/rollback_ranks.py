@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
+from support.device import HAS_CPU_FSDP
 from support.rollback_toys import NAN, Loop, fill, large_bias, make_model, nan_weight
 from trainhealth import NonFiniteLossError, Rollback, SummaryWriter, Watchdog
 
@@ -94,13 +95,16 @@ def main(rank, directory):
 
     on_disk = Rollback(10, directory=directory / "snapshots")
     in_shard = on_rank_1(lambda loop: fill(loop.model[0].weight, NAN))
-    results["fsdp"] = outcome(Loop(on_disk, model=sharded()), in_shard)
-    results["fsdp moment"] = outcome(Loop(Rollback(10), model=sharded()), on_rank_1(spoil_shard))
+    makers = {"ddp": ddp}
+    if HAS_CPU_FSDP:
+        makers["fsdp"] = lambda: Loop(Rollback(10), model=sharded())
+        results["fsdp"] = outcome(Loop(on_disk, model=sharded()), in_shard)
+        results["fsdp moment"] = outcome(makers["fsdp"](), on_rank_1(spoil_shard))
 
     def new_task(loop):
         loop.targets = lambda step, targets: targets + 3 * (-1) ** torch.arange(32)[:, None]
 
-    for name, make in {"ddp": ddp, "fsdp": lambda: Loop(Rollback(10), model=sharded())}.items():
+    for name, make in makers.items():
         results[f"{name} trial"] = outcome(make(), {26: large_bias}, steps=90)
         results[f"{name} new task"] = outcome(make(), {26: new_task}, steps=90)
     reloaded = on_rank_1(lambda loop: loop.last_layer.bias.detach().add_(4))

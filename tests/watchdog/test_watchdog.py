@@ -291,11 +291,11 @@ def test_threads_lose_no_value_and_only_one_raises():
 def test_it_does_not_recompile_a_compiled_function():
     watchdog, graphs = Watchdog(20), []
 
-    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
     def train_step(x, step):
         watchdog.update((x * 2).sum(), step)
         return x + 1
 
+    train_step = torch.compile(train_step, backend=lambda graph, _: graphs.append(graph) or graph)
     for step in range(2):  # torch itself compiles once more when it sees an integer change
         train_step(torch.tensor([NAN]), step)
     compiled = len(graphs)
