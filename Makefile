@@ -31,6 +31,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/json_history.py
 	$(BIN)/python benchmarks/guard.py
 	$(BIN)/python benchmarks/rollback.py
+	$(BIN)/python benchmarks/findings.py
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/python benchmarks/layers.py cost

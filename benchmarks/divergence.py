@@ -2,7 +2,7 @@
 
     python benchmarks/divergence.py [FOLDER ...]
 
-A FOLDER holds real runs or loss curves, in a layout that docs/accuracy.md describes. Without one,
+A FOLDER holds real runs or loss curves, in a layout that docs/measurements.md describes. Without one,
 only the curves made here are measured: small training runs, and pure noise.
 """
 

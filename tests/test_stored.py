@@ -168,6 +168,15 @@ def test_a_guards_state():
     assert_stops_at_the_third(watchdog, "guard/loss", 22)
 
 
+def test_a_guards_state_of_version_2_with_rollbacks_and_bad_data():
+    model = torch.nn.Linear(1, 1)
+    guard = trainhealth.protect(model, torch.optim.SGD(model.parameters()), rollback=True)
+    stored = load_json(FIXTURES / "guard-state-2.json")
+    guard.load_state_dict(stored)
+    assert (guard.skipped, guard.rollbacks, guard.metrics()["guard/rate_factor"]) == (13, 2, 0.5)
+    assert guard.state_dict()["counts"]["bad_data"] == [90, 91, 92]
+
+
 def test_the_trainers_state(tmp_path):
     state = load("trainer-state")
     state.log_history.append({"loss": math.nan})

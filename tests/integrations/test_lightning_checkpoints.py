@@ -5,6 +5,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from support.events import read_scalars
 from support.lightning_toys import NAN, Module, from_step, make_loader, make_trainer
 from support.stops import named_checkpoint, named_indices, names_in
 from trainhealth import (
@@ -170,8 +171,8 @@ def test_a_state_loaded_in_the_middle_of_a_run_does_not_go_stale(tmp_path):
 
 
 class Restored(HealthCallback):
-    def __init__(self, state):
-        super().__init__()
+    def __init__(self, state, **options):
+        super().__init__(**options)
         self.state = state
 
     def on_fit_start(self, *_):
@@ -184,6 +185,32 @@ def test_the_first_stored_format_still_loads(tmp_path):
         make_trainer(tmp_path, callbacks=[callback], max_steps=2).fit(
             Module(from_step(0)), make_loader()
         )
+
+
+def test_the_second_stored_format_brings_back_the_guards_counts(tmp_path):
+    callback = Restored(load_json(FIXTURES / "callback-state-2.json"), rollback=True)
+    make_trainer(tmp_path, callbacks=[callback], max_steps=2).fit(Module(), make_loader(bad=[0]))
+    assert read_scalars(tmp_path / "lightning_logs/version_0")["guard/skipped"][-1][1] == 3 + 1
+
+
+def test_the_checkpoint_from_before_a_rewards_collapse_outlives_rotation(tmp_path):
+    class Agent(Module):
+        def on_train_batch_start(self, *_):
+            step = self.global_step
+            self.log("reward", min(step / 200, 1.0) if step < 300 else 0.1 + step % 7 / 100)
+
+    alerts = []
+    trainer = make_trainer(
+        tmp_path,
+        Watchdog(alerts=alerts.append),
+        saver(tmp_path / "saved", every_n_train_steps=50),
+        max_steps=500,
+    )
+    trainer.fit(Agent(), make_loader())
+    (alert,) = (alert for alert in alerts if alert.kind == "collapse")
+    kept = sorted(int(path.stem.split("=")[1]) for path in (tmp_path / "saved").iterdir())
+    assert 200 <= kept[0] <= 300
+    assert (len(kept), f"step={kept[0]}.ckpt" in alert.message) == (2, True)
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -68,6 +68,7 @@ class BackwardSteps:
         for key in self._handles.keys() - {keep}:
             self._handles.pop(key).remove()
 
+    @eager
     def _before_accumulation(self, parameter: nn.Parameter, incoming: torch.Tensor) -> None:
         if self._is_stopped or is_muted() or id(parameter) not in self._handles:
             return
@@ -77,6 +78,7 @@ class BackwardSteps:
         engine = torch.autograd.Variable._execution_engine
         engine.queue_callback(partial(self._after_pass, parameter, is_new))
 
+    @eager
     def _after_pass(self, parameter: nn.Parameter, is_new: bool) -> None:
         if parameter.grad is None:  # it was `autograd.grad`
             return
