@@ -98,6 +98,17 @@ def test_an_operation_at_the_edge_of_its_domain_is_named_with_its_line(function,
     assert f"test_evidence.py:{function.__code__.co_firstlineno}" in str(finding)
 
 
+def test_samples_that_fail_only_beside_a_twin_are_not_accused():
+    def loss(model, x):
+        embedded = model(x)
+        return (embedded[1:] - embedded[:-1]).square().sum(1).sqrt().mean()
+
+    x = torch.randn(96, 4)
+    x[::3] = x[0]
+    run = Training(nn.Linear(4, 4), loss, has_loss_fn=True).train(shuffled(x))
+    assert (run.last_finding().verdict, run.last_finding().op) == ("model", "SqrtBackward0")
+
+
 class LocalAttention(nn.Module):
     """Only the first position is read, so a row of NaN spoils the gradient and not the loss."""
 

@@ -7,7 +7,8 @@ Samples are accused last, because every other cause can make an innocent one loo
 3. Replay it under other seeds. If it passes under one, chance plays a part.
 4. Replay a batch that passed before. If it fails now: chance, weights or model.
 5. Isolate samples. Where chance plays a part, they must also raise the rate of failure.
-6. A sample with ordinary values that passes under other weights is sound: the formula is not.
+6. A sample with ordinary values is sound if it passes under other weights, or if healthy samples
+   can fail in the same operation. Then the formula is at fault.
 
 A spike is diagnosed in the same way, with a bar between the batch and one that passed.
 """
@@ -63,7 +64,7 @@ UNLUCKY_MASK = "It depends on chance: loaded again, the same samples have labels
 _IN_COMPANY = (
     "Samples pass by themselves and most pairs of them fail, so look at how padding is treated."
 )
-_SOUND = "The data is ordinary, and passes under other weights."
+_SOUND = "The data is ordinary: whether it fails depends on the weights or on the other samples."
 _DEVICE_LOST = (
     "The device is lost, most often to a token id or a label that is out of range. To name the "
     "sample, run trainhealth.scan with the model on the CPU."
@@ -195,6 +196,7 @@ class Diagnoser:
         self._search: Search | None = None
         self.cause: KnownCause | None = None
         self._source: Source | None = None
+        self._is_fragile: bool | None = None
         #: Of a spike: what a good batch gives, and the level above which a replay has failed.
         self._usual, self._bar = math.nan, math.inf
 
@@ -469,6 +471,28 @@ class Diagnoser:
             with other_weights(self._replayer.trained(), draw):
                 if not self.fails(batch):
                     return True
+        if self._is_fragile is None:
+            others = [other for other in search.isolation.proofs[member] if other != member]
+            self._is_fragile = self._fails_on_healthy(search, others or rest or ())
+        return self._is_fragile
+
+    def _fails_on_healthy(self, search: Search, healthy: Sequence[int]) -> bool:
+        """Whether healthy samples reach the same edge, as twins or under other weights."""
+        source = self._source
+        if not (healthy and source and source.edge):
+            return False
+
+        def fails_alike(members: Sequence[int]) -> bool:
+            batch = search.build(tuple(members[row % len(members)] for row in range(search.size)))
+            again = self._replay(batch, trace=True).source
+            return again is not None and (again.op, again.module) == (source.op, source.module)
+
+        with contextlib.suppress(Unbuildable):
+            for draw in range(len(WEIGHT_FACTORS)):
+                with other_weights(self._replayer.trained(), draw):
+                    if fails_alike(healthy):
+                        return True
+            return fails_alike(healthy[:1])
         return False
 
     def _is_commonplace(self, trials: TrialBatches, search: Search) -> bool:

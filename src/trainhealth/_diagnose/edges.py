@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .._values.tensors import all_finite, largest_finite
+from .._values.tensors import largest_finite
 from .causes import KnownCause
 
 #: An operation that fails on arguments below this size has not simply overflowed.
@@ -65,7 +65,9 @@ def edge_of(op: str) -> KnownCause | None:
     return KnownCause("overflow" if name in _EXPONENTIALS else "edge", fact.format(name), advice)
 
 
-def edge_reached(op: str, given: Sequence[object], result: torch.Tensor) -> KnownCause | None:
+def edge_reached(
+    op: str, given: Sequence[object], result: torch.Tensor, *, were_finite: bool
+) -> KnownCause | None:
     """Why an operation has made a NaN or an Inf that it was not given. None for an overflow."""
     arguments = [value for value in given if isinstance(value, torch.Tensor)] or [result]
     first, name = arguments[0], _bare_name(op)
@@ -75,10 +77,7 @@ def edge_reached(op: str, given: Sequence[object], result: torch.Tensor) -> Know
         # If nothing at all is left of a sample, it may be empty, and the mask right.
         is_empty = first.ndim > 1 and first.isneginf().flatten(1).all(1).any()
         return KnownCause("edge" if is_empty else "mask", *_MASKED_ROW)
-    numbers = (abs(value) for value in given if isinstance(value, float))
-    is_modest = (
-        all_finite(arguments) and max(*map(largest_finite, arguments), *numbers, 0) < _MODEST
-    )
+    is_modest = were_finite and max(map(largest_finite, arguments)) < _MODEST
     has_nan = bool(result.isnan().any())
     can_overflow = op.startswith(("aten.pow", "aten.std", "aten.var", "aten.linalg_vector"))
     if can_overflow and not has_nan and first.all():

@@ -138,7 +138,7 @@ class Tracer(TorchDispatchMode):
                 before = self._inputs(given) if before is None else before
                 nature: Any = "backward" if in_backward else "forward"
                 facts = output.dtype == torch.float16, self._cause_at(op)
-                edge = edge_reached(op, given, output)
+                edge = edge_reached(op, given, output, were_finite=not before)
                 for kind in kinds:
                     here = Source(nature, kind, module, op, "", *facts, edge, line)
                     source = _blame(here, before)
