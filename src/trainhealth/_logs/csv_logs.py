@@ -33,7 +33,7 @@ class Header(NamedTuple):
         """How many of the `lines` below it are rows that fit."""
         below = [line for line in lines[: _HEADER_WITHIN * 3] if line.number > self.line]
         rows = [cells for _, cells in _rows(below, self.separator) if cells != self.names]
-        fits = sum(len(it) <= len(self.names) and any(map(is_number, it)) for it in rows)
+        fits = sum(len(row) <= len(self.names) and any(map(is_number, row)) for row in rows)
         return fits / max(1, len(rows))
 
     def has_column(self, watched: Globs) -> bool:
@@ -43,7 +43,7 @@ class Header(NamedTuple):
 
 
 class CsvLog:
-    """`head` is the first lines, which show how the numbers are written. They are taken again."""
+    """Reads CSV. `head` is the first lines, which show the notation. They are fed again."""
 
     def __init__(
         self, header: Header, head: Sequence[Line], path: str, watched: Globs, scratch: IO[bytes]
@@ -73,7 +73,7 @@ class CsvLog:
         return self._table.runs(name, scratch, growing=growing)
 
     def _take_quoted(self, line: Line) -> None:
-        """A cell in quotes may span lines, but a torn row may also lack its last quote."""
+        """Join the lines of a quoted cell, allowing for a torn row that lacks its last quote."""
         separator = self._header.separator
         is_row = False
         if self._open and not _ends_in_quotes(line.text, separator):
@@ -84,7 +84,7 @@ class CsvLog:
             self.take(line)
             return
         self._open.append(line)
-        text = "\n".join(it.text for it in self._open)
+        text = "\n".join(quoted_line.text for quoted_line in self._open)
         if not _ends_in_quotes(text, separator):
             number, self._open = self._open[0].number, []
             self._take_row(Line(number, text, line.may_be_cut))
@@ -162,7 +162,7 @@ def _exported_runs(names: list[str]) -> dict[str, dict[int, str]]:
 
 
 def _ends_in_quotes(text: str, separator: str) -> bool:
-    """Only a quote at the start of a cell opens one: 5" is five inches."""
+    """Whether a line ends inside a quoted cell. Only a quote at a cell's start opens one."""
     if not text.count('"') % 2:
         return False
     cell_start = f"(?:^|(?<={re.escape(separator)})) *+"
@@ -179,7 +179,7 @@ def _cells(text: str, separator: str) -> list[str]:
 
 
 def _rows(lines: Sequence[Line], separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not blank, without the empty cells at their ends."""
+    """The rows that are not blank, without the empty cells at their ends."""
     for line in lines:
         # With a wrong separator, a wide row is one cell that is too long.
         with contextlib.suppress(csv.Error):
@@ -192,7 +192,7 @@ def _rows(lines: Sequence[Line], separator: str) -> Iterator[tuple[int, list[str
 
 def find_header(lines: Sequence[Line]) -> Header | None:
     lines = lines[:_HEADER_WITHIN]
-    if candidates := [it for mark in _SEPARATORS for it in _candidates(lines, mark)]:
+    if candidates := [candidate for mark in _SEPARATORS for candidate in _candidates(lines, mark)]:
         return max(candidates, key=itemgetter(0))[1]
     if lines and all(is_number(line.text) and "," not in line.text for line in lines):
         return Header(0, ["value"], ";")
@@ -200,7 +200,7 @@ def find_header(lines: Sequence[Line]) -> Header | None:
 
 
 def _candidates(lines: Sequence[Line], separator: str) -> Iterator[tuple[tuple[int, ...], Header]]:
-    """The rows without numbers that could head the next row with some, each after its merit."""
+    """The rows without numbers that could be the header, each after its score."""
     above: list[tuple[int, list[str]]] = []
     for number, row in _rows(lines, separator):
         if not any(map(is_number, row)):
@@ -234,7 +234,7 @@ def _notation(head: Sequence[Line], header: Header) -> Notation:
 
 
 def title_of(path: str) -> str:
-    """TensorBoard puts the tag of a download into the name of the file, or nowhere."""
+    """The tag in the name of a file that was downloaded from TensorBoard."""
     name = os.path.splitext(os.path.basename(path).removesuffix(".gz"))[0]
     found = re.fullmatch(r"run[-_].*?[-_]tag[-_](.+)", name)
     return found[1] if found else UNNAMED

@@ -61,7 +61,7 @@ class StepCounter:
         self._has_begun = False
 
     def place(self, step: int, epoch: int | None, total: int = 0) -> int:
-        """`total` is the number of steps in this epoch, if the log gives it."""
+        """The step counted from the run's start. `total` is the epoch's length, if it is known."""
         # A progress bar shows the next epoch's number beside the last step of the one before.
         is_stale = step == self._last != self._first
         if epoch is not None and epoch != self._epoch and not is_stale:
@@ -128,12 +128,12 @@ def runs_of(
 
 
 def numbered(runs: list[Run]) -> list[Run]:
-    """The passes of one file, which all have its name so far."""
+    """The passes of one file, each with its number in its name."""
     if len(runs) < 2:
         return runs
     first, *later = runs
     note = f"The steps begin again, so this is the first of {len(runs):,} runs in the file."
-    renamed = (replace(it, name=f"{it.name} [pass {n}]") for n, it in enumerate(later, 2))
+    renamed = (replace(run, name=f"{run.name} [pass {n}]") for n, run in enumerate(later, 2))
     return [replace(first, notes=[*first.notes, note]), *renamed]
 
 
@@ -144,7 +144,11 @@ def passes_of(
 
     With `counts_whole_run`, the steps are known not to restart with each epoch.
     """
-    tracks = {tag: it for tag, it in run.series.items() if isinstance(it, Track) and it.descents}
+    tracks = {
+        tag: values
+        for tag, values in run.series.items()
+        if isinstance(values, Track) and values.descents
+    }
     if not tracks:
         return [run]
     judged = [tag for tag in run.series if is_watched(tag, watched)] or list(run.series)
@@ -175,9 +179,9 @@ def passes_of(
 
 def is_return(series: Series, step: int) -> bool:
     """Whether `step` goes back to where `series` began, or nearly."""
-    steps = (it for it, _ in series)
+    steps = (earlier for earlier, _ in series)
     first = next(steps)
-    return step < next((it for it in steps if it > first), first + 1)
+    return step < next((later for later in steps if later > first), first + 1)
 
 
 def _sorted(track: Track, scratch: IO[bytes]) -> Iterator[Point]:
@@ -188,7 +192,7 @@ def _sorted(track: Track, scratch: IO[bytes]) -> Iterator[Point]:
 
 
 def _held(track: Track) -> Iterator[Point]:
-    """A value whose step goes back is put at the highest step so far."""
+    """The points, with any step that goes back raised to the highest step so far."""
     return accumulate(track, lambda last, point: (max(last[0], point[0]), point[1]))
 
 
@@ -237,24 +241,24 @@ def _notes(fresh: list[bool]) -> list[str]:
 def _distribute(
     tag: str, track: Track, leads: list[_Pass], fresh: list[bool], runs: list[Run]
 ) -> None:
-    """Each pass of `track` goes where the pass of the loss with the same number went."""
+    """Add each pass of `track` to the run that has the same pass of the loss."""
     points, run, offset = iter(track), -1, 0
     passes = _passes(track)
-    for number, it in enumerate(passes):
+    for number, stretch in enumerate(passes):
         if number < len(fresh) and fresh[number]:
             run, offset = run + 1, 0
         else:
             before = passes[number - 1]
-            length = _length(before.last_step, before.spacing, it.first_step)
+            length = _length(before.last_step, before.spacing, stretch.first_step)
             if number < len(leads):
                 lead, start = leads[number - 1], leads[number].first_step
                 length = max(
                     _length(lead.last_step, lead.spacing, start),
-                    before.last_step + 1 - it.first_step,
+                    before.last_step + 1 - stretch.first_step,
                 )
             offset += length
         series = runs[run].series_for(tag)
         series.is_scalar = track.is_scalar
-        for step, value in islice(points, it.size):
+        for step, value in islice(points, stretch.size):
             series.add(min(step + offset, STEP_LIMIT - 1), value)
         series.spill()

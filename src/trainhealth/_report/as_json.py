@@ -13,11 +13,11 @@ VERSION = 1
 
 
 def to_json(diagnoses: list[Diagnosis], problems: list[Problem], *, indent: int | None) -> str:
-    """ASCII, so that it suits any encoding and holds no control codes."""
+    """The report as JSON in ASCII, which suits any encoding and holds no control codes."""
     report = {
         "version": VERSION,
         "runs": [_run(diagnosis) for diagnosis in diagnoses],
-        "problems": [{"path": it.path, "message": it.message} for it in problems],
+        "problems": [{"path": problem.path, "message": problem.message} for problem in problems],
     }
     return json.dumps(report, indent=indent, allow_nan=False)
 

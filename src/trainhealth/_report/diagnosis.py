@@ -4,13 +4,23 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from .._counts import Counts, Kind, kind_of
 from .._globs import Globs
 from .._logs.passes import is_loss
-from .._logs.series import UNNAMED, Ending, LoggedStop, Progress, Run, Series, all_good, is_bad
+from .._logs.series import (
+    UNNAMED,
+    Ending,
+    LoggedStop,
+    Point,
+    Progress,
+    Run,
+    Series,
+    all_good,
+    is_bad,
+)
 from .._rules import wording
 from .._rules.analyzer import HEALTHS, Health, RunAnalyzer, Summary
 from .._rules.detection import BadStretch, Cause, Detection
@@ -34,7 +44,7 @@ _STORED_KINDS: tuple[Kind, ...] = ("nan", "posinf", "neginf", "overflow")
 
 @dataclass(frozen=True, slots=True)
 class Overrides:
-    """The flags of `report`. Where one is not given, the run's own watchdog had the say."""
+    """The flags of `report`. For one that is not given, the run's own setting is used."""
 
     tags: tuple[str, ...] | None = None
     patience: int | None = None
@@ -70,7 +80,7 @@ class Overrides:
         return analyzer
 
     def watched_tags(self, run: Run) -> list[str]:
-        """Those whose values are replayed."""
+        """The tags whose values are replayed."""
         return list(filter(self.analyzer_for(run).follows, run.tags()))
 
     def overrule(self, stop: LoggedStop) -> bool:
@@ -138,7 +148,7 @@ def diagnose(run: Run, overrides: Overrides, progress: Progress) -> Diagnosis:
     stop = None if run.stop and overrides.overrule(run.stop) else run.stop
     if stop and _went_on(run, filter(analyzer.roles.is_watched, tags), stop):
         # What fed the watchdog until the stop, such as a guard, may have had no part in the rest.
-        tags = [it for it in tags if it not in run.updates or not _ends_at(run, it, stop)]
+        tags = [tag for tag in tags if tag not in run.updates or not _ends_at(run, tag, stop)]
         stop = None
     curves, alerts = _judge(_without_survived_losses(run, stop), tags, analyzer, progress)
 
@@ -180,8 +190,8 @@ def diagnose(run: Run, overrides: Overrides, progress: Progress) -> Diagnosis:
     )
     if ending and ending.kind != "finished" and not stop:
         summary, reason = _as_ended(ending, summary, reason if curves else "", last_healthy or 0)
-    skips = [int(count) for _, count in run.series.get("guard/skipped", ()) if not is_bad(count)]
-    gauges = (analyzer.roles.gauges.get(it, "") for it in ("learning_rate", "gradient_norm"))
+    skips = [int(count) for _, count in _metric(run, "guard/skipped") if not is_bad(count)]
+    gauges = (analyzer.roles.gauges.get(role, "") for role in ("learning_rate", "gradient_norm"))
     return Diagnosis(
         *(run.name, summary, reason, curves, alerts, bad_tags, last_healthy, checkpoint, notes),
         series=run.series,
@@ -191,15 +201,23 @@ def diagnose(run: Run, overrides: Overrides, progress: Progress) -> Diagnosis:
     )
 
 
+def _metric(run: Run, *names: str) -> Iterable[Point]:
+    """The values of one of a guard's metrics. A tracker may have put a prefix before its name."""
+    return next((series for tag, series in run.series.items() if tag.lower().endswith(names)), ())
+
+
 def _counted_rollbacks(run: Run) -> list[Detection]:
-    """For a log without a journal, in which the loop has recorded `Guard.metrics()`."""
-    counts = pairwise(run.series.get("guard/rollbacks") or run.series.get("rollback/count", ()))
-    steps = [step for (_, before), (step, count) in counts if count > before]
-    return [Detection("rollback", "", step, step, f"Rolled back by step {step}.") for step in steps]
+    """The rollbacks in a log without a journal, where the loop has logged `Guard.metrics()`."""
+    counts = pairwise(chain([(0, 0.0)], _metric(run, "guard/rollbacks", "rollback/count")))
+    return [
+        Detection("rollback", "", step - 1, step, f"Rolled back by step {step}.")
+        for (_, before), (step, count) in counts
+        if count > before
+    ]
 
 
 def _as_ended(ending: Ending, summary: Summary, reason: str, step: int) -> tuple[Summary, str]:
-    """What the values show stands, if it is as bad. `reason` is "" if there are none."""
+    """The verdict and reason for a job that did not finish. `reason` is "" if it logged no loss."""
     how = "was killed" if ending.kind == "killed" else ending.kind
     text = f"The job {how}{'' if reason else ' before any loss was logged'}: {ending.text}"
     advice = ending.checkpoint and f"Last good checkpoint: '{ending.checkpoint}'."
@@ -216,9 +234,9 @@ def _as_ended(ending: Ending, summary: Summary, reason: str, step: int) -> tuple
 
 
 def _without_survived_losses(run: Run, stop: LoggedStop | None) -> Run:
-    """Before there was a journal, Lightning's callback logged its loss only when it was bad.
+    """The run without the isolated bad losses in a Lightning log that has no journal.
 
-    Those values were not in a row, unless they are the streak at which it stopped the run.
+    Such a log has only the bad losses. They were not in a row, unless they stopped the run.
     """
     series = run.series.get(_LIGHTNING_LOSS)
     if run.settings or not series or not all(is_bad(x) for _, x in series):
@@ -242,8 +260,8 @@ def _judge(
             judged[tag], hidden_at[tag] = Series.of(unmasked(judged[tag], norms), run.scratch), step
     alerts = replay(judged, run, analyzer, progress)
     curves = [
-        Curve(it, _reason(it, analyzer), judged[it.tag], hidden_at.get(it.tag))
-        for it in analyzer.tag_summaries()
+        Curve(summary, _reason(summary, analyzer), judged[summary.tag], hidden_at.get(summary.tag))
+        for summary in analyzer.tag_summaries()
     ]
     patience = analyzer.settings.patience
     counted_only = [
@@ -257,12 +275,12 @@ def _judge(
 
 
 def _was_never_finite(curves: list[Curve]) -> bool:
-    """Each value of such a log may stand for an epoch, so patience has no meaning for it."""
-    losses = [it for it in curves if it.summary.role in DECIDING]
+    """Whether no loss was ever finite. Patience does not apply: a value may be a whole epoch."""
+    losses = [curve for curve in curves if curve.summary.role in DECIDING]
     return (
         bool(losses)
         and curves[0].summary.health == "undecided"
-        and all(it.series and it.summary.last_finite is None for it in losses)
+        and all(curve.series and curve.summary.last_finite is None for curve in losses)
     )
 
 
@@ -287,7 +305,7 @@ def _reason(summary: Summary, analyzer: RunAnalyzer) -> str:
 
 
 def _judge_counts(tag: str, counts: Counts, patience: int) -> Curve:
-    """Counts have no order, so they can prove a streak but not always rule one out."""
+    """Judge a tag by its counts, which can prove a streak but not always rule one out."""
     bad = counts.nan + counts.posinf + counts.neginf
     first, last = counts.first_step, counts.last_step
     text = f"{quoted(tag)} was non-finite in {bad:,} of {counted(counts.total, 'value')}"
@@ -316,7 +334,7 @@ def _went_on(run: Run, tags: Iterable[str], stop: LoggedStop) -> bool:
 
 
 def _as_stopped(stop: LoggedStop, summary: Summary, reason: str) -> tuple[Summary, str]:
-    """The run's own watchdog may have known more: other ranks, or what came before a resume."""
+    """The verdict on a run that its watchdog stopped, which may have known more than the log."""
     if trouble := stop.reason:
         health: Health = "diverged" if trouble.cause == "divergence" else "dead"
         reason = f"{trouble.message} The run's watchdog stopped it."
@@ -370,7 +388,7 @@ def _bad_values(tag: str, series: Series) -> BadTag | None:
 
 
 def _bad_counts(tag: str, counts: Counts) -> BadTag | None:
-    """Counts do not say which kind came first, so the commonest stands for all."""
+    """The bad values that counts show. The commonest kind stands for the first."""
     numbers = {kind: getattr(counts, kind) for kind in _STORED_KINDS}
     if not any(numbers.values()) or counts.first_step is None or counts.last_step is None:
         return None
@@ -379,7 +397,7 @@ def _bad_counts(tag: str, counts: Counts) -> BadTag | None:
 
 
 def _survival_notes(run: Run, bad_tags: list[BadTag], curves: list[Curve]) -> list[str]:
-    """Whether a healthy run's bad values are safe to ignore."""
+    """A note on whether a healthy run's bad values are safe to ignore."""
     watched = {curve.summary.tag for curve in curves}
     still_bad = [
         bad.tag
@@ -392,14 +410,16 @@ def _survival_notes(run: Run, bad_tags: list[BadTag], curves: list[Curve]) -> li
 
 
 def _role_notes(curves: list[Curve]) -> list[str]:
-    """Where a tag's role has kept its trouble from being the run's."""
+    """Notes on trouble that does not decide the verdict, because of its tag's role."""
     summaries = [curve.summary for curve in curves]
     notes = [
-        _role_note(it, it.trouble)
-        for it in summaries
-        if it.health == "healthy" and it.trouble and it.cause in ("nonfinite", "divergence")
+        _role_note(summary, summary.trouble)
+        for summary in summaries
+        if summary.health == "healthy"
+        and summary.trouble
+        and summary.cause in ("nonfinite", "divergence")
     ]
-    if moving := [it.tag for it in summaries if it.role == "moving_target"]:
+    if moving := [summary.tag for summary in summaries if summary.role == "moving_target"]:
         notes.append(
             "Taken to follow a moving target, as in RL or a GAN, so that only non-finite values "
             f"and runaways count: {listed(moving)}. See --tags."

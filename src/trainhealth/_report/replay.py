@@ -19,15 +19,17 @@ _SNAPSHOT, _HAPPENS = 0.0, 1.0
 def replay(
     judged: dict[str, Series], run: Run, analyzer: RunAnalyzer, progress: Progress
 ) -> list[Detection]:
-    """Returns the latest `MAX_ALERTS` alerts, among which are those of the run's own events."""
+    """Judge the values. Returns the latest `MAX_ALERTS` alerts, with the run's own events."""
     tags = sorted(judged, key=lambda tag: tag not in run.metrics)  # as a callback gives them
     streams: list[Iterable[_Item]] = [
         chain.from_iterable(_blocks(place, judged[tag], progress)) for place, tag in enumerate(tags)
     ]
     if events := dict(enumerate(run.events, len(tags))):
-        marks = [(it.step, place, _HAPPENS) for place, it in events.items()]
+        marks = [(event.step, place, _HAPPENS) for place, event in events.items()]
         marks += [
-            (it.first_step, n, _SNAPSHOT) for n, it in events.items() if it.kind == "rollback"
+            (event.first_step, n, _SNAPSHOT)
+            for n, event in events.items()
+            if event.kind == "rollback"
         ]
         streams.append(sorted(marks))
 
@@ -49,7 +51,9 @@ def replay(
             elif event.kind == "rollback":
                 analyzer.roll_back(snapshots.pop(place, {}))
                 # It stopped nothing, and the rollback's own text tells of it.
-                alerts = deque((it for it in alerts if it.kind != "stopped"), maxlen=MAX_ALERTS)
+                alerts = deque(
+                    (alert for alert in alerts if alert.kind != "stopped"), maxlen=MAX_ALERTS
+                )
             alerts.extend([event] if event.message else [])
     return list(alerts)
 

@@ -47,7 +47,7 @@ class Stretch:
 
 
 class StreakRule:
-    """Is given only the non-finite values, so that a healthy one costs nothing here.
+    """Detects streaks. It gets only the non-finite values, so a healthy one costs nothing.
 
     A streak gives "stopped" once, however long it lasts. Returning streaks give "nonfinite" once,
     until the series has been finite for longer than they had been going on.
@@ -63,7 +63,7 @@ class StreakRule:
     def observe(
         self, value: float, step: int, position: int, ranks: Collection[int]
     ) -> Detection | None:
-        """`position` counts all values of the series, the finite ones too."""
+        """Take a non-finite value. `position` counts all values, the finite ones too."""
         streak, episode = self.streak, self.episode
         # A step that goes back after a stop is a new attempt, from a checkpoint.
         if not streak or position != streak.end + 1 or (self._stopped and step < streak.last_step):
@@ -124,14 +124,14 @@ def name_ranks(ranks: Sequence[int]) -> str:
 def traced(streak: Detection, stretches: Iterable[BadStretch]) -> Detection:
     """Add the first tag to go bad, and the step to resume before."""
     last_good = streak.last_finite[0] if streak.last_finite else streak.first_step
-    suspects = [it for it in stretches if _led_to(it, last_good, streak.first_step)]
-    first = min(suspects, key=lambda it: it.first_step, default=None)
+    suspects = [stretch for stretch in stretches if _led_to(stretch, last_good, streak.first_step)]
+    first = min(suspects, key=lambda stretch: stretch.first_step, default=None)
     if first and first.tag != streak.tag:
         streak = replace(streak, first_bad=first)
     if streak.last_finite is None:
         return streak
     # The update made from the last finite loss is the likeliest to have spoiled the weights.
-    steps = [last_good, streak.onset, *(it.first_step for it in suspects)]
+    steps = [last_good, streak.onset, *(stretch.first_step for stretch in suspects)]
     return replace(streak, resume_before_step=min(steps))
 
 

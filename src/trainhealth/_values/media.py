@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import summary as encoders
-from torch.utils.tensorboard._utils import _prepare_video, convert_to_HWC, figure_to_image
+from torch.utils.tensorboard._utils import convert_to_HWC, figure_to_image
 
 from .._events.sanitize import ValueCounts, count_values, storable, storable_along
 from .._text import encodable, quoted
@@ -24,7 +24,7 @@ from .tensors import Unusable, real_array
 Encoded: TypeAlias = tuple[Any, ValueCounts]
 
 
-def filled_array(value: object) -> NDArray[Any]:
+def nonempty_array(value: object) -> NDArray[Any]:
     array = real_array(value)
     if not array.size:
         raise Unusable("it is empty")
@@ -32,7 +32,7 @@ def filled_array(value: object) -> NDArray[Any]:
 
 
 def blackened(array: NDArray[Any], channel_axis: int = -1) -> NDArray[Any]:
-    """Pixels with a bad channel as black. The floats that remain are clipped to what shows."""
+    """Set pixels with a bad channel to black, and clip the other floats to [0, 1]."""
     if array.dtype.kind != "f":
         return array
     good = storable(array).all(channel_axis if channel_axis >= 0 else (), keepdims=True)
@@ -40,7 +40,7 @@ def blackened(array: NDArray[Any], channel_axis: int = -1) -> NDArray[Any]:
 
 
 def image(tag: str, value: object, layout: str) -> Encoded:
-    array = filled_array(value)
+    array = nonempty_array(value)
     layout = layout.upper()
     if isinstance(value, list | tuple) and array.ndim == len(layout) + 1:
         layout = "N" + layout  # tensorboardX takes a list of images in the layout of one
@@ -53,7 +53,7 @@ def _picture(array: NDArray[Any], layout: str) -> NDArray[Any]:
     pixels = blackened(array, layout.find("C"))
     if len(layout) == 4 and pixels.shape[channels := layout.find("C")] == 4:
         # torch's grid takes no alpha channel, though tensorboardX's does.
-        colors, alpha = (convert_to_HWC(it, layout) for it in np.split(pixels, [3], channels))
+        colors, alpha = (convert_to_HWC(part, layout) for part in np.split(pixels, [3], channels))
         return np.dstack([colors, alpha[..., 0]])
     return np.asarray(convert_to_HWC(pixels, layout))
 
@@ -61,7 +61,7 @@ def _picture(array: NDArray[Any], layout: str) -> NDArray[Any]:
 def image_with_boxes(
     tag: str, value: object, box_tensor: object, rescale: float, layout: str, labels: Any
 ) -> Encoded:
-    array, boxes = filled_array(value), real_array(box_tensor)
+    array, boxes = nonempty_array(value), real_array(box_tensor)
     _require_layout(array, layout)
     boxes = boxes if boxes.size else boxes.reshape(0, 4)
     if boxes.ndim != 2 or boxes.shape[1] < 4:
@@ -86,13 +86,15 @@ def figure(tag: str, figures: Any, close: bool) -> Encoded:
 
 
 def video(tag: str, value: object, fps: float, layout: str) -> Encoded:
-    """An animated GIF. Pillow writes it: torch's encoder needs a moviepy older than 2.0."""
-    array = filled_array(value)
+    """Encode clips as a GIF with Pillow, since torch's encoder needs moviepy before 2.0."""
+    array = nonempty_array(value)
     _require_layout(array, layout)
     if sorted(layout.upper()) != sorted("NTCHW") or not fps > 0:
         raise Unusable("a video needs the axes N, T, C, H and W, and a positive fps")
     clips = blackened(array.transpose([layout.upper().index(axis) for axis in "NTCHW"]), 2)
-    grid = (_prepare_video(clips).astype(np.float32) * 255).clip(0, 255).astype(np.uint8)
+    if clips.dtype != np.uint8:
+        clips = (clips.astype(np.float32) * 255).clip(0, 255).astype(np.uint8)
+    grid = _tiled(clips)
     _, height, width, channels = grid.shape
     first, *rest = map(Image.fromarray, grid[..., 0] if channels == 1 else grid)
     gif = io.BytesIO()
@@ -103,11 +105,24 @@ def video(tag: str, value: object, fps: float, layout: str) -> Encoded:
     return Summary(value=[Summary.Value(tag=tag, image=encoded)]), count_values(array)
 
 
+def _tiled(clips: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Lay NTCHW clips out as THWC frames, on the grid that torch's writer uses.
+
+    torch 2.6's own function for this fails under numpy 2.5.
+    """
+    count, frames, channels, height, width = clips.shape
+    rows = 2 ** ((count.bit_length() - 1) // 2)
+    cells = np.zeros((1 << (count - 1).bit_length(), *clips.shape[1:]), np.uint8)
+    cells[:count] = clips
+    grid = cells.reshape(rows, -1, frames, channels, height, width).transpose(2, 0, 4, 1, 5, 3)
+    return grid.reshape(frames, rows * height, -1, channels)
+
+
 def audio(
     tag: str, value: object, sample_rate: int, warn_once: Callable[[str, str], None]
 ) -> Encoded:
-    """16-bit WAV: mono, or stereo from an array of shape (samples, 2) as in tensorboardX."""
-    array = filled_array(value)
+    """Encode 16-bit WAV: mono, or stereo from the shape (samples, 2) as in tensorboardX."""
+    array = nonempty_array(value)
     samples = np.atleast_1d(array.squeeze())
     if samples.ndim != 1 and samples.shape[1:] != (2,):
         raise Unusable("audio needs the shape (samples,) or (samples, 2)")
@@ -152,11 +167,11 @@ class Embedding(NamedTuple):
 def embedding(
     mat: object, labels: Any, images: object, header: Any
 ) -> tuple[Embedding, ValueCounts]:
-    matrix = filled_array(mat)
+    matrix = nonempty_array(mat)
     if matrix.ndim != 2:
         raise Unusable("an embedding needs the shape (points, dimensions)")
     rows = np.flatnonzero(storable_along(matrix, 1))
-    pixels = None if images is None else filled_array(images)
+    pixels = None if images is None else nonempty_array(images)
     for name, part in (("labels", labels), ("images", pixels)):
         if part is not None and len(part) != len(matrix):
             raise Unusable(f"it has {len(part)} {name} for {len(matrix)} points")

@@ -113,12 +113,12 @@ class WatchdogCore:
             self.postponed, self._values_since_postponed = stop, 0
 
     def raise_postponed(self) -> None:
-        """For when no step of the guard's will come."""
+        """Raise the stop that was waiting for a guard's next step, when none will come."""
         if self.postponed:
             self.stop(self.postponed)
 
     def levels(self) -> Levels:
-        """For `roll_back`. A value that is still held is left out, so nothing waits."""
+        """The state for `roll_back`. A value that is still held is left out, so nothing waits."""
         with self._queue.lock:
             return self._analyzer.levels()
 
@@ -160,7 +160,10 @@ class WatchdogCore:
     def positions(self) -> dict[str, tuple[int, int]]:
         """By tag, its last step and the number of its values, of those that have been judged."""
         with self._queue.lock:
-            return {tag: (it.last_step, it.seen) for tag, it in self._analyzer.detectors.items()}
+            return {
+                tag: (detector.last_step, detector.seen)
+                for tag, detector in self._analyzer.detectors.items()
+            }
 
     def record_layer(
         self, name: str, first_step: int, step: int, *, movement: str = "", alert: str = ""
@@ -185,7 +188,7 @@ class WatchdogCore:
 
     @property
     def guarded_tags(self) -> set[str]:
-        """Those under which guards report their own steps. Each guard adds its own."""
+        """The tags under which guards report their own steps. Each guard adds its own."""
         return self._analyzer.roles.guarded
 
     def note_skip(self) -> None:
@@ -263,7 +266,7 @@ class WatchdogCore:
         self.dispatcher.has_newcomer = False
         self.dispatcher.record(journal.settings_entry(self.settings), step or 0)
         # The next trial of a sweep: another directory, and steps that begin again.
-        earlier, self._runs = self._runs, {it.run for it in self.dispatcher.writers()}
+        earlier, self._runs = self._runs, {writer.run for writer in self.dispatcher.writers()}
         with self._queue.lock:
             states = self._queue.states
             goes_back = step is not None and tag in states and step < states[tag].step
@@ -348,7 +351,7 @@ class WatchdogCore:
             return self._queue.states[tag].analyzer.detector_of(tag)
 
     def reward_detector(self) -> Detector | None:
-        """That of the run's reward, if it logs one. Its onsets tell which checkpoint to keep."""
+        """The detector of the run's reward, if any. Its onsets say which checkpoint to keep."""
         with self._queue.lock:
             return self._analyzer.reward
 
@@ -403,7 +406,7 @@ class WatchdogCore:
             if trouble.stops and not trouble.handled:
                 fatal.append(detection)
         if fatal:
-            self.stop(*sorted(fatal, key=lambda it: it.kind != "stopped"))
+            self.stop(*sorted(fatal, key=lambda detection: detection.kind != "stopped"))
 
     def stop(self, detection: Detection, *others: Detection) -> NoReturn:
         """Raise the error for a detection, once its reason is on disk. All ranks must do so."""
@@ -433,7 +436,7 @@ class WatchdogCore:
 
 
 def _error_for(detection: Detection, advice: str) -> TrainingHealthError:
-    """`advice` takes the place of the message's usual last line."""
+    """The error to raise for a detection. `advice` replaces the message's usual last line."""
     tag, first_step, step = detection.tag, detection.first_step, detection.step
     is_divergence = detection.cause == "divergence"
     usual = wording.resume_advice(detection)
