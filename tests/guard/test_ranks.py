@@ -78,12 +78,11 @@ def test_bad_weights_are_the_fault_of_no_rank(ranks):
 @pytest.mark.parametrize(
     ("scenario", "why"), [("fsdp", "sharded"), ("ddp collective", "collective")]
 )
-def test_where_replay_is_unsafe_it_says_so_and_gives_rank_and_indices(ranks, scenario, why):
+def test_where_replay_is_unsafe_it_says_so_and_names_the_row_that_holds_nan(ranks, scenario, why):
     (finding,) = ranks(scenario)[0]["findings"]
-    assert (finding["verdict"], finding["rank"]) == ("inconclusive", 1)
-    assert (finding["samples"], finding["batch"]) == ([], [9, 11, 13, 15])
+    assert (finding["verdict"], finding["rank"]) == ("sample", 1)
+    assert (finding["samples"], finding["batch"]) == ([11], [9, 11, 13, 15])
     assert why in finding["text"]
-    assert "9, 11, 13, 15" in finding["text"]
 
 
 def test_a_sharded_gradient_is_not_pinned_on_a_rank_by_guessing(ranks):

@@ -203,7 +203,8 @@ class Investigator:
                 except Unsafe as why:
                     obstacle = _NOT_REPLAYED.format(why)
         assert finding
-        return with_remark(finding, obstacle) if finding.verdict == "inconclusive" else finding
+        is_of_batch = finding.verdict in ("inconclusive", "sample")
+        return with_remark(finding, obstacle) if is_of_batch else finding
 
     def _methods(
         self, failed: FailedBatch, refetcher: Refetcher | None, deadline: float

@@ -481,7 +481,9 @@ class RunAnalyzer:
             gauge = self._gauge(role)
             if not isinstance(gauge, RateDetector | GradientDetector):
                 continue
-            is_clipped = role == "gradient_norm" and gauge.history.is_at_a_ceiling()
+            # A guard measures the norm after the loop's clipping. A loop logs it from before.
+            is_measured = role == "gradient_norm" and gauge.tag in self.roles.metrics
+            is_clipped = is_measured and gauge.history.is_at_a_ceiling()
             if gauge.tag != trouble.tag and not (gauge.streak or is_clipped):
                 changes[role] = gauge.history.change(trouble.onset, trouble.step)
         trouble = replace(trouble, **changes)
