@@ -146,6 +146,14 @@ def test_a_last_batch_of_one_clears_its_sample_for_good(has_loss_fn):
     assert "scan" not in run.told
 
 
+def test_without_a_guard_a_loss_that_keeps_turning_nan_points_at_the_samples():
+    alerts = []
+    watchdog = Watchdog(alerts=alerts.append)
+    for step in range(60):
+        watchdog.update(NAN if step % 5 == 4 else 1.0, step)
+    assert "Bad samples do that" in alerts[0].message
+
+
 def test_a_sample_that_every_failed_batch_holds_keeps_the_formula_from_being_blamed():
     def loss(model, batch):
         return mse(model, (batch[0], (batch[1] + 5).log())).sqrt()
