@@ -2,8 +2,17 @@
 
     python benchmarks/divergence.py [FOLDER ...]
 
-A FOLDER holds real runs or loss curves, in a layout that docs/measurements.md describes. Without one,
-only the curves made here are measured: small training runs, and pure noise.
+A FOLDER holds real runs or loss curves, in this layout. Without one, only the curves made here are
+measured: small training runs, and pure noise.
+
+    Runs    index.csv            run, label, onset_step, kind, labelled_tag
+            <run>.csv.gz         tag, step, value, in the order logged
+    Curves  algoperf.csv         run, step, loss
+            algoperf-index.csv   run, label (healthy or diverged), onset_step
+            single/index.csv     file
+            single/<file>        step, loss (empty for NaN)
+
+A run's label is healthy, nonfinite, diverged, collapsed, never-learned or spike.
 """
 
 import csv

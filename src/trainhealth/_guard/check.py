@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from itertools import islice
-from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -11,8 +10,6 @@ import torch
 from .._diagnose.passes import Pass
 from .._model.optimizers import Stepper
 from .._model.ranks import Ranks
-
-_is_cpu = attrgetter("is_cpu")
 
 
 class Figures(NamedTuple):
@@ -66,8 +63,6 @@ def measure(
 
 def _sums_on_host(rows: Sequence[Sequence[torch.Tensor]]) -> list[float]:
     parts = [part for row in rows for part in row]
-    if all(map(_is_cpu, parts)):
-        return [sum(map(float, row)) for row in rows]
     if len({part.device for part in parts}) > 1:
         parts = [part.to(parts[0].device) for part in parts]
     numbers = iter(torch.stack(parts).tolist() if parts else ())
