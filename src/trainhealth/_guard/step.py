@@ -584,8 +584,8 @@ class StepMonitor:
         core, detection = trouble.core, trouble.detection
         if trouble.handled or self._is_anothers(detection.tag):
             return
-        if detection.kind == "divergence" and self._is_ours(detection.tag):
-            self.failures.on_jump(detection.onset)
+        if detection.kind == "divergence" and self._is_ours(detection.tag) and not self.rollback:
+            self.failures.on_jump(detection.onset)  # a rollback mentions the load itself
         if detection.kind == "stopped" and self._is_of_unchecked_pass(detection):
             self._has_logged_nan = True
             self._note_skip()
