@@ -502,7 +502,7 @@ def test_a_wrapper_around_an_optimizer_is_protected_and_watched(tmp_path):
             model.zero_grad()
             mse(model, batch).backward()
             optimizer.step()
-        assert (guard.skipped, "layers/update_ratio/hidden" in writer.counts()) == (1, True)
+        assert (guard.skipped, "watch_layers/update_ratio/hidden" in writer.counts()) == (1, True)
 
 
 def test_deepspeed_is_refused_at_set_up():
@@ -829,7 +829,7 @@ def test_a_layer_watcher_comes_with_a_writer(tmp_path):
         loop = Loop()
         loop.protect(writer=writer, watch_every=5)
         loop.train([GOOD] * 12)
-        assert "layers/grad_norm/hidden" in writer.counts()
+        assert "watch_layers/grad_norm/hidden" in writer.counts()
 
 
 def test_the_norm_is_right_for_gradients_of_any_form():

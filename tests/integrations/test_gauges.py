@@ -75,10 +75,12 @@ def test_watch_every_charts_the_layers(tmp_path):
     callback = lightning.HealthCallback(watch_every=5)
     trainer = lightning_toys.make_trainer(tmp_path, callbacks=[callback])
     trainer.fit(Module(), make_loader())
-    assert any(it.startswith("layers/grad_norm/") for it in read_scalars(trainer.logger.log_dir))
+    assert any(
+        it.startswith("watch_layers/grad_norm/") for it in read_scalars(trainer.logger.log_dir)
+    )
 
     callback = huggingface.HealthCallback(watch_every=5, protect=True)
     trainer_toys.make_trainer(tmp_path, callbacks=[callback]).train()
     assert any(
-        it.startswith("layers/update_ratio/") for it in read_scalars(callback.writer.log_dir)
+        it.startswith("watch_layers/update_ratio/") for it in read_scalars(callback.writer.log_dir)
     )

@@ -265,7 +265,7 @@ def test_sparse_and_tied_embeddings(run):
     watched(run, model, optimizer, loss=lambda model: model(ids).square().mean())
     assert not run.alerts
     dense = model[0].weight.grad.to_dense().norm().item()
-    assert run.scalars()["layers/grad_norm/0"][-1] == (30, pytest.approx(dense))
+    assert run.scalars()["watch_layers/grad_norm/0"][-1] == (30, pytest.approx(dense))
 
 
 @pytest.mark.parametrize("routing", ["skipped", "given no rows", "multiplied by 0"])
@@ -303,7 +303,7 @@ def test_a_head_whose_labels_come_only_between_the_looks(run, is_masked):
 def test_a_loss_that_comes_down_to_exactly_0(run):
     model, x = Net(), torch.randn(4, 4)
     watched(run, model, SGD(model.parameters(), 0.3), loss=lambda it: (1 - it(x)).relu().mean())
-    assert run.scalars()["layers/grad_norm/all"][-4][1] == 0
+    assert run.scalars()["watch_layers/grad_norm/all"][-4][1] == 0
     assert not run.alerts
 
 
@@ -330,8 +330,8 @@ def test_a_gan_that_freezes_each_network_in_turn_has_both_watched(run):
             both.requires_grad_(False)[name].requires_grad_()
             train(both, optimizer, 1, loss=lambda it: loss_of(nn.Sequential(it.g, it.d)))
     for layer in ("g", "d.head"):
-        assert run.steps(f"layers/update_ratio/{layer}") == [1, 5, 10, 15]
-        assert run.steps(f"layers/max_activation/{layer}") == [5, 10, 15]
+        assert run.steps(f"watch_layers/update_ratio/{layer}") == [1, 5, 10, 15]
+        assert run.steps(f"watch_layers/max_activation/{layer}") == [5, 10, 15]
     assert not run.alerts
 
 
@@ -372,7 +372,7 @@ def test_bfloat16_whose_updates_fade_only_with_the_rate(run):
     optimizer = Adam(model.parameters(), 1e-2)
     scheduler = LambdaLR(optimizer, lambda n: n / 20 if n < 20 else 0.7 ** (n - 20))
     watched(run, model, optimizer, 70, before_step=lambda n: n > 1 and scheduler.step())
-    assert run.scalars()["layers/update_ratio/all"][-1][1] == 0
+    assert run.scalars()["watch_layers/update_ratio/all"][-1][1] == 0
     assert not run.alerts
 
 
@@ -385,5 +385,5 @@ def test_activations_that_grow_to_meet_huge_targets(run):
         150,
         loss=lambda it: (it(torch.randn(16, 4)) - 1e5).square().mean(),
     )
-    assert run.scalars()["layers/max_activation/all"][-1][1] > 1e4
+    assert run.scalars()["watch_layers/max_activation/all"][-1][1] > 1e4
     assert not run.alerts

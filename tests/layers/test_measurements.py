@@ -16,6 +16,15 @@ from support.events import read_scalars, read_texts
 from support.layer_toys import Net, loss_of, train
 from trainhealth import SummaryWriter, protect, watch
 from trainhealth._layers.charts import MAX_CHARTS, charts
+from trainhealth._rules.roles import guess
+
+
+def test_the_charts_come_after_the_users_own_and_are_not_judged_as_losses(run):
+    model = nn.ModuleDict({"loss": Net()})
+    run.watch(model, optimizer := Adam(model.parameters()))
+    train(model, optimizer, 5, loss=lambda model: loss_of(model.loss))
+    assert min(run.scalars()) > max("loss", "train/loss", "val/loss", "validation/loss")
+    assert {guess(tag) for tag in run.scalars()} == {"other"}
 
 
 def norm(tensors):
@@ -41,10 +50,13 @@ def test_the_figures_are_right(run, is_given, width, error):
     for name, new, old in (("second", model.second, before.second), ("all", model, before)):
         update = norm(a - b for a, b in zip(new.parameters(), old.parameters(), strict=True))
         weight, gradient = norm(old.parameters()), norm(it.grad for it in new.parameters())
-        assert logged[f"layers/weight_norm/{name}"] == (5, pytest.approx(weight, 1e-4))
-        assert logged[f"layers/grad_norm/{name}"] == (5, pytest.approx(gradient, 1e-4))
-        assert logged[f"layers/update_ratio/{name}"] == (5, pytest.approx(update / weight, error))
-    assert logged["layers/max_activation/second"] == (5, outputs[0].abs().max().item())
+        assert logged[f"watch_layers/weight_norm/{name}"] == (5, pytest.approx(weight, 1e-4))
+        assert logged[f"watch_layers/grad_norm/{name}"] == (5, pytest.approx(gradient, 1e-4))
+        assert logged[f"watch_layers/update_ratio/{name}"] == (
+            5,
+            pytest.approx(update / weight, error),
+        )
+    assert logged["watch_layers/max_activation/second"] == (5, outputs[0].abs().max().item())
 
 
 def test_neither_a_skipped_step_nor_an_evaluation_counts_towards_the_activations(run):
@@ -56,7 +68,7 @@ def test_neither_a_skipped_step_nor_an_evaluation_counts_towards_the_activations
         model.train()(spoilt if step == 3 else torch.ones(2, 4)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-    assert [step for step, _ in run.scalars()["layers/max_activation/0"]] == [1, 2, 4, 5]
+    assert [step for step, _ in run.scalars()["watch_layers/max_activation/0"]] == [1, 2, 4, 5]
 
 
 def test_the_run_is_bit_identical(run):
@@ -82,7 +94,7 @@ def test_the_run_is_bit_identical(run):
         return [*model.state_dict().values(), torch.get_rng_state()]
 
     assert all(map(torch.equal, trained(True), trained(False)))
-    assert "layers/max_activation/norm" in run.scalars()
+    assert "watch_layers/max_activation/norm" in run.scalars()
     assert not run.alerts
 
 
@@ -201,7 +213,7 @@ def test_an_optimizer_that_steps_less_often_is_waited_for(run):
         often.step()
         if step % 3 == 0:
             seldom.step()
-    assert run.steps("layers/update_ratio/head") == run.steps() == [1, 5, 10, 15]
+    assert run.steps("watch_layers/update_ratio/head") == run.steps() == [1, 5, 10, 15]
     assert not run.alerts
 
 
@@ -228,7 +240,7 @@ def test_the_gradients_of_a_closure_are_read_after_it(run, kind):
 
     optimizer.step(closure)
     expected = norm(it.grad for it in model.parameters())
-    assert run.scalars()["layers/grad_norm/all"] == [(1, pytest.approx(expected))]
+    assert run.scalars()["watch_layers/grad_norm/all"] == [(1, pytest.approx(expected))]
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -245,8 +257,8 @@ def test_a_scalers_gradients_are_unscaled_and_its_overflows_are_not_logged(run, 
         scaler.update()
     assert scaler.get_scale() < 2.0**20
     scalars = run.scalars()
-    assert all(0.01 < value < 100 for _, value in scalars["layers/grad_norm/all"])
-    assert all(tag.startswith("layers/") for tag in scalars)
+    assert all(0.01 < value < 100 for _, value in scalars["watch_layers/grad_norm/all"])
+    assert all(tag.startswith("watch_layers/") for tag in scalars)
     assert not run.alerts
 
 
@@ -260,7 +272,7 @@ def test_nothing_is_compiled_again(run, logged, given):
     run.watch(compiled if given == "wrapper" else model, optimizer)
     train(compiled, optimizer, 16)
     assert len(graphs) == 1
-    assert run.steps("layers/grad_norm/second") == [1, 5, 10, 15]
+    assert run.steps("watch_layers/grad_norm/second") == [1, 5, 10, 15]
     assert run.only_alert()[0] == "second"
     assert sum("activations of compiled layers" in it for it in logged()) == 1
 
@@ -280,7 +292,7 @@ def test_frozen_and_foreign_tensors_are_left_alone(run, logged):
     assert logged() == [
         "watch leaves out tensors such as 'packed', because they are of type Packed."
     ]
-    assert len(run.steps("layers/weight_norm/all")) == 7
+    assert len(run.steps("watch_layers/weight_norm/all")) == 7
 
 
 def test_a_look_that_fails_costs_only_itself(run, logged, monkeypatch):
@@ -314,7 +326,7 @@ def test_torchs_own_writer_will_do(tmp_path):
     with TorchWriter(tmp_path) as writer:
         watch(model, optimizer := Adam(model.parameters()), writer=writer, every=5)
         train(model, optimizer, 5)
-    assert len(read_scalars(tmp_path)["layers/update_ratio/head"]) == 2
+    assert len(read_scalars(tmp_path)["watch_layers/update_ratio/head"]) == 2
 
 
 @pytest.mark.parametrize(
@@ -360,5 +372,5 @@ def test_a_layer_that_an_alert_has_named_gets_charts_of_its_own(run):
     optimizer = Adam(it for name, it in model.named_parameters() if not name.startswith("70."))
     run.watch(model, optimizer)
     train(model, optimizer, 15)
-    assert run.steps("layers/grad_norm/70") == [15]
+    assert run.steps("watch_layers/grad_norm/70") == [15]
     assert len(run.scalars()) <= 4 * (MAX_CHARTS + 2)

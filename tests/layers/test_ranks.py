@@ -16,8 +16,8 @@ def test_one_rank_alone_can_watch_under_ddp_and_fsdp2(tmp_path):
     for kind, result in results.items():
         assert result["is_identical"]
         assert result["alerts"] == (["second"] if kind == "fsdp dead" else [])
-        assert result["last"]["layers/weight_norm/all"] == [
+        assert result["last"]["watch_layers/weight_norm/all"] == [
             15,
             pytest.approx(result["weight_norm"], 0.05),
         ]
-        assert result["last"]["layers/max_activation/second"][0] == 15
+        assert result["last"]["watch_layers/max_activation/second"][0] == 15

@@ -49,7 +49,7 @@ class Run:
         self.writer.flush()
         return read_scalars(self.directory)
 
-    def steps(self, tag="layers/grad_norm/all"):
+    def steps(self, tag="watch_layers/grad_norm/all"):
         return [step for step, _ in self.scalars()[tag]]
 
     def only_alert(self):

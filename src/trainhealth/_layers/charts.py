@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import groupby
 from string import digits
 
-from .._rules.layer_figures import LayerFigures, ModelFigures
+from .._rules.layer_figures import CHART_GROUPS, LayerFigures, ModelFigures
 from .._text import encodable
 
 #: For each statistic, besides those of the whole model and of the layers that alerts have named.
@@ -27,7 +27,7 @@ def scalars(figures: ModelFigures, singled_out: Collection[str]) -> Iterator[tup
             members[chart].append(layer)
     for chart, layers in members.items():
         for statistic, value in _statistics(layers):
-            yield f"layers/{statistic}/{encodable(chart)}", value
+            yield f"{CHART_GROUPS[0]}/{statistic}/{encodable(chart)}", value
 
 
 def _statistics(layers: Sequence[LayerFigures]) -> Iterator[tuple[str, float]]:

@@ -58,7 +58,7 @@ def watch(
         model: With or without its DDP, FSDP2 or `torch.compile` wrapper. Call `fully_shard` first.
         optimizer: One or several. By default, those that turn out to step the model's weights.
             Updates made by hand are seen too.
-        writer: Is given `layers/<statistic>/<name>`, and the alerts, whose tag is the layer's name.
+        writer: Is given `watch_layers/<statistic>/<name>`, and the alerts, tagged with the layer.
             Its watchdog's sinks get the alerts too.
         every: How many optimizer steps lie between measurements. The first step is measured too.
     """

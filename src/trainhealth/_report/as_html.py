@@ -12,6 +12,7 @@ from .._logs.files import InputError
 from .._logs.series import Series
 from .._rules.analyzer import HEALTHS
 from .._rules.detection import Detection
+from .._rules.layer_figures import CHART_GROUPS
 from .._rules.wording import alert_text
 from .._text import counted, printable, shortened
 from .as_text import account, overview
@@ -170,7 +171,7 @@ def _layer_charts(diagnosis: Diagnosis, steps: StepAxis) -> str:
         onset = marks[0].step if marks else diagnosis.summary.onset
         for tag, series in diagnosis.series.items():
             prefix, *parts = tag.split("/", 2)
-            if prefix == "layers" and parts[1:] == [name] and series:
+            if prefix in CHART_GROUPS and parts[1:] == [name] and series:
                 charts.append(chart(series, _title(tag), steps, marks, _SMALL_HEIGHT, onset).svg)
     return "\n".join(charts)
 

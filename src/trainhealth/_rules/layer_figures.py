@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+#: The first part of the charts' tags, now and in older logs. TensorBoard sorts groups by name, so
+#: it must come after "loss", "train" and "val", or the user's own charts are pushed off the screen.
+CHART_GROUPS = ("watch_layers", "layers")
+
 Fault: TypeAlias = Literal[
     "no optimizer", "no gradient", "dead", "not zeroed", "rounding", "no movement", "routing"
 ]

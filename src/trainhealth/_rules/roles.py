@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Literal, TypeAlias, get_args
 
 from .._globs import Globs
+from .layer_figures import CHART_GROUPS
 
 Role: TypeAlias = Literal[
     "loss",
@@ -77,7 +78,7 @@ _PLAIN_IN_REWARD = re.compile(rf"{_PLAIN}|rewards?|returns?|rew|total|ep|episod(
 @lru_cache(maxsize=4096)
 def guess(tag: str) -> Role:
     """A tag's role by its name alone. A name that says nothing is taken for a term of the loss."""
-    if tag.startswith("layers/"):  # `watch` writes these, and a module may have any name
+    if _is_layer_chart(tag):  # a module may have any name
         return "other"
     words = _words(tag)
     return next((role for role, pattern in _GUESSES if re.search(pattern, words)), "term")
@@ -88,10 +89,14 @@ def _words(tag: str) -> str:
     return _AXIS.sub("", " ".join(_WORD.findall(tag[-_LONGEST:])).lower())
 
 
+def _is_layer_chart(tag: str) -> bool:
+    return "/" in tag and tag.partition("/")[0] in CHART_GROUPS
+
+
 def _policy_statistic(tag: str) -> str | None:
     """Which of "kl" and "entropy" it is, if either. They say how a collapse came about."""
     found = _POLICY_STATISTIC.search(_words(tag))
-    return found[1] if found and not tag.startswith("layers/") else None
+    return found[1] if found and not _is_layer_chart(tag) else None
 
 
 def evident_losses(tags: Iterable[str]) -> tuple[tuple[str, Role], ...]:
