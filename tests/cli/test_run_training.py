@@ -285,6 +285,64 @@ def test_an_inner_loop_is_one_run_however_many_optimizers_it_makes(run):
     assert re.match(r"the inner loop at train.py:\d+: 71 steps. The run is dead", done.summaries[8])
 
 
+def test_a_new_optimizer_for_each_epoch_stays_protected_with_few_lines(run):
+    done = run(
+        """
+        model = Net()
+        for epoch in range(14):
+            X[29, 0] += NAN if epoch == 12 else 0
+            train(model, 12)
+        show(model)
+        """,
+        "--protect",
+    )
+    assert (done.status, "NaN" in done.out, len(done.summaries)) == (0, False, 9)
+    assert done.summaries[-1] == "Net: 72 steps, 2 skipped, 0 rollbacks, 2 findings."
+
+
+@pytest.mark.parametrize("flags", [[], ["--rollback"]], ids=["watched", "protected"])
+def test_backward_passes_in_evaluation_are_no_steps(run, flags):
+    code = """
+        model = Net()
+        optimizer = torch.optim.Adam(model.parameters())
+        for step, (x, y) in batches(60):
+            model.train(step < 40).zero_grad()
+            (mse_loss(model(x), y) * (1 if model.training else NAN)).backward()
+            if model.training:
+                optimizer.step()
+        show(model)
+    """
+    done = run(code, *flags)
+    assert (done.status, done.alerts, done.out) == (0, [], run(code, plain=True).out)
+
+
+def test_what_follows_the_model_is_protected_with_it(run):
+    done = run(
+        """
+        model, weight = Net(), nn.Parameter(torch.zeros(()))
+        average = torch.optim.swa_utils.AveragedModel(model)
+        optimizers = torch.optim.Adam(model.parameters()), torch.optim.Adam([weight])
+        for step, (x, y) in batches(60):
+            (mse_loss(model(x), y) * weight.exp() - weight).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            model[0].bias.data += NAN if step == 30 else 0
+            average.update_parameters(model)
+        show(average)
+        print(weight.item())
+        """,
+        "--rollback",
+    )
+    assert (done.status, "nan" in done.out.lower(), done.kinds.count("rollback")) == (0, False, 1)
+    assert "a copy of Net was not finite, and was rolled back too." in done.lines
+
+
+def test_a_crash_after_the_model_has_gone_is_still_the_runs_ending(run):
+    done = run("train(Net(), 9)\ngc.collect()\n1 / 0")
+    assert (done.kinds, only_run(done.folders[0])["ending"]) == (["crash"], "crashed")
+
+
 def test_what_cannot_be_protected_is_watched_with_the_reason(run):
     done = run(
         """
@@ -448,3 +506,13 @@ def test_a_framework_gets_our_callback(run, framework):
     assert (protected.status, protected.kinds, len(protected.lines)) == (0, ["finding"], 2)
     assert "Sample 29 " in protected.alerts[0]["message"]
     assert only_run(protected.folders[0])["verdict"] == "healthy"
+
+
+def test_the_scripts_own_callback_follows_our_options(run):
+    own = "from trainhealth.integrations.lightning import HealthCallback; "
+    own += "trainer.callbacks.append(HealthCallback()); trainer.fit"
+    done = run(FRAMEWORKS["lightning"].replace("trainer.fit", own), "--protect")
+    assert (done.status, done.summaries) == (
+        0,
+        ["Model: 12 steps, 1 skipped, 0 rollbacks, 1 finding."],
+    )

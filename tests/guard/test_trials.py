@@ -299,3 +299,88 @@ def test_a_loop_that_also_acts_with_its_model_is_repaired():
     inputs, turns = loop.batch_of(0)[0], lambda: range(7 + (loop.step >= 60))
     loop.after_step = lambda loss: [loop.model(inputs) for _ in turns()]
     assert loop.run_to_rollback({60: nan_weight}).run(loop.step + 9).held_out < 1
+
+
+def test_a_load_stays_done_in_a_loop_that_clamps_its_weights():
+    def slowly_after_a_load(loop):
+        loop.optimizer.param_groups[0]["lr"] = 1e-3
+        load(loop)
+
+    def clamp_all(loss):
+        for weight in loop.model.parameters():
+            weight.detach().clamp_(-3, 3)
+
+    loop = Loop()
+    loop.after_step = clamp_all
+    assert loop.run(260, {110: slowly_after_a_load}).guard.rollbacks == 0
+
+
+def test_a_load_that_changes_nothing_keeps_the_snapshots_that_trouble_needs():
+    def reload(loop):
+        loop.model.load_state_dict(copy.deepcopy(loop.model.state_dict()))
+
+    loop = Loop().run_to_rollback({70: large_bias, 80: reload})
+    assert_identical(loop.state(), loop.state_at_49)
+
+
+@pytest.mark.parametrize("gap", [15, 30, 45, 60])
+def test_damage_soon_after_a_reset_goes_back_no_further_than_the_reset(gap):
+    loop = Loop().run_to_rollback({110: reset, 110 + gap: large_bias})
+    assert 110 <= int(loop.rollbacks[0].split()[7]) < 110 + gap
+
+
+def test_a_slightly_higher_level_is_not_suspected_for_ever():
+    loop, seen = Loop(False), []
+    loop.loss = lambda step: (
+        loop.last_layer.bias.sum() * 0 + 2 + step % 3 / 100 + 0.3 * (step > 300)
+    )
+    loop.after_step = lambda loss: seen.append(loop.guard.healthy)
+    loop.run(500)
+    assert (loop.alerts[1:], seen[299], seen[320], seen[-1]) == ([], True, False, True)
+
+
+SPOILERS = {
+    "+Inf in a weight": lambda loop: fill(loop.last_layer.bias, torch.inf),
+    "-Inf in a weight": lambda loop: fill(loop.last_layer.bias, -torch.inf),
+    "a moment": lambda loop: fill(loop.optimizer.state[loop.last_layer.bias]["exp_avg"], NAN),
+    "running statistics": lambda loop: fill(loop.model[1].running_var, NAN),
+}
+
+
+@pytest.mark.parametrize("spoil", SPOILERS.values(), ids=SPOILERS)
+def test_a_state_that_is_not_finite_is_not_healthy_before_any_loss_shows_it(spoil):
+    loop = calling_the_model(False).run(40)
+    assert loop.guard.healthy
+    spoil(loop)
+    assert not loop.guard.healthy
+
+
+@pytest.mark.parametrize("patience", [4, 5])
+def test_a_loop_that_puts_its_own_copy_of_the_weights_back_is_repaired(patience):
+    def sharpness_aware(loss):
+        loss.backward()
+        kept = [weight.detach().clone() for weight in loop.model.parameters()]
+        loop.optimizer.zero_grad()
+        loop.loss(loop.step).backward()
+        for weight, old in zip(loop.model.parameters(), kept, strict=True):
+            weight.data = old
+        loop.optimizer.step()
+
+    loop = Loop(watchdog=Watchdog(patience))
+    loop.update = sharpness_aware
+    assert (loop.run(90, {60: nan_weight}).guard.rollbacks, loop.held_out < 1) == (1, True)
+
+
+def test_a_second_guards_growing_loss_scale_is_no_loss():
+    alerts = []
+    first = Loop(watchdog=(watchdog := Watchdog(alerts=alerts.append)))
+    scaler = torch.amp.GradScaler("cpu", init_scale=1, growth_factor=4, growth_interval=5)
+    second = Loop(watchdog=watchdog, scaler=scaler)
+
+    def update(loss):
+        scaler.scale(loss).backward()
+        scaler.step(second.optimizer)
+        scaler.update()
+
+    second.update = update
+    assert (first.guard.skipped, second.run(80).guard.skipped, alerts) == (0, 0, [])

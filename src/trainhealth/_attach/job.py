@@ -49,7 +49,8 @@ class Tally:
     #: None for a model that is only watched.
     skipped: int | None = None
     rollbacks: int = 0
-    findings: list[Finding] = field(default_factory=list)
+    #: Those of each guard that it has had.
+    findings: list[list[Finding]] = field(default_factory=list)
     is_stopped: bool = False
 
     def note_stop(self, _: object) -> None:
@@ -59,13 +60,13 @@ class Tally:
         self.steps += 1
 
     def follow(self, guard: StepMonitor) -> None:
-        self.skipped, self.findings = 0, guard.log.findings
-        guard.step_hooks.register(partial(self._count_guarded, weakref.ref(guard)))
+        self.skipped = before = self.skipped or 0
+        self.findings.append(guard.log.findings)
+        guard.step_hooks.register(partial(self._count_guarded, weakref.ref(guard), before))
         guard.rollback_hooks.register(self._count_rollback)
 
-    def _count_guarded(self, reference: Callable[[], StepMonitor | None], _: object) -> None:
-        self.steps += 1
-        self.skipped = guard.skipped if (guard := reference()) else self.skipped
+    def _count_guarded(self, guard: Callable[[], Any], skipped_before: int, _: object) -> None:
+        self.steps, self.skipped = self.steps + 1, skipped_before + guard().skipped
 
     def _count_rollback(self, _: object) -> None:
         self.rollbacks += 1
@@ -74,7 +75,7 @@ class Tally:
         facts = [counted(self.steps, "step")]
         if self.skipped is not None:
             facts += [f"{self.skipped:,} skipped", counted(self.rollbacks, "rollback")]
-            facts.append(counted(len(self.findings), "finding"))
+            facts.append(counted(sum(map(len, self.findings)), "finding"))
         where = f" For more: trainhealth report {shlex.quote(self.folder)}" if self.folder else ""
         health = "dead" if self.is_stopped else core_of(self.watchdog).summary().health
         trouble = _TROUBLE.get(health, "")
@@ -89,6 +90,10 @@ class Run:
     writer: SummaryWriter | None
     #: Whether the watchdog is ours, and no writer of the script's feeds it.
     is_unshared: bool
+    #: Whether all later optimizers from one line of the script join it, with no word of each.
+    is_shared_by_many: bool = False
+    #: By what was said of it.
+    tallies: dict[str, Tally] = field(default_factory=dict)
 
 
 class _RanksWebhook(Webhook):
@@ -114,7 +119,8 @@ class Job:
         self._writers: weakref.WeakKeyDictionary[SummaryWriter, bool] = weakref.WeakKeyDictionary()
         self._logged_to: dict[str, Watchdog] = {}
         self._tags: weakref.WeakKeyDictionary[Watchdog, int] = weakref.WeakKeyDictionary()
-        self._framework_writer: SummaryWriter | None = None
+        #: Stays open after its run, for a crash in what the script does next.
+        self._last_writer: SummaryWriter | None = None
         self._rank = 0
         run_hooks.register(self._note_framework_run)
 
@@ -153,7 +159,7 @@ class Job:
             folder = _new_folder(Path(self.options.directory))
         except OSError:
             folder = tempfile.mkdtemp(prefix="trainhealth-")
-        writer = SummaryWriter(folder, watchdog=watchdog)
+        writer = self._last_writer = SummaryWriter(folder, watchdog=watchdog)
         self._writers.pop(writer, None)
         return writer
 
@@ -187,7 +193,10 @@ class Job:
     def announce(self, name: str, run: Run, how: str) -> Tally:
         """Say what we have attached to, in `how`, and start its count."""
         folder = None if run.writer is None else link_of(run.writer).run
-        self._tallies.append(tally := Tally(name, run.watchdog, folder))
+        if run.is_shared_by_many and how in run.tallies:
+            return run.tallies[how]
+        tally = run.tallies[how] = Tally(name, run.watchdog, folder)
+        self._tallies.append(tally)
         core_of(run.watchdog).register_stop_hook(tally.note_stop)
         self._on_watch()
         if not self._rank:
@@ -210,14 +219,13 @@ class Job:
     def under_framework(
         self, kind: type[Any], callbacks: Sequence[object], add: Callable[[Any], object]
     ) -> Iterator[None]:
-        """Around a framework's training: `add` a callback of that `kind`, unless there is one."""
+        """Have a callback of that `kind` follow our options. If there is none, `add` one."""
         was_under_framework = self.is_under_framework
         self._leave_to_callback()
-        if not any(isinstance(callback, kind) for callback in callbacks):
-            protect, rollback = self.options.protect, self.options.rollback
-            callback = kind(self._new_watchdog(), protect=protect, rollback=rollback)
-            callback.is_injected = True
-            add(callback)
+        callback = next((each for each in callbacks if isinstance(each, kind)), None)
+        if callback is None:
+            add(callback := kind(self._new_watchdog()))
+        callback.inject(protect=self.options.protect, rollback=self.options.rollback)
         try:
             yield
         finally:
@@ -236,9 +244,6 @@ class Job:
         writer = context.writer
         if writer is None and (writer := self._own_writer(None)) is not None:
             core_of(monitor.watchdog).dispatcher.attach(link_of(writer))
-            if self._framework_writer is not None:
-                self._framework_writer.close()
-            self._framework_writer = writer
         name, guard = context.model_name, context.guard
         how = f"{describe_guard(guard, name)}, through HealthCallback."
         tally = self.announce(name, Run(monitor.watchdog, writer, is_unshared=False), how)
@@ -251,7 +256,7 @@ class Job:
 
     def summarize(self) -> None:
         tallies, self._tallies = self._tallies, []
-        lines = [str(tally) for tally in tallies if tally.steps or tally.findings]
+        lines = [str(tally) for tally in tallies if tally.steps or any(tally.findings)]
         logged, self._logged_to = self._logged_to, {}
         for folder, watchdog in () if tallies else logged.items():
             if core_of(watchdog).summary().health != "unwatched":

@@ -1,81 +1,38 @@
-"""Plain loops, as the patches show them: which optimizers train a model, and their steps.
+"""Plain loops, as the patches show them: backward passes, and the steps that they lead to."""
 
-The optimizers that exist at a backward pass, and are new since the last, begin a run together.
-Each model of it is guarded, if that was asked for and is possible, and otherwise watched.
-"""
-
-import gc
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial, wraps
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._errors import TrainingHealthError
-from .._guard.injected import (
-    InjectedGuard,
-    SharedLoaders,
-    as_far_as_possible,
-    is_guarded_by_program,
-)
-from .._layers.model import steps_taken
-from .._model.modules import walk
-from .._model.optimizers import trained_parameters
+from .._guard.injected import Scaled
+from .._model.optimizers import gradients_of
 from .._muting import is_muted
-from .._rollback.settings import Rollback
-from .._values.tensors import eager, explain, one_number
-from . import models
-from .job import Job, Run, describe_guard, numbered
+from .._values.tensors import all_finite, eager, explain, one_number
+from .job import Job
 from .losses import Accumulated, LossWatch, nearest_weight
+from .models import parameters_of
 from .options import say
+from .placement import Placement
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
-
-_WATCHED, _GUARDED = "backward/loss", "guard/loss"
-#: If one line makes so many optimizers that each have fewer steps, they are an inner loop's, as in
-#: meta-learning, and no runs of their own.
-_MANY_BRIEF, _BRIEF = 8, 20
-#: Where these are imported, the loss is likely to be RL's, which need not fall.
-_ENVIRONMENTS = "gym", "gymnasium", "dm_env", "pettingzoo"
-
-
-@dataclass(eq=False)
-class _Record:
-    """What is known of an optimizer."""
-
-    #: The steps that it must outlast to be taken for a run's.
-    probation: int = 0
-    steps: int = 0
-    #: How many in a row that were brief its line has made before it.
-    brief_before: int = 0
-    is_placed: bool = False
-    #: Whether it works on something other than a model, such as an adversarial example.
-    is_auxiliary: bool = False
-    #: Its steps when it was last guarded.
-    guarded_at: int | None = None
-
-
-class _Scaled(NamedTuple):
-    scaler: GradScaler
-    loss: torch.Tensor
-    scaled: weakref.ref[torch.Tensor]
 
 
 class _Thread(threading.local):
     #: Since the last step, and what an auxiliary optimizer has stepped on after the last pass.
     accumulated: Accumulated | None = None
     shared: Accumulated | None = None
-    scaled: _Scaled | None = None
+    scaled: Scaled | None = None
     #: The scaler of the last pass.
     scaler: GradScaler | None = None
     has_seen_loss = False
@@ -89,7 +46,8 @@ def _harmless(method: _Method) -> _Method:
     @wraps(method)
     def guarded(loops: "Loops", *args: Any, **kwargs: Any) -> Any:
         try:
-            return None if loops.has_failed else method(loops, *args, **kwargs)
+            is_wanted = not (loops.has_failed or loops.is_elsewhere())
+            return method(loops, *args, **kwargs) if is_wanted else None
         except TrainingHealthError:
             raise
         except Exception as error:
@@ -101,71 +59,67 @@ def _harmless(method: _Method) -> _Method:
 
 
 class Loops:
-    """Follows a script's plain loops. It keeps no model, optimizer or run alive."""
+    """Follows a script's plain loops, and gives each watch the loss of its steps."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
         self.has_failed = False
         self._thread = _Thread()
-        self._records = weakref.WeakKeyDictionary[Optimizer, _Record]()
-        #: By the line that makes them, that of the latest optimizer.
-        self._latest: dict[str, _Record] = {}
-        self._inner_loops: dict[str, LossWatch] = {}
-        #: A watch is made at the first step, since some optimizers never make one.
-        self._watches = weakref.WeakKeyDictionary[Optimizer, LossWatch | Callable[[], LossWatch]]()
-        #: Parameters that are no model's weights, and plain tensors that are. No others are listed,
-        #: since a weak reference keeps `Module.to` from swapping a tensor.
-        self._exceptions: Any = WeakIdKeyDictionary()
-        #: For loops without an optimizer, by a weight: its mean, and then the watch.
+        self._placement = Placement(job)
+        #: For loops without an optimizer, by a weight: its mean square, and then the watch.
         self._by_hand: Any = WeakIdKeyDictionary()
-        self._loaders = SharedLoaders()
 
-    # What the patches report.
+    def is_elsewhere(self) -> bool:
+        """Whether a framework, a backward pass, a transform, a replay or a capture is running."""
+        return (
+            self._job.is_under_framework
+            or torch._C._current_graph_task_id() != -1
+            or torch._C._are_functorch_transforms_active()
+            or is_muted()
+            or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        )
 
-    @eager
+    @_harmless
     def note_optimizer(self, optimizer: Optimizer) -> None:
-        if self._job.is_under_framework:
-            return
-        frame: Any = sys._getframe(1)
-        while frame.f_back and (frame.f_code.co_name in ("__init__", "_init_optimizer", "wrapped")):
+        frame: Any = sys._getframe()
+        while (
+            frame.f_code.co_name == "__init__" or frame.f_globals.get("__package__") == __package__
+        ):
             frame = frame.f_back
-        line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-        record, earlier = _Record(), self._latest.get(line)
-        self._records[optimizer] = self._latest[line] = record
-        if earlier and (earlier.is_auxiliary or not earlier.is_placed or earlier.steps < _BRIEF):
-            record.brief_before = earlier.brief_before + 1
-            record.is_auxiliary = earlier.is_auxiliary
-            if record.is_auxiliary or record.brief_before >= _MANY_BRIEF:
-                record.probation = max(earlier.probation, earlier.steps)
-            if record.probation and not record.is_auxiliary:
-                self._watches[optimizer] = partial(self._watch_of_inner_loop, line)
+        place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        self._placement.note_new(optimizer, place)
 
     def note_scaled(self, scaler: GradScaler, loss: object, scaled: object) -> None:
         if isinstance(loss, torch.Tensor) and isinstance(scaled, torch.Tensor):
-            self._thread.scaled = _Scaled(scaler, loss.detach(), weakref.ref(scaled))
+            self._thread.scaled = Scaled(scaler, loss.detach(), weakref.ref(scaled))
 
     def tracked(self, loader: DataLoader[Any]) -> Iterator[Any] | None:
-        return None if self._is_elsewhere() else self._loaders.iterate(loader)
+        return None if self.is_elsewhere() else self._placement.loaders.iterate(loader)
+
+    # Backward passes.
 
     @_harmless
-    def before_backward(self, roots: Any, *, is_loss: bool) -> bool:
+    def before_backward(self, roots: Any, gradient: Any) -> bool:
         """Record the loss, and say whether there was one. May raise a verdict."""
-        thread = self._thread
+        thread, placement = self._thread, self._placement
         roots = [roots] if isinstance(roots, torch.Tensor) else roots
         root = roots[0] if isinstance(roots, list | tuple) and roots else None
-        if not isinstance(root, torch.Tensor) or root.is_meta or self._is_elsewhere():
+        if not isinstance(root, torch.Tensor) or root.is_meta:
             return False
-        scaled = thread.scaled if thread.scaled and thread.scaled.scaled() is root else None
+        scaled = thread.scaled if thread.scaled and thread.scaled.result() is root else None
         thread.scaler, thread.shared = scaled and scaled.scaler, None
-        self._place_newcomers()
+        if placement.place_newcomers(scaled):
+            thread.has_seen_loss = False
         if (earlier := thread.accumulated) and earlier.is_discarded():
             thread.accumulated = None
             self._note_discarded(earlier)
-        is_loss = is_loss and len(roots) == 1 and root.numel() == 1
-        is_wanted = is_loss and (self._watches or not self._records)
-        if not is_wanted or (weight := nearest_weight(root, self._is_weight)) is None:
+        is_loss = len(roots) == root.numel() == 1 and isinstance(gradient, torch.Tensor | None)
+        is_wanted = is_loss and (placement.watches or not placement.has_optimizers)
+        if not is_wanted or (weight := nearest_weight(root, placement.is_weight)) is None:
             return False
         loss, thread.has_seen_loss = one_number(scaled.loss if scaled else root), True
+        if gradient is not None:  # as in `critic_loss.backward(minus_one)`
+            loss = loss * one_number(gradient)
         if thread.accumulated:
             thread.accumulated.add(loss)
         else:
@@ -177,61 +131,14 @@ class Loops:
         if self._thread.accumulated:
             self._thread.accumulated.note_gradient()
 
-    @_harmless
-    def after_step(self, optimizer: Optimizer) -> None:
-        if self._is_elsewhere():
-            return
-        record = self._records.setdefault(optimizer, _Record())  # a copy was never constructed
-        record.steps += 1
-        if not record.is_placed and record.steps > 1:  # loading a checkpoint may make one
-            self._place_newcomers()
-        self._end_step(optimizer)
-
-    @_harmless
-    def after_scaler_step(self, optimizer: Optimizer) -> None:
-        """End a step that the scaler has skipped, without calling the optimizer."""
-        if self._thread.accumulated and optimizer in self._watches:
-            self._end_step(optimizer)
-
-    def _is_elsewhere(self) -> bool:
-        """Whether a framework, a backward pass, a transform, a replay or a capture is running."""
-        return (
-            self._job.is_under_framework
-            or torch._C._current_graph_task_id() != -1
-            or torch._C._are_functorch_transforms_active()
-            or is_muted()
-            or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-        )
-
-    # Steps that are watched.
-
-    def _is_weight(self, leaf: torch.Tensor) -> bool:
-        return isinstance(leaf, nn.Parameter) != (leaf in self._exceptions)
-
-    def _end_step(self, optimizer: Optimizer) -> None:
-        thread = self._thread
-        accumulated = thread.accumulated or thread.shared
-        watch = self._watches.get(optimizer)
-        thread.accumulated, thread.shared = None, None if watch else accumulated
-        if watch is None or (accumulated is None and thread.has_seen_loss):
-            return  # the second of two optimizers on one loss has nothing to add
-        if not isinstance(watch, LossWatch):
-            watch = self._watches[optimizer] = watch()
-        thread.watch = weakref.ref(watch)
-        if accumulated:
-            watch.note_step(accumulated.loss, optimizer, thread.scaler)
-        else:
-            watch.note_gradient(optimizer)
-
     def _note_discarded(self, discarded: Accumulated) -> None:
-        if not self._records:
+        placement = self._placement
+        if not placement.has_optimizers:
             self._note_step_by_hand(discarded)
-            return
-        watch = self._thread.watch()
-        if watch is None and self._watches:  # no step has been made yet
-            optimizer, first = next(iter(self._watches.items()))
-            watch = self._watches[optimizer] = first if isinstance(first, LossWatch) else first()
-        if watch:
+        # Before the first step, any watch will do.
+        elif (
+            watch := self._thread.watch() or next(iter(placement.watches.values()), lambda: None)()
+        ):
             watch.note_discarded(discarded.loss)
 
     def _note_step_by_hand(self, discarded: Accumulated) -> None:
@@ -243,163 +150,39 @@ class Loops:
             mean = self._by_hand[weight] = one_number(weight.detach().square())
             if known is None or torch.equal(known, mean):
                 return
-            run, why = self._begin_run(1), "it is updated without an optimizer"
-            weights = partial(_alive, [discarded.weight])
-            known = self._by_hand[weight] = self._watch("a model", run, weights, why, 1, ())
+            known = self._by_hand[weight] = self._placement.watch_by_hand(discarded.weight)
         known.note_step(discarded.loss, None, None)
 
-    def _watch_of_inner_loop(self, line: str) -> LossWatch:
-        if line not in self._inner_loops:
-            name, why = f"the inner loop at {line}", "its optimizers last only a few steps"
-            run = self._begin_run(1, is_moving=True)
-            self._inner_loops[line] = self._watch(name, run, self._watched_weights, why, 0, ())
-        return self._inner_loops[line]
+    # Steps.
 
-    def _watched_weights(self) -> list[torch.Tensor]:
-        return [weight for optimizer in self._watches for weight in trained_parameters(optimizer)]
+    @_harmless
+    def skip_if_bad(self, optimizer: Optimizer) -> None:
+        """Protect what has no guard, such as SAC's temperature: a NaN there would spread."""
+        if self._placement.is_auxiliary(optimizer) and not all_finite(gradients_of(optimizer)):
+            for parameter in parameters_of(optimizer):
+                parameter.grad = None
 
-    def _watch(
-        self,
-        name: str,
-        run: Run,
-        weights: Callable[[], list[torch.Tensor]],
-        why_unprotected: str,
-        first_step: int,
-        roots: Sequence[weakref.ref[nn.Module]],
-    ) -> LossWatch:
-        job = self._job
-        how = f"watching {name}, by the loss on which the script calls backward()."
-        if job.options.protect:
-            how = f"watching {name}, but cannot protect it: {why_unprotected.rstrip('.')}."
-        tag, tally = job.free_tag(run, _WATCHED), job.announce(name, run, how)
-        is_ours = job.has_made(run.watchdog)
-        watch = LossWatch(run, tag, tally, weights, first_step=first_step, excuses_logged=is_ours)
-        for model in _alive(roots[:1]):
-            watch.count_calls_of(model)
-        return watch
+    @_harmless
+    def after_step(self, optimizer: Optimizer) -> None:
+        if self._placement.note_step(optimizer):
+            self._thread.has_seen_loss = False
+        self._end_step(optimizer)
 
-    # New optimizers.
+    @_harmless
+    def after_scaler_step(self, optimizer: Optimizer) -> None:
+        """End a step that the scaler has skipped, without calling the optimizer."""
+        if self._thread.accumulated and optimizer in self._placement.watches:
+            self._end_step(optimizer)
 
-    def _place_newcomers(self) -> None:
-        records = self._records
-        newcomers = [
-            optimizer
-            for optimizer, record in records.items()
-            if not record.is_placed and (record.steps > record.probation or not record.probation)
-        ]
-        for optimizer in newcomers:
-            records[optimizer].is_placed, records[optimizer].is_auxiliary = True, False
-            self._watches.pop(optimizer, None)
-        # Where one optimizer wraps another, as SAM and ZeRO do, the inner one makes the update.
-        inner = [each for each in newcomers if not _wraps_another(each, newcomers)]
-        if any(map(is_guarded_by_program, newcomers)):
-            self._job.note_own_guard()
-        elif inner:
-            self._sort_out(inner)
-
-    def _sort_out(self, optimizers: list[Optimizer]) -> None:
-        """Place optimizers. One that trains no module is auxiliary, if any other trains one."""
-        records = self._records
-        if self._job.options.protect:
-            gc.collect()  # a guard and its model refer to each other: free the last trial's
-        groups = models.by_model(optimizers)
-        has_models = any(groups) or any(
-            record.is_placed and not record.is_auxiliary and optimizer not in optimizers
-            for optimizer, record in records.items()
-        )
-        for optimizer in groups.pop((), []) if has_models else ():
-            records[optimizer].is_auxiliary = True
-        for optimizer in optimizers:
-            for parameter in models.parameters_of(optimizer):
-                if isinstance(parameter, nn.Parameter) == records[optimizer].is_auxiliary:
-                    self._exceptions[parameter] = None
-        if groups:
-            self._place(groups)
-
-    def _begin_run(self, model_count: int, *, is_moving: bool = False) -> Run:
-        is_moving |= model_count > 1 or any(name in sys.modules for name in _ENVIRONMENTS)
-        numbers = range(1, 2 * model_count + 1) if is_moving else ()
-        return self._job.begin_run(
-            [numbered(tag, number) for tag in (_WATCHED, _GUARDED) for number in numbers]
-        )
-
-    def _place(self, groups: dict[tuple[nn.Module, ...], list[Optimizer]]) -> None:
-        run = self._begin_run(len(groups))
-        everyone = [each for optimizers in groups.values() for each in optimizers]
-        weights = partial(_weights_of, list(map(weakref.ref, everyone)))
-        self._thread.has_seen_loss = False
-        earlier = self._loaders.guards()
-        for roots, optimizers in groups.items():
-            name = models.name_of(roots) or f"the tensors of {type(optimizers[0]).__name__}"
-            why, references = "", list(map(weakref.ref, roots))
-            if self._job.options.protect:
-                why = self._protect(name, run, roots, optimizers, earlier)
-            for optimizer in optimizers if why or not self._job.options.protect else ():
-                first_step = max(steps_taken(optimizer), self._records[optimizer].steps)
-                watch = partial(self._watch, name, run, weights, why, first_step, references)
-                self._watches[optimizer] = watch
-
-    def _protect(
-        self,
-        name: str,
-        run: Run,
-        roots: Sequence[nn.Module],
-        optimizers: list[Optimizer],
-        earlier: Sequence[InjectedGuard],
-    ) -> str:
-        """Guard a model. Returns why that is not possible, or "" once it is done."""
-        records = [self._records[optimizer] for optimizer in optimizers]
-        if not roots:
-            return "no torch.nn.Module holds them"
-        if any(
-            each.guarded_at is not None and each.steps < each.guarded_at + _BRIEF
-            for each in records
-        ):
-            return "it takes turns with an optimizer that was made at another time"
-        model = roots[0] if len(roots) == 1 else nn.ModuleList(roots)
-        self._displace(earlier, model)
-        make = partial(
-            InjectedGuard,
-            model,
-            optimizers,
-            self._loaders,
-            tag=self._job.free_tag(run, _GUARDED),
-            writer=run.writer,
-            watchdog=run.watchdog,
-            scaler=self._thread.scaler,
-            start_step=max(steps_taken(optimizers[0]), records[0].steps),
-            owner=run,
-        )
-        guard, why = as_far_as_possible(make, Rollback() if self._job.options.rollback else None)
-        if guard is None:
-            return why
-        if (first := self._thread.scaled) and (scaled := first.scaled()) is not None:
-            guard.note_scaled(first.loss, scaled)
-        for record in records:
-            record.guarded_at = record.steps
-        how = f"{describe_guard(guard.monitor, name)}.{why and f' It has no rollback: {why}'}"
-        self._job.announce(name, run, how).follow(guard.monitor)
-        return ""
-
-    def _displace(self, guards: Sequence[InjectedGuard], model: nn.Module) -> None:
-        """Remove a model's earlier guard. Its optimizers are placed anew if they step again."""
-        modules = set(walk(model))
-        for guard in guards:
-            if not modules.isdisjoint(walk(guard.monitor.model)):
-                guard.remove()
-                for optimizer in guard.monitor.stepper.optimizers:
-                    record = self._records.setdefault(optimizer, _Record())
-                    record.is_placed, record.probation = False, max(record.steps, 1)
-
-
-def _wraps_another(optimizer: Optimizer, others: Sequence[Optimizer]) -> bool:
-    attributes = set(map(id, vars(optimizer).values()))
-    return any(id(other) in attributes for other in others if other is not optimizer)
-
-
-def _alive(references: Sequence[Callable[[], Any]]) -> list[Any]:
-    return [each for reference in references if (each := reference()) is not None]
-
-
-def _weights_of(optimizers: Sequence[Callable[[], Optimizer | None]]) -> list[torch.Tensor]:
-    return [weight for each in _alive(optimizers) for weight in trained_parameters(each)]
+    def _end_step(self, optimizer: Optimizer) -> None:
+        thread, make_watch = self._thread, self._placement.watches.get(optimizer)
+        accumulated = thread.accumulated or thread.shared
+        thread.accumulated, thread.shared = None, None if make_watch else accumulated
+        if make_watch is None or (accumulated is None and thread.has_seen_loss):
+            return  # the second of two optimizers on one loss has nothing to add
+        watch = make_watch()
+        thread.watch = weakref.ref(watch)
+        if accumulated:
+            watch.note_step(accumulated.loss, optimizer, thread.scaler)
+        else:
+            watch.note_gradient(optimizer)

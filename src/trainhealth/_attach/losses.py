@@ -16,7 +16,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from .._batches.tree import version
-from .._guard.counting import PATIENCE_WITH_DATA
+from .._guard.counting import PATIENCE_WITH_DATA, beside
 from .._model.hooks import hidden_from_copies, uncompiled
 from .._model.optimizers import gradients_of, scale_of, squared_norms_of
 from .._rules.detection import Detection
@@ -82,6 +82,7 @@ class LossWatch:
 
     Args:
         weights: Gives those of all the run's models.
+        model: Gives the one whose steps these are, if that is known.
         excuses_logged: Whether that patience covers the NaN that the script logs too.
     """
 
@@ -91,8 +92,9 @@ class LossWatch:
         tag: str,
         tally: Tally,
         weights: Callable[[], Iterable[torch.Tensor]],
-        *,
+        model: Callable[[], nn.Module | None],
         first_step: int,
+        *,
         excuses_logged: bool,
     ) -> None:
         self._run, self._core, self._tag, self._tally = run, core_of(run.watchdog), tag, tally
@@ -104,20 +106,19 @@ class LossWatch:
         self._discarded: PendingValue | None = None
         self._core.guarded_tags.add(tag)
         self._core.register_trouble_hook(self._on_trouble)
+        self._model, self._was_training = model, True
+        if (root := model()) is not None:
+            self._count_calls_of(root)
 
     def note_step(
         self, loss: torch.Tensor, optimizer: Optimizer | None, scaler: GradScaler | None
     ) -> None:
-        gauges = {}
+        metrics = {}
         if optimizer is not None:
-            scale = scale_of(scaler)
-            loss = _nan_if_gradient_is(loss, optimizer, scale)
-            gauges = {"learning_rate": optimizer.param_groups[0].get("lr"), "loss_scale": scale}
-        metrics = {
-            self._tag.replace("loss", name): read_scalar(value)
-            for name, value in gauges.items()
-            if isinstance(value, float | torch.Tensor)
-        }
+            loss = _nan_if_gradient_is(loss, optimizer, scale_of(scaler))
+            if isinstance(rate := optimizer.param_groups[0].get("lr"), float | torch.Tensor):
+                metrics[beside(self._tag, "learning_rate")] = read_scalar(rate)
+        self._was_training = self._is_training()
         self._discarded = None
         self._update(self._tag, read_scalar(loss), metrics)
 
@@ -125,10 +126,12 @@ class LossWatch:
         """Judge a step by its gradient's norm, in a loop that calls `backward` on no loss."""
         if squares := squared_norms_of(gradients_of(optimizer)):
             norm = torch.stack([part.to(squares[0].device) for part in squares]).sum().sqrt()
-            self._update(self._tag.replace("loss", "grad_norm"), read_scalar(norm), {})
+            self._update(beside(self._tag, "grad_norm"), read_scalar(norm), {})
 
     def note_discarded(self, loss: torch.Tensor) -> None:
         """Count a pass that no step has followed, if it was bad. A GPU's counts one late."""
+        if self._was_training and not self._is_training():
+            return  # an attack or a saliency map, in evaluation mode
         value = read_scalar(loss)
         if isinstance(value, PendingValue):
             earlier, self._discarded = self._discarded, value
@@ -139,7 +142,7 @@ class LossWatch:
         if not math.isfinite(value):
             self._update(self._tag, value, {})
 
-    def count_calls_of(self, model: nn.Module) -> None:
+    def _count_calls_of(self, model: nn.Module) -> None:
         """Hook the model, to notice when it is called again and again with no step.
 
         A loop that checks its loss makes no backward pass any more once the model is dead.
@@ -195,6 +198,9 @@ class LossWatch:
                 f"({streak.first_step} to {streak.step})."
             )
             self._core.stop(replace(stop, step=streak.step, count=streak.count, message=text))
+
+    def _is_training(self) -> bool:
+        return (model := self._model()) is None or model.training
 
     def _is_sound(self) -> bool:
         return not any(map(math.isnan, squared_norms_of(self._weights())))

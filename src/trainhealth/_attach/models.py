@@ -2,29 +2,49 @@
 
 import gc
 from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from .._model.modules import walk
+from .._values.tensors import all_finite
+from .options import say
 
 _WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel"}
+_INNER_NAMES = {
+    "module",
+    "_orig_mod",
+    "_fsdp_wrapped_module",
+    "_forward_module",
+    "_original_module",
+}
+
+Groups: TypeAlias = dict[tuple[nn.Module, ...], list[Optimizer]]
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def by_model(optimizers: Sequence[Optimizer]) -> dict[tuple[nn.Module, ...], list[Optimizer]]:
-    """The optimizers, by the outermost modules that hold their parameters, if any do.
-
-    It looks at every object of the process, and so is for the beginning of a run alone.
-    """
+def all_roots() -> list[nn.Module]:
+    """The modules that are part of no other. This looks at every object of the process."""
     modules = [each for each in gc.get_objects() if _is_module(each)]
     children = {id(child) for module in modules for child in module._modules.values()}
-    held = [(root, _held_by(root)) for root in modules if id(root) not in children]
-    groups: dict[tuple[nn.Module, ...], list[Optimizer]] = {}
+    return [module for module in modules if id(module) not in children]
+
+
+def are_held(optimizers: Iterable[Optimizer], roots: Iterable[nn.Module]) -> bool:
+    """Whether these modules hold all of the optimizers' parameters."""
+    held = set().union(*map(_held_by, roots))
+    return all(id(each) in held for optimizer in optimizers for each in parameters_of(optimizer))
+
+
+def by_model(optimizers: Sequence[Optimizer], candidates: Iterable[nn.Module]) -> Groups:
+    """Group optimizers by the modules that hold their parameters, if any do."""
+    held = [(root, _held_by(root)) for root in candidates]
+    groups: Groups = {}
     for optimizer in optimizers:
         wanted, roots = set(map(id, parameters_of(optimizer))), []
         while holders := [(root, ids) for root, ids in held if ids & wanted]:
@@ -40,13 +60,31 @@ def by_model(optimizers: Sequence[Optimizer]) -> dict[tuple[nn.Module, ...], lis
 
 
 def name_of(roots: Iterable[nn.Module]) -> str:
-    """Name a model by the script's own classes, without DDP's or compile's wrapper."""
-    names = []
-    for module in roots:
-        while module._modules.keys() in ({"module"}, {"_orig_mod"}, {"_fsdp_wrapped_module"}):
-            (module,) = module.children()
-        names.append(type(module).__name__)
-    return " and ".join(names)
+    return " and ".join(type(_unwrapped(root)).__name__ for root in roots)
+
+
+def repair_copies(roots: Iterable[nn.Module]) -> None:
+    """After a rollback, give the restored weights to copies that have followed them into NaN.
+
+    An EMA or a target network would stay NaN for good, and the script cannot name it in `also`.
+    """
+    for model in map(_unwrapped, roots):
+        shapes = {name: weight.shape for name, weight in model.named_parameters()}
+        twins = [
+            each for each in gc.get_objects() if type(each) is type(model) and _is_module(each)
+        ]
+        for twin in twins:
+            is_copy = shapes == {name: weight.shape for name, weight in twin.named_parameters()}
+            if is_copy and twin is not model and not all_finite(twin.parameters()):
+                twin.load_state_dict(model.state_dict(), strict=False)
+                say(f"a copy of {type(model).__name__} was not finite, and was rolled back too.")
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """The script's own module, inside the wrappers of DDP, FSDP, compile and Fabric."""
+    while module._modules and module._modules.keys() <= _INNER_NAMES:
+        module = next(module.children())
+    return module
 
 
 def _is_module(value: object) -> bool:

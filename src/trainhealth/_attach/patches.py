@@ -44,9 +44,16 @@ class Patches:
                 _wrap(owner, "fit", self._fit)
 
     def _patch_torch(self, torch: Any) -> None:
-        from torch.optim.optimizer import register_optimizer_step_post_hook
+        from torch.optim.optimizer import (
+            register_optimizer_step_post_hook,
+            register_optimizer_step_pre_hook,
+        )
 
         from .._values.tensors import eager
+
+        @eager
+        def before_step(optimizer: Any, *_: object) -> None:
+            self._loops().skip_if_bad(optimizer)
 
         @eager
         def after_step(optimizer: Any, *_: object) -> None:
@@ -59,6 +66,7 @@ class Patches:
         _wrap(torch.amp.GradScaler, "step", self._step_scaler)
         _wrap(torch.jit._recursive, "create_script_module", _script)
         if self._options.protect:
+            register_optimizer_step_pre_hook(before_step)
             _wrap(torch.utils.data.DataLoader, "__iter__", self._iterate)
 
     def _init_optimizer(self, init: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -69,7 +77,7 @@ class Patches:
         self, backward: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         loops = self._loops()
-        is_recorded = loops.before_backward(tensors, is_loss=grad_tensors is None)
+        is_recorded = loops.before_backward(tensors, grad_tensors)
         backward(tensors, grad_tensors, *args, **kwargs)
         if is_recorded:
             loops.after_backward()

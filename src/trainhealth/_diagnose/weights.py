@@ -65,6 +65,13 @@ class WeightHistory:
         bad = (weight for norm, weight in pairs if not float(norm) < _ENORMOUS)
         return not self._steps or any("neginf" not in bad_kinds(weight) for weight in bad)
 
+    def has_turned_bad(self) -> bool:
+        """Whether more weights are non-finite than at first, when an infinity may be a mask."""
+        now, first = (
+            [*map(math.isfinite, norms)].count(False) for norms in (self._norms(), self._first)
+        )
+        return now > first
+
     def growth(self, *, or_since_start: bool) -> str:
         """Describe a growth that no healthy run shows, or return ""."""
         if not self._recent:

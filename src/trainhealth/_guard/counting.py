@@ -57,7 +57,7 @@ class StepCounter:
         self._stepper = stepper
         self.tag = tag
         #: Stands in for the loss of a step that shows none.
-        self.gradient_tag = tag.replace("loss", "grad_norm")
+        self.gradient_tag = beside(tag, "grad_norm")
         self._gauge_tags = list(map(gauge_tag, ("learning_rate", "loss_scale", "grad_norm")))
         #: The optimizers whose last step failed, with its number.
         self._failing: dict[Optimizer, int] = {}
@@ -156,6 +156,15 @@ class StepCounter:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.reset()
         self._bad_data, self._has_alerted = list(state["bad_data"]), state["has_alerted"]
+
+
+def beside(loss_tag: str, name: str) -> str:
+    """The tag of a gauge that goes with a loss: "guard_2/loss_scale" for "guard/loss_2".
+
+    With the number at its end, that would be taken for a term of a multi-scale loss.
+    """
+    folder, _, number = loss_tag.partition("/loss")
+    return f"{folder}{number}/{name}"
 
 
 def _in_a_row(steps: list[int]) -> str:

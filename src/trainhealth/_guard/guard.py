@@ -30,7 +30,7 @@ from .._values.tensors import eager, require
 from .._values.transfer import PendingValue
 from .._watchdog.watchdog import Watchdog, core_of
 from .._writer.writer import SummaryWriter, link_of
-from .counting import Step
+from .counting import Step, beside
 from .hooks import LoopHooks, after_backward, weakly
 from .step import GuardSettings, StepMonitor
 
@@ -114,7 +114,7 @@ class Guard:
             writer=writer,
             skip_spikes=skip_spikes,
             rollback=rollback,
-            gauge_tag=partial(tag.replace, "loss"),  # the loop may log the plain names
+            gauge_tag=partial(beside, tag),  # the loop may log the plain names
         )
         ranks = Ranks(model, group)
         self._monitor = StepMonitor(model, stepper, loss_fn, ranks, settings, int(start_step))

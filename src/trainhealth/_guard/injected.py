@@ -2,10 +2,11 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import nn
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -21,6 +22,14 @@ from .step import StepMonitor
 _Guard = TypeVar("_Guard")
 
 _injected: weakref.WeakSet[StepMonitor] = weakref.WeakSet()
+
+
+class Scaled(NamedTuple):
+    """What a scaler has made of a loss."""
+
+    scaler: GradScaler
+    loss: torch.Tensor
+    result: weakref.ref[torch.Tensor]
 
 
 def is_guarded_by_program(optimizer: Optimizer) -> bool:
@@ -50,25 +59,23 @@ class InjectedGuard(Guard):
         loaders: "SharedLoaders",
         rollback: Rollback | None,
         *,
+        scaled: Scaled | None,
         tag: str,
         owner: object,
         **options: Any,
     ) -> None:
         self._tag, self._owner = tag, owner
         options |= {"skip_spikes": True, "watch_every": WATCH_EVERY, "rollback": rollback}
-        super().__init__(model, optimizers, None, **options)
+        super().__init__(model, optimizers, None, scaler=scaled and scaled.scaler, **options)
         _reset_spoiled_statistics(model)
         self._attach(loaders.add(self))
+        if self._loop and scaled and (result := scaled.result()) is not None:
+            self._loop.step_wrappers.note_scaled(scaled.loss, result)
         _injected.add(self._monitor)
 
     @property
     def monitor(self) -> StepMonitor:
         return self._monitor
-
-    def note_scaled(self, loss: torch.Tensor, scaled: torch.Tensor) -> None:
-        """Say what the scaler made of the first loss, before there was a guard to see it."""
-        if self._loop:
-            self._loop.step_wrappers.note_scaled(loss, scaled)
 
     def _free_tag(self, watchdog: object) -> str:
         return self._tag

@@ -19,6 +19,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,7 @@ from .._errors import TrainingHealthError
 from .._hooks import Hooks
 from .._layers.model import steps_taken
 from .._log import log
+from .._model.buffers import running_statistics
 from .._model.context import ContextSaver
 from .._model.optimizers import Stepper
 from .._model.ranks import Ranks
@@ -41,7 +43,7 @@ from .._rollback.controller import RollbackController, Votes
 from .._rollback.policy import Attempt
 from .._rollback.settings import Rollback
 from .._rules.detection import Detection
-from .._values.tensors import eager, one_number
+from .._values.tensors import all_finite, eager, one_number
 from .._watchdog.core import Stop, Trouble, WatchdogCore
 from .._watchdog.watchdog import Watchdog, core_of
 from .._writer.writer import SummaryWriter, link_of
@@ -119,7 +121,7 @@ class StepMonitor:
         self.step_hooks: Hooks[Step] = Hooks()
         self.rollback_hooks: Hooks[Attempt] = Hooks()
         self._repairs = self._unseen_overflows = 0
-        self._has_admitted_spikes = False
+        self._has_admitted_spikes = self._has_just_stepped = False
         #: Whether the loop's log has shown that a batch which holds NaN gives it a NaN loss.
         self._has_logged_nan = False
         self._votes = _Votes()
@@ -268,6 +270,8 @@ class StepMonitor:
     def _conclude_discarded(self, discarded: Discarded) -> Outcome | None:
         pending, stepper, alone = self.pending, self.stepper, self.ranks.alone()
         passes, squared_norms = discarded
+        if passes and not any(map(self._investigator.is_of_training, passes)):
+            return None  # an attack or a saliency map, in evaluation mode
         figures = measure(passes, squared_norms, (), stepper, alone)
         check = Check(self.step.number, passes, figures, alone, pending.buffers)
         if not math.isfinite(figures.own_loss):
@@ -319,7 +323,9 @@ class StepMonitor:
         self._note_skip()
         is_shared = not (self.ranks.groups or (self._core and self._core.sync))
         self._count(step, is_shared=is_shared)
-        if self.rollback and is_shared:
+        # A loop that still steps is rolled back there: SAM would put its own copy back before that.
+        follows_a_step, self._has_just_stepped = self._has_just_stepped, False
+        if self.rollback and is_shared and not follows_a_step:
             self._after_rollback(self.rollback.end_step(step.number, outcome, None, Votes()))
 
     # The check.
@@ -490,6 +496,7 @@ class StepMonitor:
         self.step = Step(step.number + (is_counted or number is not None))
         if not is_counted:
             return
+        self._has_just_stepped = True
         self._count(step)
         if self.ranks.groups and (self._votes.is_stopping or step.outcome == "failed"):
             self._stop_together()
@@ -559,9 +566,15 @@ class StepMonitor:
             is_troubled = self._knows_of_trouble() or bool(buffers and buffers.has_new_nan())
         if is_troubled or self._is_in_doubt or (self.rollback and self.rollback.is_trying):
             return False
-        # No loss has shown yet what the last update has done, which is the same on DDP's ranks.
-        has_blown_up = not ranks.groups and self._blow_up()
-        return ranks.is_sharded or not (has_blown_up or self.stepper.has_nan_weights())
+        return ranks.is_sharded or not self._has_bad_state()
+
+    def _has_bad_state(self) -> bool:
+        """Whether the last update has done harm that no loss has shown yet."""
+        if self.stepper.has_nan_weights() or self._investigator.history.has_turned_bad():
+            return True
+        # What else there is to read may differ between ranks, whose answers must be alike.
+        others = chain(self.stepper.state_tensors(), running_statistics(self.model))
+        return not self.ranks.groups and bool(self._blow_up() or not all_finite(others))
 
     def metrics(self) -> dict[str, float]:
         rollback, rate = self.rollback, self.stepper.learning_rate

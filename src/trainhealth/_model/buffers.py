@@ -19,6 +19,7 @@ from .modules import walk
 _flatten: Any = torch._utils._flatten_dense_tensors
 _unflatten: Any = torch._utils._unflatten_dense_tensors
 
+STATISTIC_NAMES = "running_mean", "running_var"
 #: In elements. Most larger tensors are constant, and copying them at each step would be felt.
 SMALL = 2**18
 #: A second copy of a larger buffer might not fit in memory, nor might more than this in all.
@@ -55,6 +56,12 @@ def slots_of(modules: Iterable[nn.Module]) -> list[Slot]:
         for key, buffer in vars(module)["_buffers"].items()
         if buffer is not None and _is_writable(buffer) and 0 < buffer.numel() <= MAX_COPIED
     ]
+
+
+def running_statistics(model: nn.Module) -> list[torch.Tensor]:
+    """The buffers of norm layers, which no training loss depends on, and every evaluation does."""
+    named = ((name, buffer) for name, buffer in model.named_buffers() if _is_writable(buffer))
+    return [buffer for name, buffer in named if name.endswith(STATISTIC_NAMES)]
 
 
 class Group:

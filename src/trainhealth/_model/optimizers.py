@@ -78,6 +78,11 @@ class Stepper:
         weights = (weight for each in self.optimizers for weight in trained_parameters(each))
         return any(map(math.isnan, squared_norms_of(weights)))
 
+    def state_tensors(self) -> list[torch.Tensor]:
+        states = (state for optimizer in self.optimizers for state in optimizer.state.values())
+        values = (value for state in states if isinstance(state, dict) for value in state.values())
+        return [value for value in values if isinstance(value, torch.Tensor)]
+
     def squared_norms(self, optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
         """Parts that add up to the squared norm of this rank's unscaled gradient. Never waits."""
         parts = []

@@ -234,7 +234,9 @@ class RollbackController:
 
     def after_update(self) -> None:
         self._rates.end()
-        self._edits.note_update()
+        # In trouble the snapshots matter most, and an edit that changes nothing must not drop them.
+        is_calm = self._core.detector_of(self._tags[0]).is_calm
+        self._edits.note_update(measures_all=self.has_case or not is_calm)
 
     def _note_rate(self) -> None:
         """Tell the policy the scheduled rate. One that is on a GPU is not read."""
@@ -428,7 +430,9 @@ class RollbackController:
             return self._roll_back(case, None)
         trial = self._plan_trial(case.incident.onset)
         if trial.is_over:
-            return self._conclude(trial)
+            return (
+                None if self.policy.is_fresh(case.incident, self._step) else self._conclude(trial)
+            )
         modules = (each for each in walk(self._model) if hasattr(each, "_state_dict_pre_hooks"))
         hooks = [module.register_state_dict_pre_hook(self.give_back) for module in modules]
         self._trial, self._state_hooks = trial, hidden_from_copies(hooks)

@@ -7,6 +7,7 @@ has left the values as they were.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
@@ -20,8 +21,8 @@ from .._values.tensors import elements, wide
 
 #: A tensor that is edited again within so many steps is edited as a habit.
 _HABIT = 10
-#: A swap and its reverse leave a norm as it was, up to rounding.
-_TOLERANCE = 1e-5
+#: A swap and its reverse leave a norm as it was, up to rounding, or up to what a habit does to it.
+_TOLERANCE, _TOLERANCE_WITH_HABIT = 1e-5, 1e-2
 #: No update leaves this share of a tensor exactly 0, nor turns it so far without making it grow.
 _PRUNED_SHARE, _REDRAWN_COSINE, _REDRAWN_GROWTH = 0.05, 0.5, 1.5
 _SMALLEST_REDRAWN = 32
@@ -40,52 +41,64 @@ class EditWatcher:
         self._members: list[Any] = []
         self._tensors: dict[_Slot, torch.Tensor] = {}
         self._versions: list[int] = []
-        #: The last step at which each was edited, and the norms of those that are edited rarely.
-        self._edited_at: dict[_Slot, int] = {}
+        #: For each tensor and number of writes, the last step before which it was edited so. A
+        #: load in a loop that clamps is one write more than the habit.
+        self._edited_at: defaultdict[_Slot, dict[int, int]] = defaultdict(dict)
+        self._habitual: set[_Slot] = set()
+        #: Those that are edited rarely, and norms as the last update has left them.
+        self._rare: set[_Slot] = set()
         self._norms: dict[_Slot, torch.Tensor] = {}
+        self._has_edit = False
 
-    def note_update(self) -> None:
-        """Take the tensors as they are now for the ones to compare with. Never waits for a GPU."""
-        self._step += 1
-        if not self._is_same_model():
-            self._scan()
-        self._versions = list(map(version, self._tensors.values()))
-        tensors = self._tensors
-        self._norms = {slot: _norm(tensors[slot]) for slot in self._norms if slot in tensors}
+    def note_update(self, *, measures_all: bool = False) -> None:
+        """Take the tensors as they are now for the ones to compare with. Never waits for a GPU.
+
+        Only with `measures_all` can a tensor's very first edit be seen to have changed nothing.
+        """
+        self._note_versions()
+        self._has_edit = False
+        slots = self._tensors.keys() if measures_all else self._rare & self._tensors.keys()
+        self._norms = {slot: _norm(self._tensors[slot]) for slot in slots}
 
     def has_edit(self) -> bool:
         """Whether the program has edited the model since `note_update`. May wait for the device."""
         before, versions = self._tensors, self._versions
         if not before:
             return False
+        self._step += 1
         now = before if self._is_same_model() else _tensors_of(self._model)
-        if now is before and list(map(version, before.values())) == versions:
-            return False
-        edited = [
-            slot
-            for (slot, tensor), old in zip(before.items(), versions, strict=True)
-            if slot in now and (version(tensor) != old or now[slot] is not tensor)
-        ]
-        counts = [self._counts(slot, now[slot]) for slot in edited]
-        return any(counts) or now.keys() != before.keys()
+        if now is not before or list(map(version, before.values())) != versions:
+            counts = [
+                self._counts(slot, now[slot], version(tensor) - old)
+                for (slot, tensor), old in zip(before.items(), versions, strict=True)
+                if slot in now and (version(tensor) != old or now[slot] is not tensor)
+            ]
+            self._has_edit |= any(counts) or now.keys() != before.keys()
+            self._note_versions()
+        return self._has_edit
 
     def has_rare_write(self) -> bool:
-        """Whether a tensor that is not edited as a habit has been written to since the update."""
+        """Whether a tensor that is not edited as a habit has just been written to."""
         versions = zip(self._tensors.items(), self._versions, strict=True)
-        written = (slot for (slot, tensor), old in versions if version(tensor) != old)
-        return any(slot in self._norms or slot not in self._edited_at for slot in written)
+        written = {slot for (slot, tensor), old in versions if version(tensor) != old}
+        return not written <= self._habitual
 
-    def _counts(self, slot: _Slot, tensor: torch.Tensor) -> bool:
-        last, self._edited_at[slot] = self._edited_at.get(slot), self._step
-        if last is None and slot[1] in slot[0]._buffers:  # which the first passes change
-            last = 0
-        if last is not None and 0 < self._step - last <= _HABIT:
-            self._norms.pop(slot, None)
+    def _note_versions(self) -> None:
+        if not self._is_same_model():
+            self._scan()
+        self._versions = list(map(version, self._tensors.values()))
+
+    def _counts(self, slot: _Slot, tensor: torch.Tensor, writes: int) -> bool:
+        edited_at, is_buffer = self._edited_at[slot], slot[1] in slot[0]._buffers
+        writes = 0 if is_buffer else writes  # each forward pass writes to some, from the first on
+        last, edited_at[writes] = edited_at.get(writes, 0 if is_buffer else None), self._step
+        if last is not None and self._step - last <= _HABIT:
+            self._habitual.add(slot)
+            self._rare -= {slot} if len(edited_at) == 1 else set()
             return False
-        if last == self._step and slot not in self._norms:  # asked again, with no update between
-            return False
-        before = self._norms.setdefault(slot, torch.tensor(math.nan))
-        return not math.isclose(before, _norm(tensor), rel_tol=_TOLERANCE)
+        self._rare.add(slot)
+        tolerance = _TOLERANCE_WITH_HABIT if slot in self._habitual else _TOLERANCE
+        return not math.isclose(self._norms.get(slot, math.nan), _norm(tensor), rel_tol=tolerance)
 
     def _is_same_model(self) -> bool:
         members = list(map(id, chain.from_iterable(self._views)))

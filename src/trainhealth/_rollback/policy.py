@@ -70,7 +70,10 @@ class _Mark:
     upset: int | None = None
     trials: int = 0
 
-    def losses_before(self, step: int) -> list[float]:
+    def level(self) -> float:
+        return median(loss for _, loss in self.losses)
+
+    def losses_before(self, step: float) -> list[float]:
         return [loss for when, loss in self.losses if when < step]
 
 
@@ -194,6 +197,10 @@ class RollbackPolicy:
             return False
         return waited >= (1 + _MAX_GRACES) * _GRACE or not self.is_healing(incident, step)
 
+    def is_fresh(self, incident: Incident, step: int) -> bool:
+        """Whether the latest losses may still be mostly from before the trouble."""
+        return step - incident.found < _TRIAL_WINDOW
+
     def is_healing(self, incident: Incident, step: int) -> bool:
         """Whether the loss is back at its level, or has recently come half of the way."""
         marks = [mark for mark in self._marks if mark.losses_before(incident.onset)]
@@ -222,21 +229,28 @@ class RollbackPolicy:
         self._marks = [mark for mark in self._marks if mark.step in usable]
         self.note_upset(onset)
         now = [loss for step, loss in self._losses if step >= onset][-_TRIAL_WINDOW:]
+        marks = reversed(self._upset_marks())
         contests = [
-            Contest.of(mark.step, mark.losses_before(mark.upset or 0), now)
-            for mark in reversed(self._upset_marks())
-            if mark.step < onset
+            Contest.of(mark.step, mark.losses_before(mark.upset or 0), now) for mark in marks
         ]
+        if self._marks and self._marks[0].step >= onset:
+            # The loss rose with an edit, which left no earlier snapshot. Damage may have followed.
+            known = (mark for mark in self._marks if mark.losses)
+            if best := min(known, key=_Mark.level, default=None):
+                contests = [Contest.of(best.step, best.losses_before(math.inf), now)]
         return Trial([contest for contest in contests if contest], onset)
 
     def note_undone(self, trial: Trial, step: int) -> None:
         """Put the next trial off, for longer each time, unless a drop of the loss prompted it."""
         counts = not (self._has_dropped(step) and self._undone)
         for mark in self._upset_marks():
+            is_pointless = not (trial.cost or mark.trials)
             mark.trials = max(mark.trials + counts, 1)
-            if mark.trials >= len(_WAITS) or not trial.cost:
+            if mark.trials >= len(_WAITS) or is_pointless:
                 mark.upset, mark.trials = None, 0
-        if trial.cost:
+        if not trial.cost:  # the loss may have been between two levels
+            self._next_trial = self._next_trial_if_dropped = step + _GRACE
+        else:
             is_in_a_row = step - self._next_trial < _WAITS[-1] * trial.cost
             self._undone = self._undone + counts if is_in_a_row else 1
             self._next_trial = step + trial.cost * _WAITS[min(self._undone, len(_WAITS)) - 1]

@@ -16,6 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._batches.tree import Path, leaves, mapped, spelled
+from .._model.buffers import STATISTIC_NAMES
 from .._model.modules import Names, joined
 from .._model.optimizers import Stepper, squared_norms_of
 from .._text import quoted
@@ -29,7 +30,7 @@ _ENORMOUS = 1e12
 #: Infinities are at home in these, as a mask or as a minimum over nothing yet.
 _LOOSE = "other"
 #: No training loss depends on these buffers of the norm layers, and every evaluation does.
-_STATISTICS, _STATISTIC_NAMES = "statistics", ("running_mean", "running_var")
+_STATISTICS = "statistics"
 #: By kind, the snapshots in a row that it may spoil. What returns even then is the run's own way.
 _MOST_FLAWS = {_LOOSE: 1, _STATISTICS: 2}
 #: The parts of the state that a forward pass uses.
@@ -374,7 +375,7 @@ def _name_of(path: Path) -> str:
 def _kind_of(path: Path, tensor: torch.Tensor) -> str:
     if path[0] == "optimizers" and tensor.ndim:
         return f"optimizer {path[1]} {path[3]}"
-    if path[0] == "buffers" and path[1].endswith(_STATISTIC_NAMES):
+    if path[0] == "buffers" and path[1].endswith(STATISTIC_NAMES):
         return _STATISTICS
     return "parameters" if path[0] == "parameters" else _LOOSE
 

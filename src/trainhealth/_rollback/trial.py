@@ -21,6 +21,8 @@ _LEAST_SEPARATION = 0.4
 _ODDS_TO_WIN, _ODDS_TO_LOSE = math.log(1e3), -math.log(1e2)
 #: Fewer wins may all be on one of several tasks that take turns.
 _FEWEST_STEPS, _MOST_STEPS = 6, 24
+#: Where the loss has risen by a smaller factor, a few easy batches may look like a win.
+_CLEAR_RISE = 4
 
 
 def has_risen(old: float, new: float) -> bool:
@@ -35,7 +37,10 @@ class Contest(NamedTuple):
     #: The share of the losses below the bar, with the snapshot's weights then and the present ones.
     share_then: float
     share_now: float
-    present_mean: float
+    mean_then: float
+    mean_now: float
+    #: How many steps a win takes at least.
+    fewest_steps: int
 
     @classmethod
     def of(cls, snapshot: int, then: Sequence[float], now: Sequence[float]) -> Self | None:
@@ -49,7 +54,8 @@ class Contest(NamedTuple):
         ]
         if not has_risen(old, new) or shares[0] - shares[1] < _LEAST_SEPARATION:
             return None
-        return cls(snapshot, bar, shares[0], shares[1], fmean(now))
+        fewest_steps = _FEWEST_STEPS * (1 if new - old > (_CLEAR_RISE - 1) * abs(old) else 2)
+        return cls(snapshot, bar, shares[0], shares[1], fmean(then), fmean(now), fewest_steps)
 
     def log_odds(self, losses: Iterable[float]) -> float:
         """The log odds that these losses are of the old level, rather than the present one."""
@@ -103,8 +109,8 @@ class Trial:
         losses = self._losses
         losses += [loss] if loss is not None and math.isfinite(loss) else []
         odds = contest.log_odds(losses)
-        is_ahead = odds >= _ODDS_TO_WIN and len(losses) >= _FEWEST_STEPS
-        if is_ahead and fmean(losses) < contest.present_mean:
+        is_ahead = odds >= _ODDS_TO_WIN and len(losses) >= contest.fewest_steps
+        if is_ahead and fmean(losses) < (contest.mean_then + contest.mean_now) / 2:
             self._controls, self._steps = [], 0
         elif odds <= _ODDS_TO_LOSE or is_ahead or self._steps >= _MOST_STEPS:
             self._contests, self._losses, self._steps = self._contests[1:], [], 0
@@ -112,7 +118,7 @@ class Trial:
     def _note_control(self, contest: Contest, controls: list[float], loss: float | None) -> None:
         controls += [] if loss is None else [loss]
         if len(controls) >= len(self._losses) or self._steps >= _MOST_STEPS:
-            controls = controls or [contest.present_mean]
+            controls = controls or [contest.mean_now]
             earlier, present = self.levels = median(self._losses), median(controls)
             is_clear = present >= contest.bar or min(controls) > max(self._losses)
             self.has_healed = not (is_clear and has_risen(earlier, present))

@@ -56,6 +56,7 @@ _SURGE_SENSITIVITY = 2.0
 _AT_RESUME_VALUES = 3
 #: A GradScaler overflows now and then, but hardly at so many logged steps in a row.
 _OVERFLOWS = 3
+_SEED_VALUES = 12
 _MAX_LAYERS = 1000
 #: The roles that a skipped step may turn non-finite.
 _OF_A_STEP: tuple[Role, ...] = (*DECIDING, "term", "gradient_norm")
@@ -607,6 +608,11 @@ class RunAnalyzer:
             if self.role_of(tag) in _OF_A_STEP:
                 self.detectors[tag] = self._new_detector(tag)
                 self.detectors[tag].alerts = detector.alerts
+                if tag in self.roles.updated and isinstance(detector, LossDetector):
+                    # A guard's latest values are all of the new level, and show damage right away.
+                    latest = detector.baseline.recent[-_SEED_VALUES:] if detector.baseline else []
+                    for step, value in enumerate(latest, detector.last_step - len(latest) + 1):
+                        self.detectors[tag].observe(value, step)
 
     def restore(self, tag: str, state: Mapping[str, Any]) -> None:
         self.detector_of(tag).load_state_dict(state)

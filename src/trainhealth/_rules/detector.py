@@ -290,7 +290,7 @@ class LossDetector(Detector):
 
     @property
     def is_calm(self) -> bool:
-        return super().is_calm and not (self.trends and self.trends.is_leaving)
+        return super().is_calm and not (self.trends and self.trends.is_leaving(self.last_step))
 
     def _high_since(self) -> int | None:
         since = super()._high_since()

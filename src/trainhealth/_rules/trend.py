@@ -65,6 +65,8 @@ _CALM = 3
 #: So many values in a row, at so many margins, need not wait for the median.
 _VERY_HIGH_VALUES = 11
 _VERY_HIGH = 1.5
+#: A rise that has not proved to be a divergence after so many values is no longer suspected.
+_SUSPECT_VALUES = 100
 #: A climb is a divergence once it has grown tenfold over three values, or a thousandfold over two.
 _CLIMB_OF_THREE = 10
 _CLIMB_OF_TWO = 1000
@@ -273,10 +275,13 @@ class TrendRule:
         self.baseline: Baseline | None = None
         self.trend = Trend()
 
-    @property
-    def is_leaving(self) -> bool:
-        """Whether the loss is very high, or has been high for more values than noise explains."""
-        return self.trend.very_high > 0 or self.trend.away > _CALM
+    def is_leaving(self, step: int) -> bool:
+        """Whether the loss is very high, or has recently been high for longer than noise is."""
+        trend, base = self.trend, self.baseline
+        if base is None or trend.away <= _CALM:
+            return trend.very_high > 0
+        spacing = (step - base.first_step) / base.count
+        return trend.very_high > 0 or step - trend.left_at <= _SUSPECT_VALUES * spacing
 
     def pass_over(self, value: float) -> bool:
         """The fast path: only update the level, if the value is an ordinary one."""

@@ -48,8 +48,7 @@ class MonitoringCallback:
     #: Attributes that are left out of a pickle, besides those that `__init__` makes.
     _TRANSIENT: ClassVar[tuple[str, ...]] = ()
 
-    #: Set by `trainhealth run`, which watches what it cannot protect, rather than raise.
-    is_injected = False
+    _is_injected = False
 
     def __init__(
         self,
@@ -84,6 +83,15 @@ class MonitoringCallback:
         """With `protect`: one for each failure that was investigated in the latest run."""
         return list(self._findings)
 
+    def inject(self, *, protect: bool, rollback: bool) -> None:
+        """For `trainhealth run`: turn these on. What is not possible then only warns."""
+        old = self._settings
+        new = old._replace(
+            protect=old.protect or protect, rollback=old.rollback or settings_of(rollback)
+        )
+        if new != old:
+            self._settings, self._is_injected = new, True
+
     def _protect(
         self,
         model: nn.Module,
@@ -115,7 +123,7 @@ class MonitoringCallback:
             return StepMonitor(model, stepper, loss_fn, ranks, settings, first_step)
 
         guard, why = (
-            as_far_as_possible(make, rollback) if self.is_injected else (make(rollback), "")
+            as_far_as_possible(make, rollback) if self._is_injected else (make(rollback), "")
         )
         if why:
             log.warning("The run has no %s. %s", "rollback" if guard else "protection", why)
