@@ -220,3 +220,23 @@ def test_a_handler_that_reads_the_findings_in_mid_step_changes_nothing(has_loss_
         loss.backward()
         loop.step()
     assert ([it.samples for it in guard.findings], guard.skipped) == ([(21,)], 1)
+
+
+def test_an_attack_that_adds_to_a_bad_gradient_is_not_blamed_for_it():
+    """As in adversarial training, with one bad sample, and attacks in evaluation too."""
+    torch.manual_seed(0)
+    model, rows = torch.nn.Linear(4, 1), torch.randn(128, 4)
+    rows[37, 0] = float("nan")
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    guard = protect(model, optimizer)
+    batches = guard.track(torch.utils.data.DataLoader(rows, 8))
+    for is_training in [True, False] * 3:
+        model.train(is_training)
+        for batch in batches:
+            for _ in range(5):
+                model(batch + torch.zeros(4, requires_grad=True)).square().mean().backward()
+            if is_training:
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                optimizer.step()
+    assert (guard.skipped, {finding.verdict for finding in guard.findings}) == (3, {"sample"})

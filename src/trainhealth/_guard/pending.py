@@ -5,6 +5,7 @@ or *discard* it, by zeroing its gradients without a step. A healthy pass costs n
 """
 
 import math
+from itertools import starmap
 from typing import NamedTuple
 
 import torch
@@ -48,6 +49,9 @@ class PendingPasses:
         #: The sentinels that have a gradient, with its version after the last backward pass.
         self._marks: list[tuple[torch.Tensor, int]] = []
         self._squared_norms: list[torch.Tensor] = []
+        #: As `_marks`, for a gradient that may be NaN and that the loop has yet to zero.
+        self._leftover: list[tuple[torch.Tensor, int]] = []
+        self._adds_to_leftover = False
         #: The most passes that a step has had.
         self._usual_passes = 0
         #: The most passes without a backward pass that a new one has found, and in the last step.
@@ -103,8 +107,16 @@ class PendingPasses:
 
     # Passes that the loop discards.
 
+    def note_leftover(self) -> None:
+        """Say that the present gradient may be NaN, so passes that add to it are not to blame."""
+        self._mark_gradients()
+        self._leftover, self._marks, self.forgotten = self._marks, [], 0
+
     def note_backward(self, reached: Pass) -> None:
         self.set_aside_discarded()
+        if not self._marks:
+            leftover, self._leftover = self._leftover, []
+            self._adds_to_leftover = not all(starmap(_is_zeroed, leftover))
         reached.has_backward = True
         if reached not in self.passes:
             self.add(reached)
@@ -131,7 +143,7 @@ class PendingPasses:
         """Move passes to `discarded` if their gradients are gone, or no step will come."""
         if not self._marks:
             return
-        squares = self._squared_norms
+        squares = [] if self._adds_to_leftover else self._squared_norms
         is_stuck = self._is_step_long_overdue() and not all(map(math.isfinite, squares))
         if is_stuck or any(_is_zeroed(sentinel, version) for sentinel, version in self._marks):
             finished = [each for each in self.passes if each.has_backward]

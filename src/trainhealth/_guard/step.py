@@ -271,6 +271,7 @@ class StepMonitor:
         pending, stepper, alone = self.pending, self.stepper, self.ranks.alone()
         passes, squared_norms = discarded
         if passes and not any(map(self._investigator.is_of_training, passes)):
+            pending.note_leftover()
             return None  # an attack or a saliency map, in evaluation mode
         figures = measure(passes, squared_norms, (), stepper, alone)
         check = Check(self.step.number, passes, figures, alone, pending.buffers)
@@ -353,6 +354,8 @@ class StepMonitor:
             raise
         finally:
             pending.begin_anew()
+        if step.is_skipped:
+            pending.note_leftover()
 
     def _review_before_check(self) -> None:
         pending = self.pending
