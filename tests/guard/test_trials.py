@@ -11,6 +11,7 @@ from support.cli import cli, only_run
 from support.culprits import assert_identical
 from support.rollback_toys import NAN, Loop, fill, large_bias, make_model, nan_weight
 from trainhealth import Rollback, SummaryWriter, Watchdog, protect
+from trainhealth._rollback.edits import looks_edited
 
 SIGNS = (-1) ** torch.arange(32)[:, None]
 
@@ -384,3 +385,12 @@ def test_a_second_guards_growing_loss_scale_is_no_loss():
 
     second.update = update
     assert (first.guard.skipped, second.run(80).guard.skipped, alerts) == (0, 0, [])
+
+
+@pytest.mark.parametrize(("drift", "is_edit"), [(0.1, True), (0.7, False)])
+def test_a_weight_that_has_turned_is_a_reset_only_if_the_others_have_not_moved(drift, is_edit):
+    """A learning rate that runs away turns all of them, and one may turn all the way."""
+    torch.manual_seed(0)
+    then = {layer: torch.randn(16, 16) for layer in range(4)}
+    now = {layer: weight + drift * torch.randn(16, 16) for layer, weight in then.items()}
+    assert looks_edited(now | {0: torch.randn(16, 16)}, then, is_recent=True) == is_edit

@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import chain
+from statistics import median
 from typing import Any
 
 import torch
@@ -23,8 +24,11 @@ from .._values.tensors import elements, wide
 _HABIT = 10
 #: A swap and its reverse leave a norm as it was, up to rounding, or up to what a habit does to it.
 _TOLERANCE, _TOLERANCE_WITH_HABIT = 1e-5, 1e-2
-#: No update leaves this share of a tensor exactly 0, nor turns it so far without making it grow.
-_PRUNED_SHARE, _REDRAWN_COSINE, _REDRAWN_GROWTH = 0.05, 0.5, 1.5
+#: No update leaves this share of a tensor exactly 0.
+_PRUNED_SHARE = 0.05
+#: A weight that is drawn anew has turned away without growing, while the others have hardly moved.
+#: A learning rate that is far too high turns them all.
+_REDRAWN_COSINE, _REDRAWN_GROWTH, _UNMOVED_COSINE = 0.5, 1.5, 0.9
 _SMALLEST_REDRAWN = 32
 
 _Slot = tuple[nn.Module, str]
@@ -136,14 +140,16 @@ def looks_edited(
 
     Unless `then` is recent, training too may have turned a weight all the way.
     """
+    is_any_redrawn, others = False, []
     for key in now.keys() & then.keys():
         if now[key].ndim < 2 or now[key].shape != then[key].shape:
             continue
         new, old = now[key].float().flatten(), then[key].to(now[key].device).float().flatten()
         if ((new == 0) & (old != 0)).float().mean() > _PRUNED_SHARE:
             return True
-        has_turned = torch.cosine_similarity(new, old, dim=0).abs() < _REDRAWN_COSINE
-        is_as_large = new.norm() < _REDRAWN_GROWTH * old.norm()
-        if is_recent and len(new) >= _SMALLEST_REDRAWN and has_turned and is_as_large:
-            return True
-    return False
+        cosine = float(torch.cosine_similarity(new, old, dim=0).abs())
+        if cosine >= _REDRAWN_COSINE:
+            others.append(cosine)
+        elif len(new) >= _SMALLEST_REDRAWN and new.norm() < _REDRAWN_GROWTH * old.norm():
+            is_any_redrawn = True
+    return is_recent and is_any_redrawn and median(others or [1]) > _UNMOVED_COSINE
