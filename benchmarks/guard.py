@@ -113,38 +113,71 @@ def step_times(build, optimizer_class, rounds=12):
     return plain, ratio, statistics.median(own[::2]) + statistics.median(own[1::2])
 
 
-def added_times(build, optimizer_class, protects, rounds=60, block=6):
+class Stopwatch(nn.Module):
+    """Wraps a model, and has a clock that stands still in its passes and in its optimizer's step.
+
+    Those vary by more than `protect` costs. They still run, and leave the caches cold.
+    """
+
+    def __init__(self, model, optimizer):
+        super().__init__()
+        self.model, self.paused = model, [0.0]
+        optimizer.register_step_pre_hook(self.pause)
+        optimizer.register_step_post_hook(self.resume)
+
+    def now(self):
+        return time.perf_counter() - self.paused[0]
+
+    def pause(self, *_):
+        self.paused[0] -= time.perf_counter()
+
+    def resume(self, *_):
+        self.paused[0] += time.perf_counter()
+
+    def forward(self, batch):
+        self.pause()
+        start = torch.zeros((), requires_grad=True)
+        start.register_hook(self.resume)
+        output = self.model(batch + start)
+        output.register_hook(self.pause)
+        output = output.view_as(output)  # so that a guard's hook is timed
+        self.resume()
+        return output
+
+
+def added_times(build, optimizer_class, protects, rounds=8, block=16):
     """A plain step's time, and what is added to it by the floor and by each of `protects`.
 
     The floor is one read of the gradients, by the fastest pass that torch has. The one model is
-    protected and released in turns, since two copies differ by where their memory lies. A block's
-    first steps are left out: a guard learns from them what the loop is like.
+    protected and released in turns, since two copies differ by where their memory lies. Each
+    block follows as many steps that are not timed: a guard learns from them what the loop is like.
     """
     model, shape, size = build()
     optimizer = optimizer_class(model.parameters(), lr=1e-3)
-    loader = DataLoader(Noise((block + 2) * size, shape), size, shuffle=True)
-
-    def train(batches, read):
-        loss_of(model)(next(batches)).backward()
-        for parameter in read:
-            (flat := parameter.grad.flatten()).dot(flat)
-        optimizer.step()
-        optimizer.zero_grad()
+    model = Stopwatch(model, optimizer)
+    loader = DataLoader(Noise(2 * block * size, shape), size, shuffle=True)
 
     def typical(form):
         guard, times = callable(form) and form(model, optimizer), []
         batches = iter(guard.track(loader) if guard else loader)
         read = list(model.parameters()) if form == "floor" else []
-        for _ in range(block + 2):
-            clocked(train, times)(batches, read)
+        for _ in range(2 * block):
+            whole, start = time.perf_counter(), model.now()
+            loss_of(model)(next(batches)).backward()
+            for parameter in read:
+                (flat := parameter.grad.flatten()).dot(flat)
+            optimizer.step()
+            optimizer.zero_grad()
+            times.append((time.perf_counter() - whole, model.now() - start))
         if guard:
             guard.remove()
-        return statistics.median(times[2:])
+        return list(map(statistics.median, zip(*times[block:], strict=True)))
 
     forms, rows = ["plain", "floor", *protects], []
     for turn in range(rounds):
         times = {form: typical(form) for form in forms[:: 1 if turn % 2 else -1]}
-        rows.append([times["plain"], *(times[form] - times["plain"] for form in forms[1:])])
+        whole, outside = times["plain"]
+        rows.append([whole, *(times[form][1] - outside for form in forms[1:])])
     return map(statistics.median, zip(*rows, strict=True))
 
 

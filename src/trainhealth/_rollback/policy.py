@@ -229,7 +229,8 @@ class RollbackPolicy:
         self._marks = [mark for mark in self._marks if mark.step in usable]
         self.note_upset(onset)
         now = [loss for step, loss in self._losses if step >= onset][-_TRIAL_WINDOW:]
-        marks = reversed(self._upset_marks())
+        # One from after the onset may be half damaged, and still win.
+        marks = sorted(self._upset_marks(), key=lambda mark: (mark.step >= onset, -mark.step))
         contests = [
             Contest.of(mark.step, mark.losses_before(mark.upset or 0), now) for mark in marks
         ]
