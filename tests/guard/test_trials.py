@@ -172,6 +172,12 @@ def reset_through_data(loop):
     loop.optimizer.param_groups[0]["lr"] = 1e-4
 
 
+def load_through_data(loop):
+    """The initial weights, as for the next fold."""
+    for ours, first in zip(loop.model.parameters(), Loop().model.parameters(), strict=True):
+        ours.data.copy_(first)
+
+
 def prune_by_torch(loop):
     prune.l1_unstructured(loop.model[0], "weight", 0.9)
 
@@ -185,7 +191,9 @@ def prune_through_data(loop):
 EDITS = [load, load_in_place, reset, prune_by_torch]
 
 
-@pytest.mark.parametrize("edit", [*EDITS, reset_through_data, prune_through_data])
+@pytest.mark.parametrize(
+    "edit", [*EDITS, reset_through_data, load_through_data, prune_through_data]
+)
 def test_what_the_program_did_on_purpose_is_not_undone(edit):
     def slowly_after(loop):
         loop.optimizer.param_groups[0]["lr"] = 1e-3

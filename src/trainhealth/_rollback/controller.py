@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -32,7 +33,7 @@ from .._values.tensors import explain
 from .._watchdog.core import Stop, Trouble, WatchdogCore
 from .._writer.watchdog_link import WatchdogLink
 from . import wording
-from .edits import EditWatcher, looks_edited
+from .edits import EditWatcher, looks_edited, looks_reloaded, sampled
 from .policy import Attempt, Incident, RollbackPolicy
 from .rate import LoweredRates
 from .settings import Rollback
@@ -142,6 +143,7 @@ class RollbackController:
         self._state_hooks: Handle | None = None
         #: The steps that trials have cost.
         self.trial_steps = 0
+        self._first_weights: dict[Any, torch.Tensor] = {}
         self._charted = 0, 1.0
         self._has_failed_to_keep = False
         self.restart_after(-1)
@@ -207,9 +209,11 @@ class RollbackController:
         case, self._unexamined = self._unexamined, None
         earlier = [step for step in self._saved if case and step < case.incident.onset]
         if case and earlier:
+            now = self._snapshots.weights()
             then = self._snapshots.read(self._saved[earlier[-1]].snapshot)
-            is_recent = case.detection is not None
-            self._looks_edited = looks_edited(self._snapshots.weights(), then, is_recent=is_recent)
+            self._looks_edited = looks_edited(
+                now, then, is_recent=case.detection is not None
+            ) or looks_reloaded(now, then, self._first_weights)
 
     def give_back(self, *_: object) -> None:
         loan, self._loan = self._loan, None
@@ -227,6 +231,7 @@ class RollbackController:
     def before_update(self, optimizer: Optimizer) -> None:
         """Take the first snapshot if there is none, and lower the rate for this update."""
         if not self.policy.snapshots:  # only now: weights may be loaded or moved after set-up
+            self._first_weights = self._first_weights or sampled(self._snapshots.weights())
             self._take_snapshot()
         self._rates.end()
         self._note_rate()

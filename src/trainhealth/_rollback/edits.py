@@ -30,6 +30,8 @@ _PRUNED_SHARE = 0.05
 #: A learning rate that is far too high turns them all.
 _REDRAWN_COSINE, _REDRAWN_GROWTH, _UNMOVED_COSINE = 0.5, 1.5, 0.9
 _SMALLEST_REDRAWN = 32
+#: Of each weight, so many initial values are kept.
+_SAMPLED = 256
 
 _Slot = tuple[nn.Module, str]
 
@@ -153,3 +155,30 @@ def looks_edited(
         elif len(new) >= _SMALLEST_REDRAWN and new.norm() < _REDRAWN_GROWTH * old.norm():
             is_any_redrawn = True
     return is_recent and is_any_redrawn and median(others or [1]) > _UNMOVED_COSINE
+
+
+def sampled(weights: Mapping[Any, torch.Tensor]) -> dict[Any, torch.Tensor]:
+    """A copy of the first values of each weight matrix."""
+    matrices = ((key, weight) for key, weight in weights.items() if weight.ndim > 1)
+    return {
+        key: weight.flatten()[:_SAMPLED].to("cpu", torch.float32, copy=True)
+        for key, weight in matrices
+    }
+
+
+def looks_reloaded(
+    now: Mapping[Any, torch.Tensor],
+    then: Mapping[Any, torch.Tensor],
+    first: Mapping[Any, torch.Tensor],
+) -> bool:
+    """Whether the weights have turned half of the way back to `first`, which `sampled` gave.
+
+    Neither training nor damage does that, but the next fold of a cross-validation does.
+    """
+
+    def turn(weights: Mapping[Any, torch.Tensor]) -> float:
+        pairs = ((first.get(key), values) for key, values in sampled(weights).items())
+        alike = [(old, new) for old, new in pairs if old is not None and old.shape == new.shape]
+        return sum(1 - float(torch.cosine_similarity(*pair, dim=0)) for pair in alike)
+
+    return 2 * turn(now) + _TOLERANCE < turn(then)

@@ -25,8 +25,8 @@ _LEAD_OF_FAILURE, _LEAD_OF_RISE = 1, 4
 _GRACE, _MAX_GRACES = 24, 8
 #: The run has been well for a while after this share of its steps, within bounds.
 _WELL_SHARE, _MIN_WELL, _MAX_WELL = 0.08, 200, 4000
-#: The losses that make a level, and those that a trial compares.
-_LEVEL_WINDOW, _TRIAL_WINDOW = 8, 16
+#: The losses that make a level, and the most and the fewest that a trial compares.
+_LEVEL_WINDOW, _TRIAL_WINDOW, _FEWEST_LOSSES = 8, 16, 4
 #: After each trial in a row that was undone, the next waits so many times its cost in steps. The
 #: first waits are short, since corrupt data may be over by then. The last bounds the steps lost.
 _WAITS = 12, 60, 300
@@ -235,10 +235,12 @@ class RollbackPolicy:
             Contest.of(mark.step, mark.losses_before(mark.upset or 0), now) for mark in marks
         ]
         if self._marks and self._marks[0].step >= onset:
-            # The loss rose with an edit, which left no earlier snapshot. Damage may have followed.
+            # The loss rose with an edit, which left no earlier snapshot. Damage may have followed,
+            # at any step since.
             known = (mark for mark in self._marks if mark.losses)
             if best := min(known, key=_Mark.level, default=None):
-                contests = [Contest.of(best.step, best.losses_before(math.inf), now)]
+                latest = now[-_FEWEST_LOSSES:]
+                contests = [Contest.of(best.step, best.losses_before(math.inf), latest)]
         return Trial([contest for contest in contests if contest], onset)
 
     def note_undone(self, trial: Trial, step: int) -> None:
