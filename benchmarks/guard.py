@@ -145,39 +145,32 @@ class Stopwatch(nn.Module):
         return output
 
 
-def added_times(build, optimizer_class, protects, rounds=8, block=16):
+def added_times(build, optimizer_class, protects, steps=160, warm_up=40):
     """A plain step's time, and what is added to it by the floor and by each of `protects`.
 
-    The floor is one read of the gradients, by the fastest pass that torch has. The one model is
-    protected and released in turns, since two copies differ by where their memory lies. Each
-    block follows as many steps that are not timed: a guard learns from them what the loop is like.
+    The floor is one read of the gradients, by the fastest pass that torch has. Each form has a
+    model of its own, and they take one step each in turns, so that all meet the same noise.
     """
-    model, shape, size = build()
-    optimizer = optimizer_class(model.parameters(), lr=1e-3)
-    model = Stopwatch(model, optimizer)
-    loader = DataLoader(Noise(2 * block * size, shape), size, shuffle=True)
 
-    def typical(form):
-        guard, times = callable(form) and form(model, optimizer), []
-        batches = iter(guard.track(loader) if guard else loader)
-        read = list(model.parameters()) if form == "floor" else []
-        for _ in range(2 * block):
+    def times_of(form):
+        torch.manual_seed(0)
+        model, shape, size = build()
+        optimizer = optimizer_class(model.parameters(), lr=1e-5)
+        model = Stopwatch(model, optimizer)
+        loader = DataLoader(Noise(steps * size, shape), size, shuffle=True)
+        batches = iter(form(model, optimizer).track(loader) if callable(form) else loader)
+        read, loss_fn = list(model.parameters()) if form == "floor" else [], loss_of(model)
+        for _ in range(steps):
             whole, start = time.perf_counter(), model.now()
-            loss_of(model)(next(batches)).backward()
+            loss_fn(next(batches)).backward()
             for parameter in read:
                 (flat := parameter.grad.flatten()).dot(flat)
             optimizer.step()
             optimizer.zero_grad()
-            times.append((time.perf_counter() - whole, model.now() - start))
-        if guard:
-            guard.remove()
-        return list(map(statistics.median, zip(*times[block:], strict=True)))
+            yield time.perf_counter() - whole, model.now() - start
 
-    forms, rows = ["plain", "floor", *protects], []
-    for turn in range(rounds):
-        times = {form: typical(form) for form in forms[:: 1 if turn % 2 else -1]}
-        whole, outside = times["plain"]
-        rows.append([whole, *(times[form][1] - outside for form in forms[1:])])
+    turns = list(zip(*map(times_of, ["plain", "floor", *protects]), strict=True))[warm_up:]
+    rows = [[whole, *(own - usual for _, own in others)] for (whole, usual), *others in turns]
     return map(statistics.median, zip(*rows, strict=True))
 
 
@@ -288,7 +281,7 @@ def main():
 
     print_header("Training step", "Plain", "Floor adds", "protect adds to that")
     for name, optimizer_class in runs:
-        plain, floor, ours = added_times(MODELS[name], optimizer_class, [protect], rounds=30)
+        plain, floor, ours = added_times(MODELS[name], optimizer_class, [protect])
         print_row(
             f"{name}, {optimizer_class.__name__}", *map(duration, (plain, floor, ours - floor))
         )

@@ -29,7 +29,7 @@ from .tree import with_rows
 _Batch = TypeVar("_Batch")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Origin:
     """Where a batch came from."""
 
@@ -224,8 +224,7 @@ class Batches:
             getattr(self.iterator, "_sampler_iter", None) is recorder
             and getattr(self.iterator, "_send_idx", drawn) == drawn
         )
-        finished = [task for task in recorder.unclaimed if task not in outstanding]
-        claimed = [recorder.unclaimed.pop(task) for task in finished]
+        claimed = list(map(recorder.unclaimed.pop, recorder.unclaimed.keys() - outstanding))
         if not in_step or len(claimed) > 1:
             return Origin(position, why_unknown="the loader and its sampler fell out of step")
         if claimed:

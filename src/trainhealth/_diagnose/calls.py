@@ -38,10 +38,11 @@ class ModelCall:
         self.is_training = module.training
         #: Positional arguments under their numbers. New containers: the model may empty its own.
         self.inputs: dict[Any, Any] = dict(enumerate(args), **kwargs)
+        self.versions: list[tuple[torch.Tensor, int]] = []
         for key, value in self.inputs.items():
             if type(value) is not torch.Tensor or value.grad_fn is not None:
                 self.inputs[key] = mapped(value, _without_graph)
-        self.versions = [pair for value in self.inputs.values() for pair in versions(value)]
+            self.versions += versions(self.inputs[key])
         self.output_shapes: list[torch.Size] = []
         #: The outputs with their versions if they are small, or else their sums if asked for.
         self._outputs: dict[Path, tuple[torch.Tensor, int | None]] = {}
@@ -54,25 +55,26 @@ class ModelCall:
     ) -> None:
         """Hook the outputs. `on_backward` is called whenever a backward pass reaches one."""
         found = {(): output} if type(output) is torch.Tensor else tensors(output)
-        # A parameter would collect a hook at every step.
-        outputs = {path: output for path, output in found.items() if output.grad_fn is not None}
-        self.output_shapes = [output.shape for output in outputs.values()]
-        is_small = sum(map(torch.Size.numel, self.output_shapes)) <= _KEPT_WHOLE
-
-        def note(path: Path, gradient: torch.Tensor | None) -> None:
-            if on_backward:
-                on_backward()
-            if gradient is not None and is_small:
-                self._whole[path] = gradient.detach() if gradient.requires_grad else gradient
-            elif gradient is not None:
-                self._norms[path] = _row_norms(gradient)
-
+        outputs, size = {}, 0
+        for path, tensor in found.items():
+            if tensor.grad_fn is not None:  # a parameter would collect a hook at every step
+                outputs[path], size = tensor, size + tensor.numel()
+                self.output_shapes.append(tensor.shape)
+        self._is_small, self._on_backward = size <= _KEPT_WHOLE, on_backward
         for path, tensor in outputs.items():
-            tensor.register_hook(partial(note, path))
-            if is_small:
+            tensor.register_hook(partial(self._note_gradient, path))
+            if self._is_small:
                 self._outputs[path] = tensor.detach(), tensor._version
             elif sums:
                 self._outputs[path] = elements(tensor).sum(dtype=wide(tensor.dtype)), None
+
+    def _note_gradient(self, path: Path, gradient: torch.Tensor | None) -> None:
+        if self._on_backward:
+            self._on_backward()
+        if gradient is not None and self._is_small:
+            self._whole[path] = gradient.detach() if gradient.requires_grad else gradient
+        elif gradient is not None:
+            self._norms[path] = _row_norms(gradient)
 
     def is_given_a_graph(self) -> bool:
         return any(tensor.requires_grad for tensor, _ in self.versions)

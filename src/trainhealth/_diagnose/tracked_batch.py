@@ -11,7 +11,7 @@ from .calls import ModelCall
 from .finding import Describe, Finding, described
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TrackedBatch:
     """A batch, with where it came from and the means to load its samples again."""
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from itertools import islice
+from itertools import chain, islice
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ import torch
 from .._diagnose.passes import Pass
 from .._model.optimizers import Stepper
 from .._model.ranks import Ranks
+
+_device = attrgetter("device")
 
 
 class Figures(NamedTuple):
@@ -43,27 +46,27 @@ def measure(
     losses = [each.loss for each in terms or passes if each.loss is not None]
     weight = ((len(losses) + forgotten) if terms else 1) / max(len(losses), 1)
     scale = stepper.scale_tensor
-    rows = [losses, squared_norms, buffer_probes, [] if scale is None else [scale]]
+    rows = losses, squared_norms, buffer_probes, () if scale is None else (scale,)
     if ranks.groups:
         mine = _sums_on_device(rows, [float(bool(losses)), *votes], stepper.device)
         mine[0] *= weight
         numbers = torch.cat([mine, ranks.sum(mine)]).tolist()
         own_loss, _, _, own_scale = numbers[:4]
         loss, squared_norm, probe, _, known, *votes = numbers[len(mine) :]
+        squared_norm /= 1 if ranks.is_sharded else ranks.size
     else:
         loss, squared_norm, probe, own_scale = _sums_on_host(rows)
         own_loss = loss = loss * weight
         known = bool(losses)
     if scale is not None:
         stepper.last_scale = own_scale
-    copies = 1 if ranks.is_sharded else ranks.size
-    norm = math.sqrt(squared_norm / copies)
+    norm = math.sqrt(squared_norm)
     return Figures(loss / known if known else None, own_loss, norm, not math.isfinite(probe), votes)
 
 
 def _sums_on_host(rows: Sequence[Sequence[torch.Tensor]]) -> list[float]:
-    parts = [part for row in rows for part in row]
-    if len({part.device for part in parts}) > 1:
+    parts = list(chain(*rows))
+    if len(set(map(_device, parts))) > 1:
         parts = [part.to(parts[0].device) for part in parts]
     numbers = iter(torch.stack(parts).tolist() if parts else ())
     return [sum(islice(numbers, len(row))) for row in rows]

@@ -125,7 +125,7 @@ class StepCounter:
         if step.outcome == "failed":
             self._failing |= dict.fromkeys(step.optimizers, step.number)
             return False
-        self._failing = {
+        self._failing = self._failing and {
             optimizer: number
             for optimizer, number in self._failing.items()
             if optimizer not in step.optimizers and step.number - number <= _MAX_BETWEEN_TURNS

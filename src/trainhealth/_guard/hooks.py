@@ -135,7 +135,7 @@ class LoopHooks:
         self._root: Callable[[], object] = lambda: None
         #: Whether the model's hooks have seen a pass since the last update, and ever.
         self._sees_calls = self._has_seen_calls = self._has_unseen_passes = False
-        self._has_new_batch = self._has_warned_of_ranks = False
+        self._has_new_batch, self._is_first_update = False, True
         monitor.pending.save_buffers(provisionally=True)
 
     def remove(self) -> None:
@@ -215,10 +215,12 @@ class LoopHooks:
         return self._monitor.thread in muted_threads or is_muted()
 
     def _note_loss(self, reached: Pass, loss: torch.Tensor) -> None:
-        value = self.step_wrappers.unscaled(loss)
-        if value.dtype == torch.float16 and not self._monitor.stepper.scaler:
+        if self._monitor.stepper.scaler:
+            value = one_number(self.step_wrappers.unscaled(loss))
+        elif loss.dtype is torch.float16:
             return  # scaled by hand, a healthy loss may have overflowed
-        value = one_number(value)
+        else:
+            value = one_number(loss)
         reached.loss = (
             value if reached.loss is None or not reached.is_term else value + reached.loss
         )
@@ -227,7 +229,8 @@ class LoopHooks:
     # Updates.
 
     def _before_update(self, optimizer: Optimizer) -> None:
-        if not self._has_warned_of_ranks:
+        if self._is_first_update:
+            self._is_first_update = False
             self._warn_if_alone()
         self._turns.before(optimizer)
 
@@ -249,10 +252,8 @@ class LoopHooks:
             self._unhook_sentinels()
 
     def _warn_if_alone(self) -> None:
-        if not (dist.is_available() and dist.is_initialized()):
-            return
-        self._has_warned_of_ranks = True
-        if not self._monitor.ranks.groups and dist.get_world_size() > 1:
+        has_others = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        if has_others and not self._monitor.ranks.groups:
             log.warning(
                 "protect found neither DDP nor FSDP around the model, so this rank decides alone "
                 "which steps to skip. If the ranks share their gradients in another way, pass "

@@ -233,6 +233,9 @@ class Turns:
 
     def before(self, optimizer: Optimizer) -> None:
         monitor, optimizers = self._monitor, self._optimizers
+        if len(optimizers) == 1:
+            monitor.check()
+            return
         if optimizer in self._stepped:  # the others take turns less often, if at all
             self._independent.update(each for each in optimizers if each not in self._stepped)
             self._end_step()

@@ -20,6 +20,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -61,6 +62,7 @@ _MAX_UNSEEN_OVERFLOWS = 25
 #: Stands for the norm of finite gradients, where that has overflowed.
 _HUGE = torch.finfo(torch.float32).max
 _SKIPPED = "These steps were skipped. The finding, if there is one, says why and what to do."
+_has_backward = attrgetter("has_backward")
 _CHECK_THE_DATA = "These steps were skipped. trainhealth.scan lists all bad samples."
 
 
@@ -339,7 +341,7 @@ class StepMonitor:
         step, pending = self.step, self.pending
         optimizers = optimizers or self.stepper.optimizers
         try:
-            if pending.discarded or not all(each.has_backward for each in pending.passes):
+            if pending.discarded or not all(map(_has_backward, pending.passes)):
                 self._review_before_check()
                 step = self.step
             step.optimizers.update(optimizers)
@@ -367,8 +369,9 @@ class StepMonitor:
 
     def _check(self, step: Step, optimizers: Sequence[Optimizer]) -> None:
         pending, stepper, buffers = self.pending, self.stepper, self.pending.buffers
-        passes = [each for each in pending.passes if each.has_backward]
-        votes = self._own_votes()
+        passes = list(filter(_has_backward, pending.passes))
+        if self.rollback or self.ranks.groups:
+            self._votes = self._own_votes()
         figures = measure(
             passes,
             stepper.squared_norms(optimizers),
@@ -376,12 +379,11 @@ class StepMonitor:
             stepper,
             self.ranks,
             forgotten=pending.forgotten,
-            votes=(*votes[:2], *votes.rollback),
+            votes=(*self._votes[:2], *self._votes.rollback) if self.ranks.groups else (),
         )
         if self.ranks.groups:
             is_stopping, is_unhealthy, *of_rollback = figures.votes
-            votes = _Votes(is_stopping, is_unhealthy, Votes(*of_rollback))
-        self._votes = votes
+            self._votes = _Votes(is_stopping, is_unhealthy, Votes(*of_rollback))
         if self.rollback and self.rollback.is_trying:
             self._note_skip()  # whatever its loss
             step.outcome, step.loss = "trial", figures.loss

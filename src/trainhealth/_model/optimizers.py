@@ -15,16 +15,19 @@ from torch.amp.grad_scaler import GradScaler, OptState
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from .._values.tensors import all_finite, elements, is_plain_float, require, wide
+from .._values.tensors import PLAIN_FLOATS, all_finite, elements, require, wide
 
 #: Gradients that are not finite even at this scale have not merely overflowed.
 PROBE_SCALE = 2.0**-8
 #: Under bfloat16 nothing overflows, so a scale doubles up to float32's maximum. Beyond this, the
 #: square of a scaled gradient may overflow, and later the scaled loss.
 _HUGE_SCALE = 2.0**32
-_JOINED = 2**12
-_flatten: Any = torch._utils._flatten_dense_tensors
-_kind = attrgetter("__class__", "layout", "dtype", "device")
+#: Copying so many elements costs less than a call of BLAS.
+_SMALL = 2**12
+_flatten: Any = torch._C._nn.flatten_dense_tensors
+#: Gradients of these kinds, which are nearly all, need no `elements`.
+_kind = attrgetter("__class__", "layout", "dtype", "requires_grad")
+_PLAIN_KINDS = {(torch.Tensor, torch.strided, dtype, False) for dtype in PLAIN_FLOATS}
 _WRAPPERS = {"AcceleratedOptimizer": "optimizer", "LightningOptimizer": "_optimizer"}
 
 
@@ -164,41 +167,28 @@ def gradients_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def squared_norms_of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """Parts that add up to the squared norm of them all. Never waits for a GPU."""
-    squares = []
-    with torch.no_grad():
-        for (device, dtype), group in _by_kind(list(tensors)).items():
-            if device.type != "cpu" or dtype != wide(dtype):
-                norms = torch.stack(torch._foreach_norm(group, dtype=wide(dtype)))
-                squares.append(norms.square().sum())
-                continue
-            # BLAS is the fastest pass there, and a call costs more than copying a small tensor.
-            small = [tensor for tensor in group if tensor.numel() <= _JOINED]
-            large = (
-                []
-                if len(small) == len(group)
-                else [tensor for tensor in group if tensor.numel() > _JOINED]
-            )
-            flat = [*map(_in_memory_order, large), *([_flatten(small)] if small else [])]
-            squares += [values.dot(values) for values in flat]
+    squares, small, groups = [], [], defaultdict(list)
+    for tensor in tensors:
+        values = tensor if _kind(tensor) in _PLAIN_KINDS else elements(tensor)
+        if not (values.is_cpu and values.dtype is torch.float32):
+            groups[values.device, values.dtype].append(values)
+        elif values.numel() <= _SMALL:
+            small.append(values)
+        else:  # on a CPU, BLAS is the fastest pass
+            flat = values.ravel() if values.is_contiguous() else _in_memory_order(values)
+            squares.append(flat.dot(flat))
+    if small:
+        flat = _flatten(small)
+        squares.append(flat.dot(flat))
+    for (_, dtype), group in groups.items():
+        norms = torch.stack(torch._foreach_norm(group, dtype=wide(dtype)))
+        squares.append(norms.square().sum())
     return squares
 
 
-def _by_kind(tensors: list[torch.Tensor]) -> dict[tuple[torch.device, torch.dtype], list[Any]]:
-    """The stored real numbers of the tensors, by device and dtype."""
-    kinds = set(map(_kind, tensors))
-    if len(kinds) == 1 and is_plain_float(first := tensors[0]):
-        return {(first.device, first.dtype): tensors}
-    groups = defaultdict(list)
-    for values in map(elements, tensors):
-        groups[values.device, values.dtype].append(values)
-    return groups
-
-
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    """Flat, with no copy of one that is channels-last or transposed."""
-    if not tensor.is_contiguous():
-        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    return tensor if tensor.ndim == 1 else tensor.reshape(-1)
+    """Flatten a tensor that is channels-last or transposed, with no copy."""
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).ravel()
 
 
 def _unwrapped(optimizer: Any) -> Optimizer:

@@ -18,7 +18,7 @@ from .._text import printable, shortened
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
-_PLAIN_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+PLAIN_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -180,7 +180,7 @@ def eager(function: _Function) -> _Function:
 def is_plain_float(tensor: torch.Tensor) -> bool:
     """Whether it is an ordinary dense float tensor, which every operation accepts."""
     is_dense = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
-    return is_dense and tensor.dtype in _PLAIN_FLOATS and not tensor.is_nested
+    return is_dense and tensor.dtype in PLAIN_FLOATS and not tensor.is_nested
 
 
 def elements(tensor: torch.Tensor) -> torch.Tensor:
@@ -211,8 +211,9 @@ def elements(tensor: torch.Tensor) -> torch.Tensor:
 def one_number(loss: torch.Tensor) -> torch.Tensor:
     """Copy the loss as one number, its mean. The user may later change the original in place."""
     values = elements(loss)
-    dtype = wide(values.dtype)
-    return values.mean(dtype=dtype) if values.ndim else values.to(dtype, copy=True)
+    if values.dtype is torch.float32 and not values.ndim:
+        return values.clone()
+    return values.mean(dtype=wide(values.dtype))
 
 
 @functools.cache
