@@ -1,16 +1,19 @@
 """What happens to every writer when the process forks or ends. No signal handler is involved."""
 
 import atexit
+import dis
 import multiprocessing
 import multiprocessing.util
 import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
-from typing import Protocol
+from functools import cache, wraps
+from types import FrameType
+from typing import Any, NoReturn, Protocol
 
 
 class Participant(Protocol):
@@ -116,3 +119,36 @@ def _record_worker_errors() -> None:
                 monitoring.register_callback(tool, line, record)
                 monitoring.set_local_events(tool, multiprocessing.Process._bootstrap.__code__, line)
                 return
+
+
+# The status of `sys.exit`, which Python shows to no exit handler.
+
+#: The last call's exception, and the stack that it came from, innermost frame first.
+_last_exit: tuple[SystemExit, list[tuple[FrameType, int]]] | None = None
+
+
+@cache
+def record_exits() -> None:
+    """Wrap `sys.exit`, for `failed_exit`."""
+    original = sys.exit
+
+    @wraps(original)
+    def recording_exit(*status: Any) -> NoReturn:
+        global _last_exit
+        try:
+            original(*status)
+        except SystemExit as error:
+            if threading.current_thread() is threading.main_thread():
+                _last_exit = error, list(traceback.walk_stack(sys._getframe(1)))
+            raise
+
+    sys.exit = recording_exit
+
+
+def failed_exit() -> tuple[BaseException, list[tuple[FrameType, int]]] | None:
+    """For an exit handler: the `sys.exit` that is ending the process with an error, if any."""
+    if not (_last_exit and _last_exit[0].code):
+        return None
+    program = _last_exit[1][-1][0]
+    was_caught = dis.opname[program.f_code.co_code[program.f_lasti]].startswith("RETURN")
+    return None if was_caught else _last_exit

@@ -49,6 +49,8 @@ CRASHES = {
     "the kernel's": ("run.sh: line 4:  811\xa0Killed    python a.py\n", "811 Killed"),
     "a cgroup's": ("slurmstepd: error: Detected 1 oom_kill event in StepId=7.0\n", "oom_kill"),
     "a segfault": ("Segmentation fault (core dumped)\n", "Segmentation fault"),
+    "a segfault with no core": ("a.sh: line 2: 81 Segmentation fault  python a.py\n", "81 Segm"),
+    "a container's": ("    Reason: OOMKilled\n", "OOMKilled"),
     "only the launcher's": (LAUNCHER, "ChildFailedError"),
 }
 
@@ -64,7 +66,7 @@ def test_a_crash_is_dead_and_quoted(tmp_path, end, quote):
 
 HUNG, KILLED = ("hung", "dead", "hang"), ("killed", "undecided", None)
 UNKNOWN, FINISHED = (None, "healthy", None), ("finished", "healthy", None)
-NONFINITE = "crashed", "dead", "nonfinite"
+NONFINITE, CRASHED = ("crashed", "dead", "nonfinite"), ("crashed", "dead", "crash")
 SKIPS = " | skipped iterations: 0"
 LOGS = {
     "a collective times out": (steps() + TIMEOUT + FRAMES + LAUNCHER, HUNG),
@@ -83,6 +85,21 @@ LOGS = {
         "".join(steps(n, n + 9) + traceback("NameError: x") for n in range(0, 45, 9)),
         UNKNOWN,
     ),
+    "an error unlike the routine ones": (
+        "".join(steps(n, n + 9) + traceback("RuntimeError: bad image") for n in range(0, 45, 9))
+        + steps(45)
+        + traceback("RuntimeError: shapes differ"),
+        CRASHED,
+    ),
+    "metrics flushed after a crash": (
+        steps() + "Exception during training:\n" + traceback(OOM) + steps(60, 61),
+        CRASHED,
+    ),
+    "LSF's report on top": ("TERM_MEMLIMIT: x\nThe output (if any) follows:\n" + steps(), CRASHED),
+    "a framework's SIGTERM": (steps() + "[rank: 0] Received SIGTERM: 15\n", KILLED),
+    "a helper is killed": (steps() + "a.sh: line 9: 47 Killed  tensorboard --logdir a\n", UNKNOWN),
+    "no abort": (steps() + "Did not improve from inf, early stopping counter 1\n", UNKNOWN),
+    "generated text": (steps() + "The bomb exploded and the train stopped\n", UNKNOWN),
     "ignored errors": (steps() + 2 * IGNORED + 2 * traceback("AssertionError: child"), UNKNOWN),
     "a warning": (steps() + "WARNING: CUDA out of memory, skipping the batch\n", UNKNOWN),
     "source code": ('print("Loss is nan, stopping training")\n' + steps(0, 1) + steps(1), UNKNOWN),

@@ -86,6 +86,7 @@ def test_a_reward_that_comes_back_has_recovered(train):
         ("objective/non_score_reward", "objective/rlhf_reward"),
         ("eval/return", "charts/episodic_return"),
         ("rewards/chosen", "eval/mean_reward"),
+        ("critic/returns/mean", "critic/rewards/mean"),
     ],
 )
 @pytest.mark.parametrize("has_collapsed", [False, True])

@@ -19,6 +19,7 @@ from trainhealth import SummaryWriter, Watchdog
 from trainhealth._watchdog.watchdog import core_of
 
 FOLDER = Path(sys.argv[1])
+writers = []
 
 
 def watchdog_for(name, **options):
@@ -34,6 +35,7 @@ def train(name, then, **options):
         for step in range(30):
             writer.add_scalar("loss", 2 - step / 30, step)
         then(writer)
+    return writer
 
 
 def fail(error):
@@ -43,6 +45,11 @@ def fail(error):
 def caught(name):
     with suppress(ValueError):
         train(name, lambda _: fail(ValueError("caught")))
+
+
+def caught_exit(name):
+    with suppress(SystemExit):
+        train(name, lambda _: sys.exit(2))
 
 
 def suspended(name):
@@ -99,6 +106,10 @@ def until_alert(name):
 SCENARIOS = {
     "finished": lambda name: train(name, lambda _: None),
     "exit 0": lambda name: train(name, lambda _: sys.exit(0)),
+    "exit 1": lambda name: train(name, lambda _: sys.exit(1)),
+    "exit 143": lambda name: train(name, lambda _: sys.exit(143)),
+    "caught exit": caught_exit,
+    "crash after close": lambda name: (writers.append(train(name, lambda _: None)), 1 / 0),
     "ctrl-c": lambda name: train(name, lambda _: signal.raise_signal(signal.SIGINT)),
     "crash": lambda name: train(name, lambda _: fail(MemoryError("no \x1b[2Jroom"))),
     "caught": caught,

@@ -100,6 +100,15 @@ def evaluate(job, tmp_path):
         model(torch.ones(4, 8))
 
 
+def evaluate_on_slow_data(job, tmp_path):
+    def load(samples):
+        time.sleep(LIMIT / 3)
+
+    for _ in torch.utils.data.DataLoader(range(10**6), collate_fn=load):
+        if job.is_overdue():
+            break
+
+
 def save_slowly(job, tmp_path):
     with open(tmp_path / "checkpoint", "wb", buffering=0) as file:
         while not job.is_overdue():
@@ -127,7 +136,9 @@ def skip_steps(job, tmp_path):
         time.sleep(LIMIT / 15)
 
 
-@pytest.mark.parametrize("work", [evaluate, save_slowly, compile_in_a_child, debug, skip_steps])
+@pytest.mark.parametrize(
+    "work", [evaluate, evaluate_on_slow_data, save_slowly, compile_in_a_child, debug, skip_steps]
+)
 def test_visible_work_is_no_hang(job, tmp_path, work):
     job.watchdog.update(1.0)
     work(job, tmp_path)
@@ -244,6 +255,9 @@ def ended(tmp_path_factory):
     [
         ("finished", 0, []),
         ("exit 0", 0, []),
+        ("exit 1", 1, [("crash", 29)]),
+        ("exit 143", 143, []),
+        ("caught exit", 0, []),
         ("ctrl-c", -2, []),
         ("caught", 0, []),
         ("untrained", 1, []),
@@ -279,6 +293,9 @@ def test_the_rank_that_hangs_is_named_before_the_groups_time_out(ended):
         ("finished", "finished", "healthy"),
         ("exit 0", None, "healthy"),
         ("caught", None, "healthy"),
+        ("exit 1", "crashed", "dead"),
+        ("exit 143", "killed", "undecided"),
+        ("crash after close", "crashed", "dead"),
         ("ctrl-c", "killed", "undecided"),
         ("crash", "crashed", "dead"),
         ("stopped", "crashed", "dead"),

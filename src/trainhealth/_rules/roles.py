@@ -70,7 +70,7 @@ _ERROR = re.compile(r"\b(r?mse|mae|nll|cost|err|error|residual|ppl|perplexity|cr
 #: These are no measure of success, and fall in healthy runs.
 _REWARD_STATISTIC = re.compile(
     r"\b(std|var|min|max|frac|count|num|len|length|time|timing|penalty|kl|non score|intrinsic"
-    r"|coeff?|weight|scale|chosen|rejected|margins?|accuracies)\b"
+    r"|coeff?|weight|scale|chosen|rejected|margins?|accuracies|critic / returns)\b"
 )
 _PLAIN_IN_REWARD = re.compile(rf"{_PLAIN}|rewards?|returns?|rew|total|ep|episod(es?|ic)|/")
 

@@ -23,7 +23,7 @@ from torch.utils.data import get_worker_info
 from .._alerts.alert import AlertKind
 from .._alerts.dispatch import AlertDispatcher, AttachedWriter
 from .._errors import TrainingHealthError
-from .._lifecycle import at_worker_exit, worker_error
+from .._lifecycle import at_worker_exit, failed_exit, record_exits, worker_error
 from .._log import log
 from .._rules.journal import ending_entry
 from .._rules.pace import Pace, Standstill
@@ -37,6 +37,8 @@ from .stacks import Place, TrainingThread
 _BEFORE_TIMEOUT = 0.8
 #: For the writers, and for a webhook's time-out.
 _ALERT_SECONDS = 20.0
+#: What a handler of SIGINT or SIGTERM exits with, by custom.
+_SIGNAL_STATUSES = 130, 143
 
 #: Those that have seen a step, and that no later run has replaced.
 _current: "weakref.WeakSet[Liveness]" = weakref.WeakSet()
@@ -67,6 +69,8 @@ class Liveness:
         self._loading: deque[bool] = deque(maxlen=int(self._standstill.limit / 2 / self._interval))
         self._tag, self._step, self._clock, self._note_due = "", -1, 0.0, 0.0
         self._is_hung = self._has_begun = False
+        #: Those that were open when training ended. The process may still crash after that.
+        self._last_writers: weakref.WeakSet[AttachedWriter] = weakref.WeakSet()
 
     @property
     def _interval(self) -> float:
@@ -89,6 +93,7 @@ class Liveness:
                 earlier._training = None
                 _current.discard(earlier)
         _current.add(self)
+        record_exits()
         self._has_begun, self._sync = True, sync or self._sync
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             self._peers = self._peers or Peers()
@@ -108,18 +113,21 @@ class Liveness:
             _interrupted.clear()
             _interrupted[self] = writers
         elif self._has_begun:
+            self._last_writers.update(self._dispatcher.writers())
             self._dispatcher.record(ending_entry("finished"), self._step)
 
-    def note_exit(self, error: BaseException) -> None:
+    def note_exit(self, error: BaseException, place: Place) -> None:
         """Report the error that ends this process, before a launcher kills the other ranks."""
         self.note_end()
         cause = printable(shortened(traceback.format_exception_only(error)[0].strip(), 500))
-        is_crash, checkpoint = not isinstance(error, KeyboardInterrupt), self.last_checkpoint()
+        is_signals = isinstance(error, SystemExit) and error.code in _SIGNAL_STATUSES
+        is_crash = not (isinstance(error, KeyboardInterrupt) or is_signals)
+        checkpoint = self.last_checkpoint()
         entry = ending_entry("crashed" if is_crash else "killed", cause, checkpoint)
-        for writer in {*_interrupted.get(self, ()), *self._dispatcher.writers()}:
+        writers = {*_interrupted.get(self, ()), *self._last_writers, *self._dispatcher.writers()}
+        for writer in writers:
             writer.persist()  # values after the entry would mean that the run went on
             writer.add_entry(entry, self._step)
-        place = Place(list(traceback.walk_tb(error.__traceback__))[::-1])
         if self._peers and place.is_collective:
             time.sleep(1)  # the rank that has made the collective fail speaks first
         if is_crash and not (self._sync and self._sync.look_into(error)):
@@ -231,6 +239,9 @@ def _at_exit() -> None:
     elif (last := getattr(sys, "last_traceback", None)) and not hasattr(sys, "ps1"):
         # Notebooks and test runners set it too, for errors that they have caught.
         error = error or (None if last.tb_frame.f_back else sys.last_value)
+    stack = list(traceback.walk_tb(error.__traceback__))[::-1] if error else []
+    if error is None and (failure := failed_exit()):
+        error, stack = failure[0].__context__ or failure[0], failure[1]
     for liveness in list(_current):
         _current.discard(liveness)
         if error is None and liveness not in _interrupted:
@@ -238,7 +249,7 @@ def _at_exit() -> None:
         elif error and not any(
             isinstance(each, TrainingHealthError) for each in (error, error.__cause__)
         ):
-            liveness.note_exit(error)
+            liveness.note_exit(error, Place(stack))
 
 
 def _after_fork() -> None:

@@ -17,13 +17,15 @@ from .._rules.pace import Effort
 from .._text import printable
 
 _PACKAGES = (os.__file__, torch.__file__, os.path.dirname(__file__))
-_LIBRARIES = (*(os.path.dirname(file) + os.sep for file in _PACKAGES), *site.getsitepackages())
+_FOLDERS = (os.path.dirname(file) + os.sep for file in _PACKAGES)
+_LIBRARIES = (*_FOLDERS, *site.getsitepackages(), "<frozen ")
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd", "debugpy")
 _RUNNERS = ("multiprocessing.", "concurrent.", "threading")
 #: Where a rank waits for the others. DDP's all-reduce is part of the backward pass.
 _COLLECTIVES = ("torch.distributed.", "torch.nn.parallel.", "torch.autograd.", f"{__package__}.")
 #: Fetches a tracked loader's batch. Finding its frame costs a healthy step nothing.
 _TRACKED = "trainhealth._batches.tracking", "Batches.__next__"
+_LOADER = "torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__"
 #: Shares of a core. Polling takes less than the first, a tracker's process less than the second.
 _RUNNING, _COMPUTING = 0.02, 0.25
 #: More than a loop prints or reads while it polls.
@@ -41,11 +43,16 @@ class Place:
         self.line = printable(f"{os.path.basename(files[depth])}:{stack[depth][1]}")
         self.is_debugged = any(module.startswith(_DEBUGGERS) for module, _ in names)
         self.is_collective = names[0][0].startswith(_COLLECTIVES)
-        self.is_loading = any(module == "torch.utils.data.dataloader" for module, _ in names)
-        batches = stack[names.index(_TRACKED)][0].f_locals["self"] if _TRACKED in names else None
+        self.is_loading = any(module == _LOADER[0] for module, _ in names)
+        self.waits_for_thread = names[0][0] == "threading" and not self.is_loading
+        batches, loader = (
+            stack[names.index(method)][0].f_locals["self"] if method in names else None
+            for method in (_TRACKED, _LOADER)
+        )
         self.indices: str = batches.awaited_indices() if batches else ""
-        #: Whatever a dataset does for one batch, such as retrying, is one place.
-        self.key = hash(self.indices or (*names, *(line for _, line in stack)))
+        #: Each batch is a new place, and whatever a dataset does for one, such as retrying, is one.
+        batch = getattr(loader, "_num_yielded", 0)
+        self.key = hash(self.indices or (batch, *names, *(line for _, line in stack)))
         calls = [name for _, name in names[:depth] if "<" not in name]  # without decorators
         self.text = f"in {printable(calls[-1])}, at {self.line}." if calls else f"at {self.line}."
         if batches or self.is_loading:
@@ -60,7 +67,7 @@ class TrainingThread:
         self.thread = threading.current_thread()
         has_clock = hasattr(time, "pthread_getcpuclockid")
         self._clock = time.pthread_getcpuclockid(threading.get_ident()) if has_clock else None
-        self._usage = 0.0, 0.0, 0
+        self._usage = 0.0, 0.0, 0.0, 0
         for frame, _ in traceback.walk_stack(sys._getframe()):
             #: The code of the script, of the notebook's cell or of the pool's task.
             self._program = frame.f_code
@@ -81,8 +88,12 @@ class TrainingThread:
             cpu = cpu if self._clock is None else time.clock_gettime(self._clock)
             counts = Path(f"/proc/self/task/{self.thread.native_id}/io").read_text().split()
             moved = int(counts[1]) + int(counts[3])
-        before, self._usage = self._usage, (cpu, _cpu_of_children(self.thread.native_id), moved)
-        own, children, rate = ((a - b) / seconds for a, b in zip(self._usage, before, strict=True))
+        now = cpu, time.process_time(), _cpu_of_children(self.thread.native_id), moved
+        before, self._usage = self._usage, now
+        own, everyone, children, rate = (
+            (a - b) / seconds for a, b in zip(now, before, strict=True)
+        )
+        own = everyone if place.waits_for_thread else own
         if place.is_debugged or (rate > _BYTES_A_SECOND and not place.indices):
             return "excused"
         may_spin = torch.cuda.is_initialized()  # as a thread does that waits for a GPU
