@@ -65,7 +65,7 @@ def forked(name):
     watchdog.update(1.0, 0)
     core_of(watchdog).note_end()
     if child := os.fork():
-        sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     watchdog.update(1.0, 7)
     threading.Event().wait()
 

@@ -65,6 +65,7 @@ _IN_COMPANY = (
     "Samples pass by themselves and most pairs of them fail, so look at how padding is treated."
 )
 _SOUND = "The data is ordinary: whether it fails depends on the weights or on the other samples."
+_OWN_GENERATOR = "It likely depends on chance: loss_fn draws from a generator of its own."
 _DEVICE_LOST = (
     "The device is lost, most often to a token id or a label that is out of range. To name the "
     "sample, run trainhealth.scan with the model on the CPU."
@@ -96,6 +97,8 @@ class FailedBatch:
     good_context: ForwardContext | None = None
     #: False if `tracked_batch` is not what a `loss_fn` takes, so that only `call` is evidence.
     can_call_loss_fn: bool = True
+    #: Whether the batch's own NaN has spoiled weights that the loop is about to put back.
+    are_weights_in_flux: bool = False
     #: Why the weights are to blame even if only some samples fail, or "".
     divergence: str = ""
     #: What to do about bad weights if training has not made them so, or "".
@@ -298,6 +301,8 @@ class Diagnoser:
         others = (self._replay(failed.tracked_batch.batch, seed=n) for n in range(_OTHER_SEEDS))
         if all(0 <= self._size(outcome) < size / UNUSUAL for outcome in others):
             return self._blame_chance()
+        if self._usual > UNUSUAL * self._size(self._replay(failed.good.batch, seed=0)) >= 0:
+            return self._blame_chance()  # the same draw makes any batch extreme
         if not size > self._bar:
             return self._conclude(
                 "inconclusive",
@@ -367,6 +372,8 @@ class Diagnoser:
         losses = [self._replay(failed.tracked_batch.batch).loss for _ in range(3)]
         if all(abs(one - two) > abs(one) / 100 for one, two in combinations(losses, 2)):
             return self._conclude("rng", "It depends on chance: no two replays are alike.")
+        if self._replayer.own_generators.have_advanced():
+            return self._conclude("rng", _OWN_GENERATOR)
         instead = f"ended otherwise ({other})" if other else "passed"
         reason = (
             f"Replayed with the same random state, the batch {instead}. The cause is outside "

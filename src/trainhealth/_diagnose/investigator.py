@@ -24,6 +24,7 @@ from .._values.tensors import bad_kinds, explain
 from .._watchdog.distributed import timeout_of
 from .by_replay import OUT_OF_BUDGET, Diagnoser, FailedBatch, device_lost, extremes, opening
 from .by_rows import BatchEvidence, CallDiagnoser, looks_empty
+from .calls import ModelCall
 from .finding import Finding, rows_of, with_remark
 from .loads import Loads
 from .passes import Pass
@@ -211,6 +212,9 @@ class Investigator:
     ) -> Iterator[Callable[[], Finding | None]]:
         """List the methods of diagnosis, strongest first. The first finding stands."""
         new_replayer = partial(self._replayer, failed, deadline)
+        if failed.are_weights_in_flux:
+            evidence = BatchEvidence(failed, refetcher)
+            yield from (evidence.by_values, lambda: evidence.finding)
         if failed.can_call_loss_fn:
             yield partial(_by_loss_fn, failed, new_replayer(), refetcher)
         call = failed.call and CallDiagnoser(failed, new_replayer, refetcher, _REPLAYS)
@@ -223,7 +227,7 @@ class Investigator:
 
     def _divergence(self, failed: FailedBatch) -> str:
         """Why the weights are to blame even if only some samples fail, or ""."""
-        if failed.failure.kind == "error" or not failed.good or _has_new_bad_values(failed):
+        if failed.failure.kind == "error" or not failed.good or has_new_bad_values(failed):
             return ""
         if extremes(failed.tracked_batch.batch, failed.good.batch):
             return ""
@@ -246,7 +250,7 @@ class Investigator:
 
         A batch that was seen whole, holds ordinary values and fails in all rows is not.
         """
-        if _has_new_bad_values(failed) or _looks_empty(failed) or failed.loss_settings.ctc_cause():
+        if has_new_bad_values(failed) or _looks_empty(failed) or failed.loss_settings.ctc_cause():
             return True
         if finding and finding.verdict != "inconclusive":
             return finding.verdict == "sample"
@@ -264,7 +268,7 @@ class Investigator:
 
     def holds_nan(self, suspect: Pass) -> bool:
         """Whether a pass's batch holds NaN or Inf that is not meant."""
-        return _has_new_bad_values(self.evidence(BAD_LOSS, suspect))
+        return has_new_bad_values(self.evidence(BAD_LOSS, suspect))
 
     def is_empty(self, suspect: Pass) -> bool:
         """Whether a pass's loss is NaN only because all its labels are ignored."""
@@ -341,15 +345,19 @@ def _by_loss_fn(failed: FailedBatch, replayer: Replayer, refetcher: Refetcher | 
         return _cut_short(diagnoser.finding, mishap)
 
 
-def _has_new_bad_values(failed: FailedBatch) -> bool:
-    """Whether the batch holds NaN or Inf in a field in which the good one held none."""
+def has_new_bad_values(failed: FailedBatch) -> bool:
+    """Whether the batch, or the model's input, holds NaN or Inf where the good one held none."""
 
-    def bad_values(batch: Any) -> set[Any]:
-        return {(path, kind) for path, field in tensors(batch).items() for kind in bad_kinds(field)}
+    def bad_values(batch: TrackedBatch, call: ModelCall | None) -> set[Any]:
+        # An input with a graph, such as an RNN's state, is a model's own work.
+        inputs = tensors(call.inputs) if call else {}
+        data = {path: field for path, field in inputs.items() if not field.requires_grad}
+        fields = tensors([batch.batch, data]).items()
+        return {(path, kind) for path, field in fields for kind in bad_kinds(field)}
 
-    found = bad_values(failed.tracked_batch.batch)
+    found = bad_values(failed.tracked_batch, failed.call)
     if failed.good:
-        return bool(found - bad_values(failed.good.batch))
+        return bool(found - bad_values(failed.good, failed.good_call))
     return any(kind != "neginf" for _, kind in found)  # which a mask holds
 
 

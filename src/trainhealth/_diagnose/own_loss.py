@@ -46,9 +46,10 @@ class LossReader:
         self.settings = LossSettings()
         self._passes = 0
 
-    def read(self, loss: torch.Tensor) -> LossSettings:
+    def read(self, loss: torch.Tensor, *, has_failed: bool) -> LossSettings:
+        """After a failure every loss is read, since a term may come only now and then."""
         self._passes += 1
-        if self._passes <= _FIRST_PASSES or self.settings.ctc_lengths:
+        if self._passes <= _FIRST_PASSES or has_failed or self.settings.ctc_lengths:
             self.settings = read_settings(loss)
         return self.settings
 

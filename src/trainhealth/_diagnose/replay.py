@@ -112,7 +112,8 @@ class Replayer:
             self._session, self._has_made_room = stack, False
             if self._deadline < math.inf:  # which it is in the middle of training
                 stack.enter_context(_signals_deferred(self._hurry))
-            stack.callback(OwnGenerators([self.loss_fn]).restore)
+            self.own_generators = OwnGenerators([self.loss_fn])
+            stack.callback(self.own_generators.restore)
             # A `loss_fn` may log its parts, which must reach neither charts nor watchdog.
             stack.enter_context(muted())
             self.devices = devices_of(self.model)

@@ -70,6 +70,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._names = names
         self._stack: list[str] = []
+        self._module_count = 0
         self._sources = WeakIdKeyDictionary()  # by storage, so that views share an entry
         #: By the number of an autograd node: the module and the line that made it.
         self._node_places: dict[int, tuple[str | None, str]] = {}
@@ -83,6 +84,7 @@ class Tracer(TorchDispatchMode):
 
     def enter(self, module: nn.Module) -> None:
         self._stack.append(self._names.modules[module])
+        self._note_weights()  # of a module outside the model, such as a teacher
 
     def leave(self) -> None:
         del self._stack[-1:]
@@ -90,6 +92,12 @@ class Tracer(TorchDispatchMode):
     def note_inputs(self, batch: Any, batch_name: str) -> None:
         for path, tensor in tensors(batch).items():
             self._note(tensor, "batch", spelled(batch_name, path))
+        self._note_weights()
+
+    def _note_weights(self) -> None:
+        known, self._module_count = self._module_count, len(self._names.modules)
+        if known == self._module_count:
+            return
         for name, key, parameter in self._names.parameters():
             self._note(parameter, "weights", quoted(joined(name, key)))
         for module, name in self._names.modules.items():

@@ -16,7 +16,7 @@ from .._batches.failure import BAD_BUFFER, BAD_GRADIENT, BAD_LOSS, Failure
 from .._batches.rows import row_hashes
 from .._diagnose.by_replay import FailedBatch
 from .._diagnose.finding import Finding, rows_of, with_remark
-from .._diagnose.investigator import Diagnosis, Investigator
+from .._diagnose.investigator import Diagnosis, Investigator, has_new_bad_values
 from .._diagnose.passes import Pass, unseen_pass
 from .._diagnose.recurrence import weighed
 from .._diagnose.tracked_batch import TrackedBatch
@@ -36,6 +36,7 @@ Outcome: TypeAlias = Literal["applied", "idle", "overflow", "spike", "bad_data",
 #: Rows that are equal need not be one sample: a rare reward may come in the same state each time.
 _MAX_RETURNS_OF_A_ROW = 32
 _MAX_OUTLIERS = 10_000
+_OF_WEIGHTS = "weights", "optimizer"
 _LEFT_OUT = "The loop made no backward pass for this batch."
 
 
@@ -52,6 +53,8 @@ class Check:
     #: Set by a failure of this rank's own batch.
     is_own_fault: bool = False
     lowers_scale: bool = False
+    #: Whether the loop may have moved the weights for a while, as SAM does by the gradient.
+    is_mid_step: bool = False
 
     def restore_buffers(self) -> None:
         if self.buffers:
@@ -76,6 +79,8 @@ class Failures:
         self._log = log
         #: Off in a long run of bad data, which would use up the budget and tell nothing new.
         self.diagnoses_bad_data = True
+        #: Whether all ranks have seen the weights blamed for the present run of failures.
+        self.blames_weights = False
         #: Of the present run of failures: its outcome, what was found first, and the last batch.
         self._onset: tuple[Outcome, list[Diagnosis]] | None = None
         self._last: tuple[FailedBatch, int] | None = None
@@ -92,7 +97,7 @@ class Failures:
 
     def note_good_step(self) -> None:
         self._onset = self._last = None
-        self.diagnoses_bad_data = True
+        self.diagnoses_bad_data, self.blames_weights = True, False
 
     # Steps that are not finite.
 
@@ -136,6 +141,10 @@ class Failures:
         return self._fail(check, replace(failed, grad_scale=stepper.last_scale), check.passes)
 
     def on_nan_weights(self, check: Check) -> Outcome:
+        if self.blames_weights:  # which leaves nothing to explain
+            check.restore_buffers()
+            check.is_own_fault = True
+            return "failed"
         return self._fail(check, self._investigator.evidence(BAD_LOSS, _last(check.passes)))
 
     def on_left_out(self, check: Check) -> Outcome:
@@ -156,16 +165,22 @@ class Failures:
         """Undo and explain a step that is not finite, and say whether its data alone is bad."""
         check.restore_buffers()
         check.is_own_fault = failed is not None
+        if check.is_mid_step and failed and has_new_bad_values(failed):
+            failed = replace(failed, are_weights_in_flux=self._stepper.has_nan_weights())
+        ignores_weights = failed is not None and failed.are_weights_in_flux
 
         def is_the_datas_fault(findings: Sequence[Finding]) -> bool:
             own = next((each for each in findings if each.rank in (None, check.ranks.rank)), None)
             is_shown = is_data_bad or not failed or self._investigator.is_data_bad(failed, own)
-            return not check.ranks.poll(not is_shown or self._stepper.has_nan_weights())
+            is_sound = ignores_weights or not self._stepper.has_nan_weights()
+            return not check.ranks.poll(not (is_shown and is_sound))
 
         if not self.diagnoses_bad_data and is_the_datas_fault([]):
             return "bad_data"
         diagnoses = self._explain(check, failed, suspects, remark)
         findings = [diagnosis.finding for diagnosis in diagnoses if diagnosis.was_investigated]
+        if check.ranks.size == self._ranks.size:
+            self.blames_weights |= any(each.verdict in _OF_WEIGHTS for each in findings)
         # With no budget left, samples stay cleared if the last diagnosis has cleared them.
         cleared = [last for last in self._log.findings[-1:] if last.verdict != "sample"]
         is_bad_data = is_the_datas_fault(findings or cleared)

@@ -149,6 +149,8 @@ class Guard:
     def _attach(self, registry: BatchRegistry) -> None:
         """What `protect` adds: hooks, so that the loop need not call `loss` and `step`."""
         monitor = self._monitor
+        for earlier in monitors:  # as in the next stage of training, with a new optimizer
+            earlier.is_dormant |= earlier is not monitor and earlier.model is monitor.model
         self._registry = registry
         self._loop = LoopHooks(monitor, self._registry)
         self._loop.step_wrappers.on_replaced = self.remove

@@ -107,6 +107,7 @@ class ForwardHooks:
         """Whether the loop made this call, and no replay, replica, recomputation or trace."""
         return (
             module is self._model
+            and not self._monitor.is_dormant
             and not (muted_threads and is_muted())
             and torch._C._current_graph_task_id() == -1
             and not torch._C._is_tracing()
@@ -133,7 +134,8 @@ class LoopHooks:
         #: Of the latest backward pass: autograd's number for it, and what the loop began it on.
         self._task = -1
         self._root: Callable[[], object] = lambda: None
-        #: Whether the model's hooks have seen a pass since the last update, and ever.
+        #: Whether the model's hooks have seen a pass since the last update, and since the one
+        #: before.
         self._sees_calls = self._has_seen_calls = self._has_unseen_passes = False
         self._has_new_batch, self._is_first_update = False, True
         monitor.pending.save_buffers(provisionally=True)
@@ -194,6 +196,8 @@ class LoopHooks:
         if torch.compiler.is_compiling() or (muted_threads and self._is_replaying()):
             return
         monitor, task = self._monitor, torch._C._current_graph_task_id()
+        if monitor.is_dormant:
+            return
         is_new, self._task = task != self._task, task
         roots = _backward_roots(monitor.thread) if is_new else None
         if roots is None or roots[0] is self._root():  # the second if it is nested in another
@@ -224,7 +228,8 @@ class LoopHooks:
         reached.loss = (
             value if reached.loss is None or not reached.is_term else value + reached.loss
         )
-        reached.is_term, reached.loss_settings = True, self._loss_reader.read(loss)
+        reached.is_term, has_failed = True, self._monitor.skipped > 0
+        reached.loss_settings = self._loss_reader.read(loss, has_failed=has_failed)
 
     # Updates.
 
@@ -235,7 +240,8 @@ class LoopHooks:
         self._turns.before(optimizer)
 
     def _after_update(self, optimizer: Optimizer) -> None:
-        sees_calls, self._sees_calls = self._sees_calls, False
+        sees_calls = self._has_seen_calls = self._sees_calls
+        self._sees_calls = False
         try:
             self._turns.after(optimizer)
         finally:  # after the watchdog's turn, which may have rolled the model back

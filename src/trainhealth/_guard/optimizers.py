@@ -9,6 +9,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from .._wrappers import Wrappers
 from .step import StepMonitor
 
 #: How far up the stack a GradScaler's `step` may be, from the optimizer's.
-_FRAMES_TO_SCALER = 8
+_FRAMES_TO_SCALER, _SCALER_METHODS = 8, ("step", "_maybe_opt_step")
 
 #: The wrappers that each optimizer's steps go through.
 _wrappers_by_optimizer: weakref.WeakKeyDictionary[Any, weakref.ref["StepWrappers"]]
@@ -54,7 +55,7 @@ class StepWrappers:
         self._before, self._after = before, after
         self._wrappers = Wrappers()
         self._is_bypassed = False
-        self._knows_scaler = self._stepper.scaler is not None
+        self._scalers: list[GradScaler] = []
         #: What the scaler has last made of a loss, and that loss.
         self._scaled: tuple[weakref.ref[torch.Tensor], torch.Tensor] | None = None
         self.on_replaced: Callable[[], None] = self.remove
@@ -89,8 +90,7 @@ class StepWrappers:
         def step(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if self._is_bypassed:
                 return method(*args, **kwargs)
-            if not self._knows_scaler:
-                self._look_for_scaler()
+            self._look_for_scaler()
             closure = kwargs.get("closure") or (args[0] if args and callable(args[0]) else None)
             if closure is None:
                 result = method(*args, **kwargs) if self._allows(optimizer) else None
@@ -163,11 +163,13 @@ class StepWrappers:
     # A GradScaler, which does not call the optimizer for a gradient that is not finite.
 
     def _wrap_scaler(self, scaler: GradScaler) -> None:
+        self._scalers.append(scaler)
         self._wrappers.wrap(scaler, "step", self._scaler_step)
-        self._wrappers.wrap(scaler, "scale", self._scale_loss)
+        self._wrappers.wrap(scaler, "scale", partial(self._scale_loss, scaler))
         self._wrappers.wrap(scaler, "__getstate__", _state_without_wrappers)
 
-    def _scale_loss(self, scale: Callable[[Any], Any], outputs: Any) -> Any:
+    def _scale_loss(self, scaler: GradScaler, scale: Callable[[Any], Any], outputs: Any) -> Any:
+        self._stepper.scaler = scaler  # each optimizer may have its own
         scaled = scale(outputs)
         if isinstance(scaled, torch.Tensor) and not torch.compiler.is_compiling():
             self.note_scaled(outputs, scaled)
@@ -190,24 +192,28 @@ class StepWrappers:
 
     @eager
     def _look_for_scaler(self) -> None:
-        """Find a GradScaler that the user did not pass, on the stack of the first step."""
-        pending = self._monitor.pending
-        self._knows_scaler = bool(pending.passes)  # a checkpoint's empty step tells nothing
+        """Find a GradScaler that the user did not pass, on the stack of its first step."""
         frame: Any = sys._getframe()
         for _ in range(_FRAMES_TO_SCALER):
             if (frame := frame.f_back) is None:
                 return
-            is_step = frame.f_code.co_name in ("step", "_maybe_opt_step")
+            is_step = frame.f_code.co_name in _SCALER_METHODS and frame.f_globals is not globals()
             scaler = frame.f_locals.get("self") if is_step else None
             if isinstance(scaler, GradScaler) and scaler.is_enabled():
-                self._stepper.set_scaler(scaler)
-                self._wrap_scaler(scaler)
-                self._knows_scaler, pending.measures_each_pass = True, False
-                pending.discarded.clear()  # its overflows
-                for each in pending.passes:
-                    if each.is_term and each.loss is not None:
-                        each.loss = self._stepper.unscaled(each.loss)
+                if scaler not in self._scalers:
+                    self._adopt(scaler)
                 return
+
+    def _adopt(self, scaler: GradScaler) -> None:
+        stepper, pending = self._stepper, self._monitor.pending
+        assumed = 1 if stepper.scale_tensor is None else stepper.scale_tensor
+        stepper.set_scaler(scaler)
+        self._wrap_scaler(scaler)
+        pending.measures_each_pass = False
+        pending.discarded.clear()  # its overflows
+        for each in pending.passes:
+            if each.is_term and each.loss is not None:
+                each.loss = stepper.unscaled(each.loss * assumed)
 
 
 def _state_without_wrappers(get_state: Callable[[], dict[str, Any]]) -> dict[str, Any]:

@@ -39,6 +39,8 @@ class PendingPasses:
         self.forgotten = 0
         #: Until they have been concluded.
         self.discarded: list[Discarded] = []
+        #: How many have raised under NaN weights, and are yet to be counted.
+        self.failed = 0
         self.buffers: SavedBuffers | None = None
         self._are_buffers_provisional = False
         #: Whether each backward pass is followed by a reading of the gradient, before it is lost.
@@ -71,7 +73,7 @@ class PendingPasses:
 
     def clear(self) -> None:
         self.passes, self.discarded, self.buffers = [], [], None
-        self.forgotten = self._waiting = 0
+        self.forgotten = self.failed = self._waiting = 0
         self.forget_gradients()
 
     # Buffers.

@@ -5,7 +5,7 @@ meets a hard sample a million times its usual loss, and must learn from it. So a
 above the largest recent value, and also well above the largest that the run has ever survived.
 
 Extreme steps that keep coming are the data, such as a rare task or a rare large reward, and are
-applied. One wrong label that comes back in each epoch is not.
+applied. A wrong label or two that come back in each epoch are not.
 """
 
 import math
@@ -25,6 +25,8 @@ _OVER_RECENT, _OVER_PEAK = 50.0, 10.0
 _LOWEST, _HIGHEST_FROM_PEAK = 10.0, 1000.0
 #: An extreme step is applied if so many others, within this ratio of its size, were in the span.
 _PRECEDENTS, _SIMILAR_RATIO, _SPAN = 8, 100.0, 10_000
+#: Samples that come back count too, once so many different ones have been extreme.
+_FEWEST_SAMPLES = 4
 _MAX_REMEMBERED = 256
 
 
@@ -92,14 +94,15 @@ class SpikeRule:
             if value is not None and math.isfinite(value):
                 peaks.add(abs(value))
 
-    def admits(self, step: int, measure: int, value: float) -> bool:
+    def admits(self, step: int, measure: int, value: float, *, is_return: bool = False) -> bool:
         """Take note of an extreme step, and say whether enough like it have come to apply it."""
         size = abs(value)
         similar = sum(
             kind == measure and step - when <= _SPAN and _are_similar(size, other)
             for when, kind, other in self._precedents
         )
-        self._precedents.append((step, measure, size))
+        if not is_return or similar >= _FEWEST_SAMPLES:
+            self._precedents.append((step, measure, size))
         return similar >= _PRECEDENTS
 
     def state_dict(self) -> dict[str, Any]:

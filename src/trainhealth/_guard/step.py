@@ -27,7 +27,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .._batches.failure import BAD_LOSS, Failure, device_error, is_device_lost
+from .._batches.failure import BAD_LOSS, Failure, device_error, is_device_lost, is_environmental
 from .._diagnose.calls import ModelCall
 from .._diagnose.investigator import Investigator
 from .._diagnose.passes import Pass, PassInput
@@ -117,6 +117,8 @@ class StepMonitor:
         #: The forward pass in progress, and the thread that has run the latest one.
         self.running: Pass | None = None
         self.thread = threading.get_ident()
+        #: Set when a later guard takes the model over, until this one's optimizer steps again.
+        self.is_dormant = False
         #: Steps that we kept from the model, not counting a GradScaler's ordinary overflows.
         self.skipped = 0
         #: Are given each step before it is counted, and each rollback.
@@ -181,7 +183,7 @@ class StepMonitor:
     ) -> Pass:
         """Record the start of a forward pass. May raise the verdict on earlier passes."""
         pending = self.pending
-        if pending.passes or pending.discarded:
+        if pending.passes or pending.discarded or pending.failed:
             # A call that is given the graph of an earlier one goes on with it, as an RNN does.
             self.review(may_be_left_out=not (call and call.is_given_a_graph()))
             pending.note_waiting()
@@ -211,6 +213,8 @@ class StepMonitor:
         if failed and not (isinstance(error, TrainingHealthError) or is_device_lost(error)):
             self.pending.restore_buffers()
             self.failures.on_error(error, failed, self.step.number)
+            if not is_environmental(error):  # a loop may catch it, and go on with a dead model
+                self.pending.failed += self.stepper.has_nan_weights()
 
     def note_error(self, error: BaseException) -> None:
         """Look into an error from anywhere in a step: a rank or the device may be lost."""
@@ -233,6 +237,9 @@ class StepMonitor:
         """Conclude what the loop has discarded or left out. May raise the verdict on it."""
         pending = self.pending
         pending.set_aside_discarded()
+        while pending.failed:
+            pending.failed -= 1
+            self._count_unstepped("failed")
         while pending.discarded:
             self._count_unstepped(self._conclude_discarded(pending.discarded.pop(0)))
         if may_be_left_out and pending.has_unusually_many_waiting():
@@ -276,7 +283,7 @@ class StepMonitor:
             pending.note_leftover()
             return None  # an attack or a saliency map, in evaluation mode
         figures = measure(passes, squared_norms, (), stepper, alone)
-        check = Check(self.step.number, passes, figures, alone, pending.buffers)
+        check = Check(self.step.number, passes, figures, alone, pending.buffers, is_mid_step=True)
         if not math.isfinite(figures.own_loss):
             return self.failures.on_bad_loss(check, gradient_limit=0)
         pending.measures_each_pass = True  # the loop may have seen a gradient that we have not
@@ -338,7 +345,7 @@ class StepMonitor:
 
         It may be called again in the same step, for the gradients of another backward pass.
         """
-        step, pending = self.step, self.pending
+        step, pending, self.is_dormant = self.step, self.pending, False
         optimizers = optimizers or self.stepper.optimizers
         try:
             if pending.discarded or not all(map(_has_backward, pending.passes)):
@@ -424,19 +431,17 @@ class StepMonitor:
             return failures.on_bad_gradient(check)
         if extreme is not None:
             return self._on_extreme(check, extreme, values[extreme] or 0.0, norm)
-        if norm == 0:  # which is what a loop leaves that has zeroed the NaN in its gradients
-            if self.ranks.poll(stepper.has_nan_weights()):
-                return failures.on_nan_weights(check)
-            if not self.ranks.poll(bool(check.passes)):
-                return "idle"
-        return "applied"
+        # A loop may have zeroed the NaN in its gradients, and not every batch uses every weight.
+        if (norm == 0 or failures.blames_weights) and self.ranks.poll(stepper.has_nan_weights()):
+            return failures.on_nan_weights(check)
+        return "idle" if norm == 0 and not self.ranks.poll(bool(check.passes)) else "applied"
 
     def _on_extreme(self, check: Check, measure: int, value: float, norm: float) -> Outcome:
         spikes, name = self._spikes, MEASURES[measure]
         peak = spikes.recent_peak(measure)
         fact = f"{value:,.3g}, where the recent maximum was {peak:,.3g}."
-        is_known = self.failures.has_known_outlier(check)
-        if is_known or not spikes.admits(check.number, measure, value):
+        is_return = self.failures.has_known_outlier(check)
+        if not spikes.admits(check.number, measure, value, is_return=is_return):
             message = f"{fact} The step was skipped."
             failure = Failure("spike", f"Extreme {name}", message, is_of_loss=measure == 0)
             self.failures.on_spike(check, failure, spikes.limit(measure))

@@ -19,7 +19,7 @@ _NONFINITE = (
 _PATTERNS = {
     # The traceback that belongs to this line does not end the process.
     "harmless": r"Exception (?:ignored|in thread)|- Logging error -|Error in atexit"
-    r"|in _run_finali|in _feed$",
+    r"|in _run_finali|queues\.py.* in _feed$",
     "chained": r"During handling of the above|was the direct cause of",
     "helper": rf"{_SHELL}.*(tensorboard|nvidia-smi)",
     "kill": r"\*\*\* .*CANCELLED|job killed: walltime|TERM_(RUNLIMIT|OWNER|PREEMPT|ADMIN)"
@@ -39,7 +39,7 @@ _PATTERNS = {
     r"|Reason: OOMKilled",
     "signal": r"failed \(exitcode: -(2|15)\)|srun: error: .* Terminated$|(?i:receiv\w+ SIGTERM)",
     "failure": r"terminate called|^backtrace \(|ChildFailedError|failed \(exitcode: -?[1-9]"
-    r"|((Exited|terminated) with (exit )?code|exits with return code =|non-zero exit status) -?[1-9]"
+    r"|((Exited|terminated) with (exit )?code|with return code =|non-zero exit status) -?[1-9]"
     rf"|srun: error: (?i:.* {_FAULTS}|node failure)|exited on signal|Error executing job"
     r"|Exception during training|^(Syntax|Indentation)Error: ",
     "error": r"(^|[\]:)|] )([a-z_]\w*\.)*([A-Z]\w*)?(Error|Exception)(: |:?$)"

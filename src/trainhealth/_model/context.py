@@ -5,9 +5,11 @@ import inspect
 import itertools
 import pickle
 import random
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +18,9 @@ from torch import nn
 
 #: Passes between readings of generators that seem unused. At first they are read each time.
 _READ_EVERY, _FIRST_READINGS = 32, 2
+_GENERATORS = torch.Generator, np.random.RandomState, np.random.Generator, random.Random
+#: The search for generators looks into so many objects, and not into these.
+_MAX_SEARCHED, _NO_OWNERS = 100, (ModuleType, type, torch.Tensor)
 
 
 @dataclass(slots=True)
@@ -72,28 +77,56 @@ def reseed(seed: int, devices: Iterable[str] = ()) -> None:
 
 
 class OwnGenerators:
-    """The state of the generators that some objects keep as attributes, or functions refer to."""
+    """The state of the generators that some objects or functions refer to, also through others."""
 
     def __init__(self, owners: Iterable[object]) -> None:
-        self._setters: list[partial[Any]] = []
-        for owner in owners:
-            for value in _variables_of(owner):
-                if isinstance(value, torch.Generator | np.random.RandomState):
-                    self._setters.append(partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
-                elif isinstance(value, np.random.Generator):
-                    bits = value.bit_generator
-                    self._setters.append(partial(setattr, bits, "state", bits.state))
-                elif type(value) is random.Random:
-                    self._setters.append(partial(value.setstate, value.getstate()))
+        self._states = [(each, _state_of(each)) for each in _generators_of(owners)]
+
+    def have_advanced(self) -> bool:
+        return any(_as_bytes(_state_of(each)) != _as_bytes(state) for each, state in self._states)
 
     def restore(self) -> None:
-        for setter in self._setters:
-            setter()
+        for generator, state in self._states:
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = state
+            elif isinstance(generator, random.Random):
+                generator.setstate(state)
+            else:
+                generator.set_state(state)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _as_bytes(state: Any) -> bytes:
+    return pickle.dumps(state.tolist() if isinstance(state, torch.Tensor) else state)
+
+
+def _generators_of(owners: Iterable[object]) -> Iterator[Any]:
+    """Search attributes and the variables of functions, nearest first."""
+    found = {id(owner): owner for owner in owners}
+    queue = deque(found.values())
+    for _ in range(_MAX_SEARCHED):
+        for value in _variables_of(queue.popleft()) if queue else ():
+            if id(value) in found or isinstance(value, _NO_OWNERS):
+                continue
+            found[id(value)] = value
+            if type(value) in _GENERATORS:
+                yield value
+            elif hasattr(value, "__dict__"):
+                queue.append(value)
 
 
 def _variables_of(owner: object) -> list[object]:
     variables = list(getattr(owner, "__dict__", {}).values())
-    if inspect.isfunction(owner):
+    if inspect.ismethod(owner):
+        variables += [owner.__self__, owner.__func__]
+    elif isinstance(owner, partial):
+        variables += [owner.func, *owner.args, *owner.keywords.values()]
+    elif inspect.isfunction(owner):
         with contextlib.suppress(ValueError):  # one of them has no value yet
             found = inspect.getclosurevars(owner)
             variables += [*found.nonlocals.values(), *found.globals.values()]

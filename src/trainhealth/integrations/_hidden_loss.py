@@ -21,6 +21,11 @@ class HiddenLossWarnings:
         if self._missing == _PATIENCE:
             self._warn_of_missing()
 
+    @property
+    def has_vanished(self) -> bool:
+        """Whether the steps showed a loss at first, and have not for a while."""
+        return self._has_seen_loss and self._missing >= _PATIENCE
+
     def note_value(self, loss: float) -> None:
         self._zeros = self._zeros + 1 if loss == 0 else 0
         if self._zeros == _PATIENCE:

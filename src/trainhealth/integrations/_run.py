@@ -268,6 +268,8 @@ class RunMonitor:
             if run.stepper:
                 self._add_gauges(step, run.stepper)
             self._hidden_loss.note_step(has_loss=bool(step.losses))
+            if self._hidden_loss.has_vanished and run.weights.spoiled():
+                step.losses.append((torch.tensor(math.nan), {}))  # which the module has hidden
             if step.losses:
                 self._recent.append(step)
                 self.watchdog.update(step.loss(is_sum=run.sums_losses), number, self._tag)

@@ -1,0 +1,217 @@
+"""Loops outside the contract's table: each ends as well as without `protect`, or is stopped."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+from torch.utils.data import DataLoader, TensorDataset
+
+from trainhealth import NonFiniteLossError, protect
+
+NAN = float("nan")
+
+
+class Run:
+    """A small regression. Its 45 batches are in order."""
+
+    def __init__(self, model=None):
+        torch.manual_seed(0)
+        self.inputs = torch.randn(360, 4)
+        self.targets = self.inputs.sum(1, keepdim=True) / 2
+        self.loader = DataLoader(TensorDataset(self.inputs, self.targets), 8)
+        self.model = model() if model else nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1))
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 0.01)
+
+    def protect(self, loss_fn=None):
+        self.guard = protect(self.model, self.optimizer, loss_fn)
+        return self.guard.track(self.loader)
+
+    def step(self, loss):
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+
+    def verdicts(self):
+        return {finding.verdict for finding in self.guard.findings}
+
+    def is_sound(self):
+        return all(weight.isfinite().all() for weight in self.model.parameters())
+
+
+# Dead models.
+
+
+def test_a_nan_weight_that_only_some_batches_use_stops_the_run():
+    run = Run(lambda: nn.Embedding(2, 1))
+    run.protect()
+
+    def train():
+        for step in range(40):
+            run.model.weight.data[1] = NAN if step >= 10 else 0
+            run.step(mse_loss(run.model(torch.full((8,), step % 2)), run.targets[:8]))
+
+    with pytest.raises(NonFiniteLossError, match=r"\(11 to 15\)"):
+        train()
+
+
+def test_a_loop_that_calls_only_parts_and_skips_by_itself_is_stopped():
+    run = Run()
+    batches = run.protect()
+    run.model(run.inputs[:2])  # a check of the shapes
+
+    def train():
+        for step, (inputs, targets) in enumerate(batches):
+            if step == 10:
+                run.model[0].weight.data[0, 0] = NAN
+            if not (loss := mse_loss(run.model[1](run.model[0](inputs)), targets)).isnan():
+                run.step(loss)
+
+    with pytest.raises(NonFiniteLossError):
+        train()
+
+
+def test_a_loop_that_catches_the_errors_of_a_dead_model_is_stopped():
+    class Policy(nn.Linear):
+        def forward(self, inputs):
+            return torch.distributions.Normal(super().forward(inputs), 1.0)
+
+    run = Run(lambda: Policy(4, 1))
+
+    def train():
+        for step, (inputs, targets) in enumerate(run.protect()):
+            if step == 10:
+                run.model.weight.data[0, 0] = NAN
+            with contextlib.suppress(ValueError):
+                run.step(-run.model(inputs).log_prob(targets).mean())
+
+    with pytest.raises(NonFiniteLossError):
+        train()
+
+
+# Runs that end well without `protect`.
+
+
+@pytest.mark.parametrize(("samples", "skipped"), [(2, 40), (5, 8)])
+def test_a_few_extreme_samples_are_a_task_and_two_are_wrong_labels(samples, skipped):
+    run = Run(lambda: nn.Linear(4, 1))
+    run.optimizer = torch.optim.SGD(run.model.parameters(), 0.1)
+    rare = slice(200, 200 + 9 * samples, 9)
+    run.inputs[:, 3] = 0
+    run.targets[:] = run.inputs.sum(1, keepdim=True)
+    run.inputs[rare, 3], run.targets[rare] = 1, run.targets[rare] + 100
+    batches = run.protect()
+    for _ in range(20):
+        for inputs, targets in batches:
+            run.step(mse_loss(run.model(inputs), targets))
+    assert run.guard.skipped == skipped
+
+
+def test_the_guard_of_an_earlier_stage_lets_the_next_one_decide():
+    run, guards = Run(), []
+    run.targets[160:240] = NAN
+    for _ in range(2):
+        run.optimizer = torch.optim.Adam(run.model.parameters(), 0.01)
+        for inputs, targets in run.protect():
+            run.step(mse_loss(run.model(inputs), targets))
+        guards.append((run.guard, run.guard.state_dict()))
+    assert [guard.state_dict() == state for guard, state in guards] == [True, True]
+    assert run.is_sound()
+
+
+def test_a_shard_that_the_loop_turns_into_nan_is_bad_data():
+    run = Run()
+    run.inputs[160:240] = 0
+    for inputs, targets in run.protect():
+        loss = mse_loss(run.model(inputs / inputs.abs().amax(1, keepdim=True)), targets)
+        if loss.isfinite():
+            run.step(loss)
+    assert run.guard.healthy
+
+
+def test_weights_that_sam_has_moved_by_a_bad_gradient_are_not_blamed():
+    run = Run()
+    run.inputs[160:240:8, 1] = NAN
+    weights = list(run.model.parameters())
+    for inputs, targets in run.protect():
+        run.optimizer.zero_grad()
+        mse_loss(run.model(inputs), targets).backward()
+        before = [weight.data for weight in weights]
+        for weight in weights:
+            weight.data = weight.data + 0.01 * weight.grad
+        run.optimizer.zero_grad()
+        mse_loss(run.model(inputs), targets).backward()
+        for weight, data in zip(weights, before, strict=True):
+            weight.data = data
+        if nn.utils.clip_grad_norm_(weights, 1e9).isfinite():
+            run.optimizer.step()
+    assert (run.is_sound(), run.verdicts()) == (True, {"sample"})
+
+
+def test_a_replay_leaves_alone_a_generator_that_a_helper_holds():
+    def train(is_protected):
+        run, generator = Run(), torch.Generator().manual_seed(0)
+
+        def noise():
+            return torch.rand(8, 4, generator=generator) / 10
+
+        def loss_fn(batch):
+            return mse_loss(run.model(batch[0] + noise()), batch[1])
+
+        for batch in run.protect(loss_fn) if is_protected else run.loader:
+            if (loss := loss_fn(batch)) > 0.3:
+                run.step(loss)
+        return run.model[0].weight
+
+    assert torch.equal(train(False), train(True))
+
+
+@pytest.mark.parametrize("scalers", [[None] * 20 + [1] * 25, [0, 1] * 22], ids=["late", "two"])
+def test_scalers_that_were_not_passed_are_found_when_they_come(scalers, logged):
+    run = Run()
+    known = [torch.amp.GradScaler("cpu", init_scale=scale) for scale in (4.0, 2.0**14)]
+    for number, (inputs, targets) in zip(scalers, run.protect(), strict=False):
+        scaler = torch.amp.GradScaler(enabled=False) if number is None else known[number]
+        run.optimizer.zero_grad()
+        scaler.scale(mse_loss(run.model(inputs), targets)).backward()
+        scaler.step(run.optimizer)
+        scaler.update()
+    assert (run.guard.skipped, run.guard.healthy, logged()) == (0, True, [])
+
+
+# Causes outside the model and the data.
+
+
+def test_a_teachers_nan_weight_is_no_fault_of_the_samples():
+    run, teacher = Run(), nn.Embedding(2, 1).requires_grad_(False)
+    teacher.weight[1] = NAN
+
+    def loss_fn(batch):
+        return mse_loss(run.model(batch[0]), teacher((batch[0][:, 0] > 2).long()))
+
+    for batch in run.protect(loss_fn):
+        run.step(loss_fn(batch))
+    assert run.verdicts() == {"weights"}
+
+
+def test_a_random_weight_of_the_loss_is_chance():
+    run = Run()
+
+    def loss_fn(batch):
+        errors = (run.model(batch[0]) - batch[1]).square()
+        return (errors * torch.where(torch.rand(8, 1) < 0.01, 1e6, 1.0)).mean()
+
+    torch.manual_seed(5)
+    for batch in run.protect(loss_fn):
+        run.step(loss_fn(batch))
+    assert run.verdicts() == {"rng"}
+
+
+def test_a_term_that_comes_now_and_then_is_no_faulty_device():
+    run = Run()
+    weight = run.model[0].weight
+    for step, (inputs, targets) in enumerate(run.protect()):
+        loss = mse_loss(run.model(inputs), targets)
+        run.step(loss + (weight - weight.detach()).square().sum().sqrt() if step % 8 == 7 else loss)
+    assert run.verdicts() == {"inconclusive", "model"}
