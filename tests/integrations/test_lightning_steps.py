@@ -81,6 +81,16 @@ def test_a_skipped_step_neither_counts_nor_ends_a_streak(tmp_path):
     assert (error.first_step, error.step) == (2, 5)
 
 
+def test_a_module_that_returns_no_loss_for_its_dead_model_is_stopped(tmp_path):
+    class Hiding(Module):
+        def training_step(self, batch):
+            if self.global_step == 2:
+                next(self.parameters()).data.fill_(NAN)
+            return loss if (loss := self.loss(batch)).isfinite() else None
+
+    assert stop(make_trainer(tmp_path, max_steps=30), Hiding(), make_loader()).step == 15
+
+
 @pytest.mark.parametrize("steps", [3, 30])
 def test_it_says_once_that_it_sees_no_loss(tmp_path, logged, steps):
     class Silent(Module):
