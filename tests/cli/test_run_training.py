@@ -212,7 +212,7 @@ def test_a_loop_that_skips_bad_data_itself_outlasts_a_shard_but_not_an_endless_o
             scaler.update(4.0)
             optimizer.zero_grad()
     """)
-    assert (done.status, done.kinds) == (1, ["nonfinite", "nonfinite", "stopped"])
+    assert (done.status, done.kinds) == (1, ["nonfinite", "stopped"])
     assert "was not finite for 100 steps in a row (60 to 159)" in done.alerts[-1]["message"]
 
 
@@ -454,6 +454,54 @@ def test_under_torchrun_all_ranks_skip_the_bad_sample_of_one(run):
     assert (done.status, done.kinds, len(done.lines)) == (0, ["finding"], 2)
     assert done.summaries == ["Net: 20 steps, 2 skipped, 0 rollbacks, 2 findings."]
     assert re.search(r"\(rank 1\).*Sample 29 ", done.alerts[0]["message"], re.DOTALL)
+
+
+OWN_CHECK = """
+    model = Net()
+    {before}
+    optimizer = torch.optim.Adam(model[3].parameters(), 0.03)
+    for step, (x, y) in batches(60):
+        if step == 20:
+            {fault}
+        if (loss := mse_loss(model(x), y)).isfinite():
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["--protect"]])
+@pytest.mark.parametrize(
+    ("before", "fault"),
+    [
+        ("", "model[3].weight.data[0, 0] = 1e999"),
+        ("model[0].requires_grad_(False)", "model[0].weight.data[0, 0] = NAN"),
+        ("model.eval()", "model[3].weight.data[0, 0] = NAN"),
+    ],
+    ids=["infinite", "frozen", "in evaluation mode"],
+)
+def test_a_dead_weight_behind_the_scripts_own_check_stops_it(run, before, fault, flags):
+    done = run(OWN_CHECK.format(before=before, fault=fault), *flags)
+    assert (done.status, done.kinds[-1]) == (1, "stopped")
+
+
+def test_a_bad_shard_that_the_script_has_outlasted_is_no_death(run):
+    done = run("""
+        model = Net()
+        optimizer = torch.optim.Adam(model.parameters(), 0.03)
+        for step, (x, y) in batches(60):
+            optimizer.zero_grad()
+            mse_loss(model(x), y * (NAN if step % 30 in range(10, 17) else 1)).backward()
+            if nn.utils.clip_grad_norm_(model.parameters(), 1).isfinite():
+                optimizer.step()
+    """)
+    assert (done.kinds, done.summaries) == (["nonfinite"], ["Net: 60 steps."])
+    assert only_run(done.folders[0])["verdict"] == "healthy"
+
+
+def test_a_dead_model_whose_optimizers_last_three_steps_is_stopped(run):
+    code = "model = Net()\nfor n in range(30): train(model, 3, spoil_at=1 if n == 4 else None)"
+    assert run(code, "--protect").status == 1
 
 
 FRAMEWORKS = {

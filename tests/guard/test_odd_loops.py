@@ -130,6 +130,23 @@ def test_a_shard_that_the_loop_turns_into_nan_is_bad_data():
     assert run.guard.healthy
 
 
+def test_nan_targets_in_batches_that_the_loop_draws_itself_are_bad_data():
+    run = Run()
+    run.targets[::12] = NAN
+    guard = protect(run.model, run.optimizer, rollback=True)
+    for rows in (torch.randint(360, (12,)) for _ in range(300)):
+        run.step(mse_loss(run.model(run.inputs[rows]), run.targets[rows]))
+    assert (guard.rollbacks, guard.skipped > 150) == (0, True)
+
+
+def test_inputs_that_overflow_the_loss_are_named():
+    run = Run(lambda: nn.Linear(4, 1))
+    run.inputs[160:240:8, 0] = 1e30
+    for inputs, targets in run.protect():
+        run.step(mse_loss(run.model(inputs), targets))
+    assert (run.guard.findings[0].samples, run.guard.skipped) == ((160,), 10)
+
+
 def test_weights_that_sam_has_moved_by_a_bad_gradient_are_not_blamed():
     run = Run()
     run.inputs[160:240:8, 1] = NAN

@@ -402,3 +402,30 @@ def test_a_weight_that_has_turned_is_a_reset_only_if_the_others_have_not_moved(d
     then = {layer: torch.randn(16, 16) for layer in range(4)}
     now = {layer: weight + drift * torch.randn(16, 16) for layer, weight in then.items()}
     assert looks_edited(now | {0: torch.randn(16, 16)}, then, is_recent=True) == is_edit
+
+
+def test_the_moments_that_a_far_larger_loss_explains_are_no_damage():
+    loop = Loop()
+    shown = loop.loss
+    loop.loss = lambda step: shown(step) * (1e5 if step >= 100 else 1)
+    assert (loop.run(300).guard.rollbacks, loop.held_out < 1) == (0, True)
+
+
+def test_a_load_ends_the_cap_that_a_range_test_has_brought():
+    loop = Loop()
+    group = loop.optimizer.param_groups[0]
+    loop.after_step = lambda loss: group.update(lr=1e-4 * 1.08**loop.step)
+    assert loop.run_to_rollback({}).guard.metrics()["guard/rate_factor"] < 1
+    loop.after_step = lambda loss: None
+    group["lr"] = 0.03
+    load(loop)
+    assert loop.run(loop.step + 2).guard.metrics()["guard/rate_factor"] == 1
+
+
+def test_damage_from_before_a_resume_is_not_taken_for_the_new_level():
+    loop = Loop().run(110)
+    loop.optimizer.param_groups[0]["lr"] = 1e-4
+    loop.run(125, {110: lambda loop: fill(loop.last_layer.bias, 2.0)})
+    loop.guard.load_state_dict(loop.guard.state_dict())
+    assert not loop.run(300).guard.healthy
+    assert [alert.kind for alert in loop.alerts if alert.kind == "recovered"] == []

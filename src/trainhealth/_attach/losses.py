@@ -22,7 +22,7 @@ from .._model.optimizers import gradients_of, scale_of, squared_norms_of
 from .._rules.detection import Detection
 from .._text import quoted
 from .._values.scalars import read_scalar
-from .._values.tensors import elements, one_number
+from .._values.tensors import bad_kinds, elements, one_number
 from .._values.transfer import PendingValue
 from .._watchdog.core import Trouble
 from .._watchdog.watchdog import core_of
@@ -103,6 +103,7 @@ class LossWatch:
         #: The model's calls in training since the last step, and the most between two steps.
         self._calls, self._most_calls = 0, 1
         self._postponed: Detection | None = None
+        self._has_alerted = False
         self._discarded: PendingValue | None = None
         self._core.guarded_tags.add(tag)
         self._core.register_trouble_hook(self._on_trouble)
@@ -152,14 +153,17 @@ class LossWatch:
             weakref.finalize(self, hidden_from_copies([handle]).remove).atexit = False
 
     def note_call(self) -> None:
+        if self._was_training and not self._is_training():
+            return
         self._calls += 1
         patience = self._core.settings.patience
         if self._calls == self._most_calls + patience and not self._is_sound():
             step, last_finite = self._step, self._core.detector_of(self._tag).last_finite
-            text = f"The weights are NaN, and the loop has made no step since step {step - 1}."
-            self._core.stop(
-                Detection("stopped", self._tag, step, step, text, patience, (), last_finite)
+            text = (
+                f"The weights are not finite, and the loop has made no step since step {step - 1}."
             )
+            stop = Detection("stopped", self._tag, step, step, text, patience, (), last_finite)
+            self._core.stop(replace(stop, resume_before_step=last_finite and last_finite[0]))
 
     def _update(
         self, tag: str, value: float | PendingValue, metrics: dict[str, float | PendingValue]
@@ -180,8 +184,9 @@ class LossWatch:
             limit = PATIENCE_WITH_DATA * self._core.settings.patience
             outlook = f"The weights are finite, so the run goes on. {limit} in a row would stop it."
             text = f"{detection.message} {outlook}"
-            self._core.announce(replace(detection, kind="nonfinite", message=text))
-            self._postponed, trouble.handled = detection, True
+            if not self._has_alerted:
+                self._core.announce(replace(detection, kind="nonfinite", message=text))
+            self._postponed, self._has_alerted, trouble.handled = detection, True, True
         elif self._core.detector_of(self._tag).last_streak:  # the loop has skipped steps
             self._core.note_skip()
             trouble.handled = True
@@ -191,6 +196,7 @@ class LossWatch:
         limit = PATIENCE_WITH_DATA * self._core.settings.patience
         if streak is None or streak.first_step != stop.first_step:
             self._postponed = None
+            self._core.accept_level(self._tag, stop.first_step, self._step - 1, "")
         elif streak.count >= limit or not self._is_sound():
             self._postponed = None
             text = (
@@ -203,12 +209,15 @@ class LossWatch:
         return (model := self._model()) is None or model.training
 
     def _is_sound(self) -> bool:
-        return not any(map(math.isnan, squared_norms_of(self._weights())))
+        """Whether no weight holds NaN or +Inf. A subclass may hold packed bits, which seem to."""
+        others = () if (model := self._model()) is None else model.parameters()
+        weights = {*self._weights(), *(each for each in others if type(each) is nn.Parameter)}
+        return not any(set(bad_kinds(weight)) - {"neginf"} for weight in weights)
 
 
 @uncompiled
-def _note_call(watch: Callable[[], LossWatch | None], model: nn.Module, _: object) -> None:
-    if torch.compiler.is_compiling() or not (model.training and torch.is_grad_enabled()):
+def _note_call(watch: Callable[[], LossWatch | None], *_: object) -> None:
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return
     if alive := watch():
         alive.note_call()

@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._guard.counting import Step
 from .._guard.injected import (
     InjectedGuard,
     Scaled,
@@ -257,6 +258,7 @@ class Placement:
             return why
         for record in records:
             record.guarded_at = record.steps
+        guard.monitor.step_hooks.register(partial(_count_if_skipped, records))
         guard.monitor.rollback_hooks.register(lambda _: models.repair_copies(roots))
         how = f"{describe_guard(guard.monitor, name)}.{why and f' It has no rollback: {why}'}"
         self._job.announce(name, run, how).follow(guard.monitor)
@@ -271,6 +273,11 @@ class Placement:
                 for optimizer in guard.monitor.stepper.optimizers:
                     record = self._records.setdefault(optimizer, _Record())
                     record.is_placed, record.probation = False, max(record.steps, 1)
+
+
+def _count_if_skipped(records: Sequence[_Record], step: Step) -> None:
+    for record in records:  # whose optimizers have not been called
+        record.steps += step.is_skipped
 
 
 def _wraps_another(optimizer: Optimizer, others: Sequence[Optimizer]) -> bool:

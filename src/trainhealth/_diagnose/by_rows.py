@@ -63,8 +63,9 @@ Rows = frozenset[int]
 _STANDS_OUT = 10
 #: If the other rows' gradients have grown so much too, the run is diverging.
 _BLOWN_UP = 30
-#: A row's values are extreme at this many times those of a good batch, and of the median row.
-_EXTREME = 100
+#: A row's values are extreme at this many times those of a good batch, and of the median row. At
+#: the second ratio their square overflows.
+_EXTREME, _OVERFLOWING = 100, 1e18
 #: The loop's values may be bad in the next row too.
 _STAND_INS = 4
 _LABEL_TYPES = (torch.int64, torch.int32, torch.int16, torch.uint8)
@@ -83,8 +84,8 @@ _BY_DATA = "The evidence is {} in {}, where the other rows have none. The loss w
 _BY_SHAPE = "The evidence is the batch's labels and the shape of the model's output."
 _LOOPS_LABELS = "The loop itself has masked the labels, perhaps at random, so no sample is named."
 _NO_CALL = (
-    "No call of the model was seen, as when it is inside a compiled graph or only its parts are "
-    "called. With a loss_fn and track(), the batch can be replayed."
+    "No call of the model was seen: it came before protection began, it was inside a compiled "
+    "graph, or only parts were called. With a loss_fn and track(), the batch can be replayed."
 )
 _NO_ROWS = (
     "No row stands out in the batch or in the gradient of the model's output, as when the loss "
@@ -190,6 +191,18 @@ class BatchEvidence:
         what = "extreme values" if self._failed.failure.kind == "spike" else "NaN or Inf"
         remark = _BY_DATA.format(what, spelled("batch", field))
         return self.naming(with_remark(self.finding, remark), rows)
+
+    def by_overflow(self) -> Finding | None:
+        """Name the rows with values whose square is no longer finite."""
+        batch, good = self._tracked_batch, self._failed.good
+        if not (good and batch.is_faithful()):
+            return None
+        found = _extreme_rows(batch.batch, batch.size, good.batch, _OVERFLOWING)
+        for field, rows in found.items():
+            if 0 < len(rows) < max(batch.size, 2):
+                remark = _BY_DATA.format("extreme values", spelled("batch", field))
+                return self.naming(with_remark(self.finding, remark), frozenset(rows))
+        return None
 
     def holds_bad_values(self, rows: Rows) -> bool:
         """Whether each of these rows of the loader's batch holds NaN, Inf or unusual values."""
@@ -394,6 +407,8 @@ class CallDiagnoser:
                 is_confirmed = any(rows <= answer for answer in flagged) and self._has_all_rows()
                 if is_confirmed or (self._failed.good and not flagged and self._kept(rows)):
                     return self.evidence.by_data(field, rows)
+        if kind == "loss" and not flagged and (blamed := self.evidence.by_overflow()):
+            return blamed
         settings, finding = self._failed.loss_settings, self.evidence.finding
         if self._size == 1 and kind == "loss" and self._failed.good and settings.ctc_cause([0]):
             flagged = {frozenset([0])}

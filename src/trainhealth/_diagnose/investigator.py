@@ -252,7 +252,9 @@ class Investigator:
         """
         if has_new_bad_values(failed) or _looks_empty(failed) or failed.loss_settings.ctc_cause():
             return True
-        if finding and finding.verdict != "inconclusive":
+        # That different samples fail alike does not clear them: all may have a NaN target.
+        is_guess = finding and finding._doubt and finding.verdict in ("model", "rng")
+        if finding and finding.verdict != "inconclusive" and not is_guess:
             return finding.verdict == "sample"
         if not failed.good or self._divergence(failed):
             return False

@@ -25,6 +25,7 @@ _CHANCE = (
     "Different samples keep failing, and the loop draws random numbers, so it likely depends on "
     "chance. Look for a draw that the formula cannot take, such as a timestep of 0."
 )
+_UNSEEN = " If the loop draws its samples at random, look for NaN in their targets too."
 
 
 def weighed(finding: Finding, earlier: Sequence[Finding], rank_count: int) -> Finding:
@@ -58,7 +59,7 @@ def weighed(finding: Finding, earlier: Sequence[Finding], rank_count: int) -> Fi
     # An operation with a module was traced to the loop's values. One without is in the loss.
     is_random = sum(other._doubt == "random" for other in same) >= _RECURRENT
     if is_random and (finding.op is None or finding.module is not None):
-        return replace(finding, verdict="rng", _reason=_CHANCE)
+        return replace(finding, verdict="rng", _reason=_CHANCE + _UNSEEN * (not finding.batch))
     if finding.op:
         return replace(finding, verdict="model", _reason=_FORMULA)
     is_whole = finding.batch and not any(other.suspects or rows_of(other) for other in same)

@@ -70,7 +70,7 @@ class WeightHistory:
         now, first = (
             [*map(math.isfinite, norms)].count(False) for norms in (self._norms(), self._first)
         )
-        return now > first
+        return now > first and bool(self._first)
 
     def growth(self, *, or_since_start: bool) -> str:
         """Describe a growth that no healthy run shows, or return ""."""

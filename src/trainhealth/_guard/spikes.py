@@ -82,6 +82,11 @@ class SpikeRule:
     def recent_peak(self, measure: int) -> float:
         return self._peaks[measure].recent
 
+    @property
+    def largest_gradient(self) -> float:
+        """The largest norm that has been applied."""
+        return self._peaks[1].ever
+
     def first_over_limit(self, values: Sequence[float | None]) -> int | None:
         """The first measure whose value is finite and extreme."""
         for measure, value in enumerate(values):

@@ -314,6 +314,7 @@ class StepMonitor:
                 or (suspect.call and suspect.call.has_bad_output())
                 or (pending.buffers and not self._repairs and pending.buffers.has_new_nan())
                 or self.stepper.has_nan_weights()
+                or self._investigator.history.has_turned_bad()
                 or self._investigator.replay_left_out(suspect) == BAD_LOSS
             )
         if not is_bad:

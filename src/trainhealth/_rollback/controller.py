@@ -35,7 +35,7 @@ from .._writer.watchdog_link import WatchdogLink
 from . import wording
 from .edits import EditWatcher, looks_edited, looks_reloaded, sampled
 from .policy import Attempt, Incident, RollbackPolicy
-from .rate import LoweredRates
+from .rate import LoweredRates, RateControl
 from .settings import Rollback
 from .snapshots import Loan, Snapshot, Snapshots
 from .storage import Copies, Directory, HostMemory, Storage, processes_on_host
@@ -54,7 +54,12 @@ _BLOW_UP_STEPS = 24
 _CHARTS = ("rollback/count", "rollback/rate_factor")
 
 
-class HasState(Protocol):
+class Learned(Protocol):
+    """What the guard has learned from the steps, which goes back with them."""
+
+    @property
+    def largest_gradient(self) -> float: ...
+
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
@@ -105,7 +110,6 @@ class RollbackController:
 
     Args:
         tags: Those that count the guard's own steps, the loss's first.
-        learned: What the guard has learned from the steps, which goes back with them.
         blow_up: Gives a sentence if the weights have just grown as in no healthy run, or else "".
     """
 
@@ -118,7 +122,7 @@ class RollbackController:
         core: WatchdogCore,
         *,
         tags: Sequence[str],
-        learned: HasState,
+        learned: Learned,
         blow_up: Callable[[], str],
     ) -> None:
         self._settings, self._model, self._stepper = settings, model, stepper
@@ -151,7 +155,7 @@ class RollbackController:
     def restart_after(self, step: int) -> None:
         """Forget all snapshots and trouble, because the weights have been replaced."""
         self._end_trial()
-        self._step = step
+        self._step = self._began_after = step
         self._saved: dict[int, _Saved] = {}
         self._edits = EditWatcher(self._model)
         self._edited_at: int | None = None
@@ -295,7 +299,7 @@ class RollbackController:
     def _take_snapshot(self) -> None:
         """Take a snapshot, or open a case if the state is corrupt. All ranks list the same."""
         state, step, core = self._snapshots.state(), self._step, self._core
-        flaw = self._snapshots.flaw_of(state)
+        flaw = self._snapshots.flaw_of(state, self._learned.largest_gradient)
         self.policy.add_snapshot(step, self._capacity)
         dropped = [self._saved.pop(each) for each in self._saved.keys() - self.policy.snapshots]
         if flaw:
@@ -328,9 +332,8 @@ class RollbackController:
     def _honour_edit(self) -> None:
         """Start over from the weights that the program has made, if they are sound. Collective."""
         snapshots, norm = self._snapshots, self._snapshots.weight_norm
-        is_damage = (
-            snapshots.flaw_of(snapshots.state()) or snapshots.weight_norm > _LARGEST_EDIT * norm
-        )
+        flaw = snapshots.flaw_of(snapshots.state(), self._learned.largest_gradient)
+        is_damage = flaw or snapshots.weight_norm > _LARGEST_EDIT * norm
         self._edits.note_update()
         if not self._ranks.poll(bool(is_damage)):
             self._begin_anew()
@@ -338,6 +341,7 @@ class RollbackController:
     def _begin_anew(self) -> None:
         self._end_trial()
         self.policy.forget_snapshots()
+        self.policy.rate = RateControl()  # what was too high before may suit these weights
         self._saved, self._edited_at = {}, self._step
         self._take_snapshot()
 
@@ -460,7 +464,7 @@ class RollbackController:
         self._case = None
         if case.detection and trial.has_healed:  # which the watchdog will say, unless it returns
             self._case = case._replace(incident=case.incident._replace(found=self._step))
-        elif case.detection:
+        elif case.detection and trial.onset > self._began_after:  # or nothing could be tried
             is_edited = self._edited_at is not None and trial.onset <= self._edited_at + _AFTER_EDIT
             text = "" if case.detection.is_muted else wording.accepted(trial, is_edited=is_edited)
             self._core.accept_level(case.detection.tag, trial.onset, self._step, text)

@@ -25,6 +25,8 @@ from .storage import Copies, Storage, Tensors
 
 #: A state whose norm has grown so much over the largest so far, and is large, has been corrupted.
 _GROWTH, _LARGE = 1e6, 1e3
+#: An optimizer's state may be so many times a squared gradient, since some add them up.
+_OPTIMIZER, _MOMENT_RATIO = "optimizer", 1e3
 #: No working model holds such a number.
 _ENORMOUS = 1e12
 #: Infinities are at home in these, as a mask or as a minimum over nothing yet.
@@ -277,10 +279,11 @@ class Snapshots:
 
     # Whether a state is sound.
 
-    def flaw_of(self, state: State) -> str:
+    def flaw_of(self, state: State, gradient_norm: float) -> str:
         """Say why a state is unfit to go back to, or return "". Waits for the device.
 
-        A state may be spoiled where no loss shows it yet, as in a moment of Adam's.
+        A state may be spoiled where no loss shows it yet, as in a moment of Adam's. That may be as
+        large as the largest `gradient_norm` so far explains: a new term may dwarf the old loss.
         """
         if self._exempt is None:
             everything = state.tensors | state.constants
@@ -292,13 +295,14 @@ class Snapshots:
         squares = {kind: squared_norms_of(group.values()) for kind, group in kinds.items()}
         norms = {kind: math.sqrt(sum(map(float, parts))) for kind, parts in squares.items()}
         self.weight_norm = norms.get("parameters", 0.0)
-        kind = self._flawed_kind(norms)
+        kind = self._flawed_kind(norms, _MOMENT_RATIO * gradient_norm * gradient_norm)
         return self._describe(state, kinds[kind], ignores_inf=kind == _LOOSE) if kind else ""
 
-    def _flawed_kind(self, norms: dict[str, float]) -> str | None:
+    def _flawed_kind(self, norms: dict[str, float], explained: float) -> str | None:
         flaws = self._flaws_in_a_row
         for kind, norm in norms.items():
             limit = max(_GROWTH * (self._largest.get(kind) or math.inf), _LARGE)
+            limit = max(limit, explained) if kind.startswith(_OPTIMIZER) else limit
             is_flawed = math.isnan(norm) if kind == _LOOSE else not norm < limit
             flaws[kind] = flaws[kind] + 1 if is_flawed else 0
         if bad := [kind for kind in norms if 0 < flaws[kind] <= _MOST_FLAWS.get(kind, math.inf)]:
@@ -374,7 +378,7 @@ def _name_of(path: Path) -> str:
 
 def _kind_of(path: Path, tensor: torch.Tensor) -> str:
     if path[0] == "optimizers" and tensor.ndim:
-        return f"optimizer {path[1]} {path[3]}"
+        return f"{_OPTIMIZER} {path[1]} {path[3]}"
     if path[0] == "buffers" and path[1].endswith(STATISTIC_NAMES):
         return _STATISTICS
     return "parameters" if path[0] == "parameters" else _LOOSE

@@ -600,8 +600,13 @@ class RunAnalyzer:
     def accept_level(self, onset: int) -> None:
         """Take the training's present values as normal: its data changed at the step `onset`.
 
-        Evaluation and the reward keep their past, to show what that has done to the model.
+        Evaluation and the reward keep their past, to show what that has done to the model. If a
+        streak of non-finite values began at that step, the run has outlasted it, and that is all.
         """
+        for detector in self.detectors.values():
+            if (streak := detector.troubles.get("nonfinite")) and streak.first_step == onset:
+                del detector.troubles["nonfinite"]
+                return
         self._told.clear()
         self._changed_at = onset
         for tag, detector in self.detectors.items():
