@@ -425,7 +425,7 @@ def test_a_load_ends_the_cap_that_a_range_test_has_brought():
 def test_damage_from_before_a_resume_is_not_taken_for_the_new_level():
     loop = Loop().run(110)
     loop.optimizer.param_groups[0]["lr"] = 1e-4
-    loop.run(125, {110: lambda loop: fill(loop.last_layer.bias, 2.0)})
+    loop.run(115, {110: lambda loop: fill(loop.last_layer.bias, 2.0)})
     loop.guard.load_state_dict(loop.guard.state_dict())
     assert not loop.run(300).guard.healthy
     assert [alert.kind for alert in loop.alerts if alert.kind == "recovered"] == []
