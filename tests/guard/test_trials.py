@@ -127,9 +127,13 @@ def test_learning_only_the_mean_of_shuffled_targets_is_not_learning_a_task():
     assert (loop.run(900).guard.rollbacks, loop.held_out < 0.2) == (1, True)
 
 
-def test_a_task_that_was_learned_is_not_erased_when_the_first_one_comes_back():
+@pytest.mark.parametrize("noise", [0, 0.5, 1])
+def test_a_task_that_was_learned_is_not_erased_when_the_first_one_comes_back(noise):
+    def targets(step, usual):
+        return noise * SIGNS - 0.5 * usual if 110 <= step < 330 else usual
+
     loop = Loop()
-    loop.targets = lambda step, targets: targets * (-0.5 if 110 <= step < 330 else 1)
+    loop.targets = targets
     loop.run(330).optimizer.param_groups[0]["lr"] = 0.001
     assert loop.run(450).guard.rollbacks == 0
 
@@ -271,18 +275,39 @@ def clamp_through_data(loop, limit=0.3):
     loop.model[0].weight.data.clamp_(-limit, limit)
 
 
-def test_a_clamp_that_undoes_a_rollback_is_left_to_do_its_work():
+def maximum_norm(loop):
+    loop.last_layer.weight.data = loop.last_layer.weight.data.renorm(2, 0, 0.3)
+
+
+CONSTRAINTS = {
+    "clamp": lambda loop: clamp_through_data(loop, 0.002),
+    "maximum norm": maximum_norm,
+    "decay by hand": lambda loop: [each.data.mul_(0.85) for each in loop.model.parameters()],
+}
+
+
+@pytest.mark.parametrize("name", CONSTRAINTS)
+@pytest.mark.parametrize("habit", [lambda loop: None, clamp_through_data])
+def test_a_constraint_that_begins_late_is_left_to_do_its_work(name, habit):
     loop = Loop()
-    loop.after_step = lambda loss: loop.step > 200 and clamp_through_data(loop, 0.002)
-    assert (loop.run(700).guard.rollbacks, loop.guard.metrics()["guard/rate_factor"]) == (1, 1)
+    loop.after_step = lambda loss: (CONSTRAINTS[name] if loop.step > 200 else habit)(loop)
+    assert loop.run(500).guard.rollbacks == 0
+    assert "or a constraint" in loop.alerts[-1].message
 
 
-def test_a_weight_decay_that_outlasts_a_rollback_is_left_to_do_its_work():
+def test_any_other_edit_that_undoes_a_rollback_costs_only_that_one():
+    loop = Loop()
+    loop.after_step = lambda loss: loop.step > 200 and fill(loop.last_layer.bias, 9.0)
+    loop.optimizer.param_groups[0]["lr"] = 0.003
+    loop.run(700)
+    assert (loop.guard.rollbacks, loop.guard.metrics()["guard/rate_factor"]) == (1, 1)
+
+
+def test_a_weight_decay_that_is_raised_is_left_to_do_its_work():
     model = make_model()
     loop = Loop(model=model, optimizer=torch.optim.AdamW(model.parameters(), 0.03))
     loop.run(200).optimizer.param_groups[0]["weight_decay"] = 4.0
-    assert loop.run(700).guard.rollbacks == 1
-    assert loop.guard.metrics()["guard/rate_factor"] == 1
+    assert loop.run(700).guard.rollbacks == 0
 
 
 def swap_and_back(loop):

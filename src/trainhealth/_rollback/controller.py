@@ -47,7 +47,7 @@ _MOST_SNAPSHOTS, _FEWEST_SNAPSHOTS = 6, 3
 _UNKNOWN_AGE = 50
 #: No load, reset or pruning multiplies the weights' norm by so much.
 _LARGEST_EDIT = 5.0
-#: A weight decay that is raised so much counts as an edit, once it has outlasted a rollback.
+#: A weight decay that is raised so much counts as an edit: it would do the same after a rollback.
 _DECAY_RISE = 2
 #: A rise that begins up to so many steps after an edit is put down to it.
 _AFTER_EDIT = 10
@@ -218,9 +218,9 @@ class RollbackController:
         if case and earlier:
             saved = self._saved[earlier[-1]]
             now, then = self._snapshots.weights(), self._snapshots.read(saved.snapshot)
-            has_more_decay = self._weight_decay() > _DECAY_RISE * saved.weight_decay
             self._looks_edited = (
-                (has_more_decay and bool(self.policy.attempts))
+                self._weight_decay() > _DECAY_RISE * saved.weight_decay
+                or self._edits.looks_held_down(now, then)
                 or self.policy.was_undone_by_program(case.incident.onset)
                 or looks_edited(now, then, is_recent=case.detection is not None)
                 or looks_reloaded(now, then, self._first_weights)

@@ -26,6 +26,8 @@ _HABIT = 10
 _TOLERANCE, _TOLERANCE_WITH_HABIT = 1e-5, 1e-2
 #: No update leaves this share of a tensor exactly 0.
 _PRUNED_SHARE = 0.05
+#: A constraint that costs a model its level takes a weight's norm below this share.
+_HELD_DOWN_SHARE = 0.95
 #: A weight that is drawn anew has turned away without growing, while the others have hardly moved.
 #: A learning rate that is far too high turns them all.
 _REDRAWN_COSINE, _REDRAWN_GROWTH, _UNMOVED_COSINE = 0.5, 1.5, 0.9
@@ -88,6 +90,24 @@ class EditWatcher:
         versions = zip(self._tensors.items(), self._versions, strict=True)
         written = {slot for (slot, tensor), old in versions if version(tensor) != old}
         return not written <= self._habitual
+
+    def looks_held_down(
+        self, now: Mapping[Any, torch.Tensor], then: Mapping[Any, torch.Tensor]
+    ) -> bool:
+        """Whether a weight has been written to since the update, and is smaller than it was `then`.
+
+        A new clamp, maximum norm or decay by hand does that, and would after a rollback too.
+        """
+        addresses = {
+            tensor.data_ptr()
+            for (module, key), tensor in self._tensors.items()
+            if key in module._parameters and _norm(tensor) < self._norms.get((module, key), 0)
+        }
+        return any(
+            _norm(now[key]) < _HELD_DOWN_SHARE * float(_norm(then[key]))
+            for key in now.keys() & then.keys()
+            if now[key].data_ptr() in addresses
+        )
 
     def _note_versions(self) -> None:
         if not self._is_same_model():

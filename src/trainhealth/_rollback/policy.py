@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from .._rules.detection import known_fields
 from .rate import RATE_JUMP, RATE_RISE, RateControl
-from .trial import Contest, Trial, has_risen
+from .trial import Contest, Trial, halfway, has_risen
 
 #: By default the snapshots grow further apart, to this share of the run, within a bound.
 _SPACING_SHARE, _MAX_SPACING = 0.03, 10
@@ -32,7 +32,8 @@ _LEVEL_WINDOW, _TRIAL_WINDOW, _FEWEST_LOSSES = 8, 16, 4
 _WAITS = 12, 60, 300
 #: A loss that drops to this share of what it was at the last trial ends the wait.
 _DROP = 0.25
-#: New data has been learned after so many steps with a loss within this ratio of the old one.
+#: New data has been learned after so many steps with a loss within this ratio of the old one, or
+#: nearer to that than to the untrained model's.
 _LEARNED_STEPS, _NEAR_OLD_LOSS = 72, 1.25
 _MAX_SKIPPED = 64
 
@@ -73,6 +74,8 @@ class _Mark:
     trials: int = 0
     #: The steps since the upset at which the loss was that of a model which has learned its data.
     learned: int = 0
+    #: Whether new data has been learned since. Then only NaN is a reason to go back to it.
+    is_outdated: bool = False
 
     def level(self) -> float:
         return median(loss for _, loss in self.losses)
@@ -130,18 +133,19 @@ class RollbackPolicy:
         for mark in self._upset_marks() if is_applied else ():
             mark.learned += self._is_learned(mark, step)
             if mark.learned > _LEARNED_STEPS:  # going back would now erase what has been learned
-                mark.upset, mark.trials = None, 0
+                for earlier in self._marks[: self._marks.index(mark) + 1]:
+                    earlier.upset, earlier.trials, earlier.is_outdated = None, 0, True
 
     def _is_learned(self, mark: _Mark, step: int) -> bool:
-        """Whether the loss is like the snapshot's again, so that the new data is a real task.
+        """Whether the loss is that of a trained model, so that the new data is a real task.
 
-        Garbage leaves it higher, and a constant takes it towards zero.
+        Garbage leaves it where it was before any training, and a constant takes it towards zero.
         """
         before, now = mark.losses_before(mark.upset or 0), self._level(step)
         if not before or now is None:
             return False
         old = median(before)
-        return _DROP * old < now < _NEAR_OLD_LOSS * old
+        return _DROP * old < now < max(_NEAR_OLD_LOSS * old, halfway(old, self._first_loss or old))
 
     def note_well(self, step: int) -> None:
         """Record a step without trouble. After enough, raise a lowered rate by one stage."""
@@ -194,8 +198,9 @@ class RollbackPolicy:
 
         Corrupt data that is easy to learn shows as a short spike, and as trouble only at its end.
         """
-        before = [mark for mark in self._marks if mark.step < onset - _LEAD_OF_RISE]
-        before = before or [mark for mark in self._marks[:1] if mark.step < onset]
+        marks = self._current_marks()
+        before = [mark for mark in marks if mark.step < onset - _LEAD_OF_RISE]
+        before = before or [mark for mark in marks[:1] if mark.step < onset]
         if before and before[-1].upset is None:
             before[-1].upset, before[-1].learned = onset, 0
             for mark in self._upset_marks()[1:-1]:
@@ -206,6 +211,9 @@ class RollbackPolicy:
         while onset - 1 in self._skipped:
             onset -= 1
         return onset
+
+    def _current_marks(self) -> list[_Mark]:
+        return [mark for mark in self._marks if not mark.is_outdated]
 
     def _upset_marks(self) -> list[_Mark]:
         return [mark for mark in self._marks if mark.upset is not None]
@@ -258,10 +266,10 @@ class RollbackPolicy:
         contests = [
             Contest.of(mark.step, mark.losses_before(mark.upset or 0), now) for mark in marks
         ]
-        if self._marks and self._marks[0].step >= onset:
-            # The loss rose with an edit, which left no earlier snapshot. Damage may have followed,
-            # at any step since.
-            known = (mark for mark in self._marks if mark.losses)
+        if (current := self._current_marks()) and current[0].step >= onset:
+            # The loss rose with an edit or a new task, which left no earlier snapshot. Damage may
+            # have followed, at any step since.
+            known = (mark for mark in current if mark.losses)
             if best := min(known, key=_Mark.level, default=None):
                 latest = now[-_FEWEST_LOSSES:]
                 contests = [Contest.of(best.step, best.losses_before(math.inf), latest)]

@@ -29,6 +29,11 @@ def has_risen(old: float, new: float) -> bool:
     return new - old > _LEAST_RISE * abs(old)
 
 
+def halfway(low: float, high: float) -> float:
+    """The middle of two levels of a loss: by their ratio, if they are positive."""
+    return math.sqrt(low * high) if 0 < low < high else (low + high) / 2
+
+
 class Contest(NamedTuple):
     """One snapshot against the present weights."""
 
@@ -48,7 +53,7 @@ class Contest(NamedTuple):
         if not (then and now):
             return None
         old, new = median(then), median(now)
-        bar = math.sqrt(old * new) if 0 < old < new else (old + new) / 2
+        bar = halfway(old, new)
         shares = [
             (sum(loss < bar for loss in each) + 0.5) / (len(each) + 1) for each in (then, now)
         ]
