@@ -14,7 +14,9 @@ C_SOURCES := $(shell find src -name '*.c')
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
+# Many tests start a process, and each would compile the package anew where Python writes no cache.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q src tests/support
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-lowest: $(LOWEST)/.installed
