@@ -109,6 +109,16 @@ def ignore(*_):
     pass
 
 
+def test_a_protected_model_can_be_scripted_and_stays_protected(tmp_path):
+    loop = Loop(nn.Sequential(nn.Linear(4, 1), nn.BatchNorm1d(1)))
+    with SummaryWriter(tmp_path) as writer:
+        guard = loop.protect(writer=writer, watch_every=1)
+        scripted = torch.jit.script(loop.train([GOOD] * 3).model)
+        assert torch.equal(scripted(GOOD[0]), loop.model(GOOD[0]))
+        assert loop.train([BAD]).model[1].running_mean.isfinite().all()
+    assert "row 2) causes it" in str(guard.findings[0])
+
+
 def test_protecting_an_optimizer_again_replaces_the_earlier_guard():
     loop = Loop()
     first, second = loop.protect(), loop.protect()

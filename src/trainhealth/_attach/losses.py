@@ -150,7 +150,8 @@ class LossWatch:
         """
         if not isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
             handle = model.register_forward_pre_hook(partial(_note_call, weakref.ref(self)))
-            weakref.finalize(self, hidden_from_copies([handle]).remove).atexit = False
+            hidden = hidden_from_copies([handle], is_forward=True)
+            weakref.finalize(self, hidden.remove).atexit = False
 
     def note_call(self) -> None:
         if self._was_training and not self._is_training():

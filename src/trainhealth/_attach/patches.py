@@ -67,7 +67,6 @@ class Patches:
         _wrap(torch.autograd, "backward", self._backward)
         _wrap(torch.amp.GradScaler, "scale", self._scale_loss)
         _wrap(torch.amp.GradScaler, "step", self._step_scaler)
-        _wrap(torch.jit._recursive, "create_script_module", _script)
         if self._options.protect:
             register_optimizer_step_pre_hook(before_step)
             _wrap(torch.utils.data.DataLoader, "__iter__", self._iterate)
@@ -115,13 +114,6 @@ class Patches:
         add = functools.partial(trainer.callbacks.insert, 0)  # checkpoints must stay the last
         with self._job().under_framework(HealthCallback, trainer.callbacks, add):
             return fit(trainer, *args, **kwargs)
-
-
-def _script(script: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    from .._model.hooks import forward_hooks_lifted
-
-    with forward_hooks_lifted(model):
-        return script(model, *args, **kwargs)
 
 
 def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:

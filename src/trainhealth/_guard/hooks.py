@@ -20,6 +20,7 @@ from .._batches.tree import children
 from .._diagnose.calls import ModelCall
 from .._diagnose.own_loss import LossReader, LossSettings
 from .._diagnose.passes import BatchRegistry, Pass
+from .._hooks import Handle
 from .._log import log
 from .._model.hooks import hidden_from_copies, uncompiled
 from .._muting import is_muted, muted_threads
@@ -53,15 +54,19 @@ class ForwardHooks:
         self._monitor = monitor
         self._loop = loop
         self._calls: list[_Call] = []
-        handles = []
+        self._handles: list[Handle] = []
         if not isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
             # Ahead of FSDP's, which gathers the weights that a trial is about to replace.
-            handles.append(
-                model.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
-            )
-            handles.append(model.register_forward_hook(self._after, always_call=True))
-            handles.append(model.register_load_state_dict_post_hook(self._on_load))
-        self.remove = hidden_from_copies(handles).remove
+            before = model.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
+            after = model.register_forward_hook(self._after, always_call=True)
+            self._handles = [
+                hidden_from_copies([before, after], is_forward=True),
+                hidden_from_copies([model.register_load_state_dict_post_hook(self._on_load)]),
+            ]
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
 
     # Traced into a graph, these two vanish: a break would fail under `fullgraph=True`.
 

@@ -32,7 +32,7 @@ class OutputProbe:
         self._step, self._number = step or (lambda: 0), 0
         self._names = {layer.module: layer.name for layer in layers if layer.module is not None}
         handles = [module.register_forward_hook(self._hook) for module in self._names]
-        self.remove = hidden_from_copies(handles).remove
+        self.remove = hidden_from_copies(handles, is_forward=True).remove
 
     def calls(self) -> dict[str, bool]:
         """Whether each hooked layer ran. Those that did come first, in their order."""

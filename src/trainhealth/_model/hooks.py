@@ -1,17 +1,14 @@
-"""Hooks on a user's modules that no copy or pickle of the model takes along."""
+"""Hooks on a user's modules that no copy, pickle or script of the model takes along."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, TypeVar
 
-from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from .._hooks import Handle
 from .._values.tensors import eager
-from .modules import walk
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -19,13 +16,20 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _our_hooks: set[int] = set()
 
 
-def hidden_from_copies(handles: Sequence[RemovableHandle]) -> Handle:
-    """Keep module hooks out of `deepcopy` and `pickle`, until the result removes them all."""
+def hidden_from_copies(handles: Sequence[RemovableHandle], *, is_forward: bool = False) -> Handle:
+    """Hide module hooks from `deepcopy` and `pickle`, until the result removes them all.
+
+    Forward hooks are hidden from TorchScript too. It compiles the `values` of their tables, while
+    a call of the module goes by the `items`.
+    """
     references = (reference for h in handles for reference in (h.hooks_dict_ref, *h.extra_dict_ref))
     tables = [table for reference in references if (table := reference()) is not None]
     _our_hooks.update(handle.id for handle in handles)
-    for table in tables:  # both look for this on the instance
-        vars(table)["__reduce_ex__"] = MethodType(_without_our_hooks, table)
+    methods: dict[str, Any] = {"__reduce_ex__": _reduce}
+    if is_forward:
+        methods["values"] = _values
+    for table in tables:
+        vars(table).update({name: MethodType(method, table) for name, method in methods.items()})
 
     def remove() -> None:
         for handle in handles:
@@ -33,27 +37,10 @@ def hidden_from_copies(handles: Sequence[RemovableHandle]) -> Handle:
             _our_hooks.discard(handle.id)
         for table in tables:
             if _our_hooks.isdisjoint(table):
-                vars(table).pop("__reduce_ex__", None)
+                for name in methods:
+                    vars(table).pop(name, None)
 
     return Handle(remove)
-
-
-@contextmanager
-def forward_hooks_lifted(model: nn.Module) -> Iterator[None]:
-    """Take our forward hooks off for a while. TorchScript would try to compile them."""
-    tables = [
-        table for each in walk(model) for table in (each._forward_pre_hooks, each._forward_hooks)
-    ]
-    saved = [(table, dict(table)) for table in tables if not _our_hooks.isdisjoint(table)]
-    for table, hooks in saved:
-        for key in _our_hooks & hooks.keys():
-            table.pop(key, None)
-    try:
-        yield
-    finally:
-        for table, hooks in saved:
-            table.clear()
-            table.update(hooks)
 
 
 def uncompiled(hook: _Function) -> _Function:
@@ -62,6 +49,13 @@ def uncompiled(hook: _Function) -> _Function:
     return hook
 
 
-def _without_our_hooks(table: dict[int, Any], protocol: int) -> tuple[Any, ...]:
-    items = [(key, hook) for key, hook in table.items() if key not in _our_hooks]
-    return OrderedDict, (), None, None, iter(items)
+def _without_ours(table: dict[int, Any]) -> dict[int, Any]:
+    return {key: hook for key, hook in table.items() if key not in _our_hooks}
+
+
+def _reduce(table: dict[int, Any], protocol: int) -> tuple[Any, ...]:
+    return OrderedDict, (), None, None, iter(_without_ours(table).items())
+
+
+def _values(table: dict[int, Any]) -> Any:
+    return _without_ours(table).values()
