@@ -23,12 +23,12 @@ from .._alerts.alert import Alert
 from .._alerts.webhook import Webhook
 from .._diagnose.finding import Finding
 from .._guard.step import StepMonitor
+from .._model.last_weights import LastWeights
 from .._text import counted
 from .._watchdog.peers import Peers
 from .._watchdog.watchdog import Watchdog, core_of
 from .._writer.writer import SummaryWriter, link_of
 from ..integrations._run import RunMonitor, TrainingContext, run_hooks
-from .last_weights import LastWeights
 from .options import Options, say
 
 #: The ranks agree by themselves on who sends these.
@@ -61,10 +61,9 @@ class Tally:
     def note_bad_weight(self, tag: str, writer: SummaryWriter | None, name: str) -> None:
         if self.is_stopped or not self.steps:
             return
-        self.is_stopped, core = True, core_of(self.watchdog)
-        detector = core.detector_of(tag)
-        detection = detector.nonfinite_end(name, max(detector.last_step, 0))
-        core.note_nonfinite_end(detection, *([] if writer is None else [link_of(writer)]))
+        self.is_stopped = True
+        closed = [] if writer is None else [link_of(writer)]
+        core_of(self.watchdog).note_nonfinite_end(tag, name, closed=closed)
 
     def count_step(self, _: object = None) -> None:
         self.steps += 1

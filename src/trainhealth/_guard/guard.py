@@ -1,8 +1,10 @@
 """`Guard` and `protect`: a `StepMonitor` for a loop of the user's own."""
 
+import atexit
 import contextlib
 import itertools
 import math
+import os
 import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,6 +25,8 @@ from .._diagnose.tracked_batch import TrackedBatch
 from .._errors import TrainingHealthError
 from .._hooks import Handle
 from .._layers import LayerWatcher
+from .._lifecycle import at_worker_exit
+from .._model.last_weights import bad_last_weight
 from .._model.optimizers import Stepper
 from .._model.ranks import Ranks
 from .._rollback.settings import Rollback, settings_of
@@ -48,6 +52,8 @@ _TAG = "guard/loss"
 WATCH_EVERY = 50
 #: Those of all guards that have not been removed.
 monitors: weakref.WeakSet[StepMonitor] = weakref.WeakSet()
+#: Those whose last weights are yet to be checked. A plain loop never says that it is over.
+unchecked: weakref.WeakSet[StepMonitor] = weakref.WeakSet()
 
 
 class Guard:
@@ -126,6 +132,8 @@ class Guard:
         if writer is not None and watch_every is not None:
             self._watch_layers(watch_every)
         monitors.add(self._monitor)
+        unchecked.add(self._monitor)
+        at_worker_exit(_at_exit)
 
     def _free_tag(self, watchdog: Watchdog | None) -> str:
         """A tag that no other guard gives the watchdog: its good steps would end our streaks."""
@@ -195,6 +203,8 @@ class Guard:
 
     def remove(self) -> None:
         """Take all hooks off. The counts and the findings stay."""
+        if self._monitor in unchecked:
+            _check_last_weights(self._monitor)
         self._is_removed, self._loop = True, None
         while self._handles:
             self._handles.pop().remove()
@@ -232,6 +242,7 @@ class Guard:
 
     def _next(self, loader: Any, describe: Describe | None, batches: Batches) -> Any:
         monitor = self._monitor
+        monitor.watchdogs.raise_ignored()
         if self._loop:
             self._loop.note_next_batch()
         try:
@@ -311,6 +322,28 @@ class Guard:
             raise RuntimeError(
                 "This guard has been removed: make a new one, or call loss_fn itself"
             )
+
+
+def _check_last_weights(monitor: StepMonitor) -> None:
+    """Alert if the run ends with weights that are not finite, and no stop has said so."""
+    unchecked.discard(monitor)
+    settings, ranks = monitor.settings, monitor.ranks
+    if monitor.is_dormant or monitor.watchdogs.stop or not (ranks.is_first or ranks.is_sharded):
+        return
+    if settings.watchdog and (weight := bad_last_weight(monitor.model.named_modules())):
+        closed = [] if settings.writer is None else [link_of(settings.writer)]
+        last_step = monitor.step.number - 1
+        core_of(settings.watchdog).note_nonfinite_end(settings.tag, weight, last_step, closed)
+
+
+@atexit.register
+def _at_exit() -> None:
+    for monitor in list(unchecked):
+        _check_last_weights(monitor)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=unchecked.clear)
 
 
 class _LoggedLoss:

@@ -16,7 +16,7 @@ from .._diagnose.tracked_batch import TrackedBatch
 from .._model.modules import walk
 from .._rollback.settings import Rollback
 from .._values.tensors import all_finite
-from .guard import PREFETCH_DEPTH, WATCH_EVERY, Guard, monitors
+from .guard import PREFETCH_DEPTH, WATCH_EVERY, Guard, monitors, unchecked
 from .step import StepMonitor
 
 _Guard = TypeVar("_Guard")
@@ -72,6 +72,7 @@ class InjectedGuard(Guard):
         if self._loop and scaled and (result := scaled.result()) is not None:
             self._loop.step_wrappers.note_scaled(scaled.loss, result)
         _injected.add(self._monitor)
+        unchecked.discard(self._monitor)  # the job checks those of all its models
 
     @property
     def monitor(self) -> StepMonitor:

@@ -149,7 +149,7 @@ class StepMonitor:
                 blow_up=self._blow_up,
             )
             self.rollback.restart_after(first_step - 1)
-        self._watchdogs = Watchdogs(tag, watchdog, writer, self._on_trouble, self._advise)
+        self.watchdogs = Watchdogs(tag, watchdog, writer, self._on_trouble, self._advise)
 
     def step_counter(self) -> Callable[[], int]:
         """Gives the number of the step in progress, and does not keep the monitor alive."""
@@ -159,13 +159,13 @@ class StepMonitor:
     def remove(self) -> None:
         """Let go of the watchdogs and the snapshots. Raises a stop that was waiting for a step."""
         try:
-            self._watchdogs.raise_postponed()
+            self.watchdogs.raise_postponed()
         finally:
             self.failures.remove()
             if self.rollback:
                 self.rollback.remove()
             self.pending.clear()
-            self._watchdogs.remove()
+            self.watchdogs.remove()
 
     # Passes.
 
@@ -276,7 +276,7 @@ class StepMonitor:
         if self.step.outcome is None and not any(each.has_backward for each in self.pending.passes):
             self.step.number += 1
         self._investigator.budget.earn()
-        self._watchdogs.note_skip()
+        self.watchdogs.note_skip()
         is_shared = not (self.ranks.groups or (self._core and self._core.sync))
         self._count(step, is_shared=is_shared)
         # A loop that still steps is rolled back there: SAM would put its own copy back before that.
@@ -338,7 +338,7 @@ class StepMonitor:
             is_stopping, is_unhealthy, *of_rollback = figures.votes
             self._votes = _Votes(is_stopping, is_unhealthy, Votes(*of_rollback))
         if self.rollback and self.rollback.is_trying:
-            self._watchdogs.note_skip()  # whatever its loss
+            self.watchdogs.note_skip()  # whatever its loss
             step.outcome, step.loss = "trial", figures.loss
             return
         check = Check(step.number, passes, figures, self.ranks, buffers)
@@ -347,11 +347,11 @@ class StepMonitor:
         step.lowers_scale = check.lowers_scale
         self._investigator.budget.earn()
         if loss is not None and not math.isfinite(loss):
-            self._watchdogs.note_skip()
+            self.watchdogs.note_skip()
             if outcome == "applied":  # a batch with no labels, among others
                 loss = None
         if outcome in ("bad_data", "failed"):
-            self._watchdogs.note_skip()
+            self.watchdogs.note_skip()
             loss, norm = self._loss_of_failure(check), math.nan
         elif outcome in ("applied", "overflow"):
             self._note_good(check, outcome, loss, norm)
@@ -408,7 +408,7 @@ class StepMonitor:
             return self.failures.on_bad_gradient(check)
         if not self._has_admitted_spikes:
             self._has_admitted_spikes = True
-            self._watchdogs.expect_spikes()
+            self.watchdogs.expect_spikes()
             text = (
                 f"Extreme steps keep coming, so they are no longer skipped. At step {check.number} "
                 f"the {name} is {fact} If that is not intended, check the data and the rate."
@@ -484,9 +484,13 @@ class StepMonitor:
     def _count(self, step: Step, *, is_shared: bool = True) -> None:
         self.step_hooks(step)
         if step.is_skipped:
-            self._watchdogs.note_progress(step.number, self.skipped)
+            self.watchdogs.note_progress(step.number, self.skipped)
         if step.outcome != "bad_data" and is_shared:
-            self._watchdogs.note_doubt(step.outcome in ("spike", "failed", "trial"))
+            self.watchdogs.note_doubt(step.outcome in ("spike", "failed", "trial"))
+        if step.outcome == "applied":
+            self.watchdogs.forget_stop()
+        elif self.watchdogs.stop and step.outcome in ("bad_data", "failed"):
+            self.watchdogs.note_failure_after_stop(self.stepper.has_nan_weights)
         if not (self._core and self._counter):
             return
         detection = self._counter.count(step, is_shared=is_shared)
@@ -504,7 +508,8 @@ class StepMonitor:
     def _restart_at(self, number: int) -> None:
         self.step = Step(number)
         self.pending.clear()
-        self._watchdogs.note_doubt(False)
+        self.watchdogs.note_doubt(False)
+        self.watchdogs.forget_stop()
         if self._counter:
             self._counter.reset()
 
@@ -513,7 +518,7 @@ class StepMonitor:
     def _knows_of_trouble(self) -> bool:
         """Whether this rank by itself knows of open trouble."""
         has_case = self.rollback is not None and self.rollback.has_case
-        return has_case or not self._watchdogs.are_healthy()
+        return has_case or not self.watchdogs.are_healthy()
 
     def is_healthy(self) -> bool:
         """Whether the present state is fit for a checkpoint. Waits for the device."""
@@ -524,11 +529,7 @@ class StepMonitor:
             )
         else:
             is_troubled = self._knows_of_trouble() or bool(buffers and buffers.has_new_nan())
-        if (
-            is_troubled
-            or self._watchdogs.is_in_doubt
-            or (self.rollback and self.rollback.is_trying)
-        ):
+        if is_troubled or self.watchdogs.is_in_doubt or (self.rollback and self.rollback.is_trying):
             return False
         return ranks.is_sharded or not self._has_bad_state()
 
@@ -562,7 +563,7 @@ class StepMonitor:
         is_logged_nan = detection.kind == "stopped" and not self._is_ours(detection.tag)
         if is_logged_nan and self._unfinished.can_explain_nan(self._running_here()):
             self._unfinished.has_logged_nan = True
-            self._watchdogs.note_skip()
+            self.watchdogs.note_skip()
             trouble.handled = core.is_excused(detection.tag)
         if self.rollback and core is self._core and not trouble.handled:
             self.rollback.on_trouble(trouble)
@@ -571,7 +572,7 @@ class StepMonitor:
             core.postpone(detection)
 
     def _is_anothers(self, tag: str) -> bool:
-        return self._watchdogs.is_guarded(tag) and not self._is_ours(tag)
+        return self.watchdogs.is_guarded(tag) and not self._is_ours(tag)
 
     def _is_ours(self, tag: str) -> bool:
         return self._counter is not None and tag in (self._counter.tag, self._counter.gradient_tag)
@@ -588,7 +589,7 @@ class StepMonitor:
     def _postponed(self) -> tuple[WatchdogCore, Detection] | None:
         """A stop that waits for the other ranks, rather than for a rollback."""
         is_repaired = self.rollback is not None and self.rollback.has_case
-        return self._watchdogs.postponed(ignored=self._core if is_repaired else None)
+        return self.watchdogs.postponed(ignored=self._core if is_repaired else None)
 
     def _stop_together(self) -> None:
         """Collective. Raises on all ranks if any has a verdict that it has put off."""
@@ -606,7 +607,7 @@ class StepMonitor:
         if detection.kind == "stopped" and not self._is_anothers(detection.tag):
             # The loop may log its loss, and so be stopped, before the step has been checked.
             suspect = next((each for each in passes if each.has_bad_loss()), self._running_here())
-            is_of_loss = self._watchdogs.is_training_loss(detection.tag)
+            is_of_loss = self.watchdogs.is_training_loss(detection.tag)
             if not suspect and is_of_loss and passes and not passes[-1].has_backward:
                 suspect = passes[-1]
             if suspect:
@@ -636,7 +637,7 @@ class StepMonitor:
         if self._counter and state.get("counts"):  # version 1 has none
             self._counter.load_state_dict(state["counts"])
         if self.skipped:  # the loop's running mean may have been saved too
-            self._watchdogs.note_skip()
+            self.watchdogs.note_skip()
         if self.rollback:
             self.rollback.load_state_dict(rollback, number - 1)
 

@@ -10,6 +10,7 @@ from .._rules.detection import Detection
 from .._watchdog.core import Stop, Trouble, WatchdogCore
 from .._watchdog.watchdog import Watchdog, core_of
 from .._writer.writer import SummaryWriter, link_of
+from .counting import PATIENCE_WITH_DATA
 
 
 class Watchdogs:
@@ -27,7 +28,11 @@ class Watchdogs:
         watchdogs = own, link_of(writer).watchdog if writer is not None else None
         self._cores = [core_of(each) for each in dict.fromkeys(watchdogs) if each is not None]
         self._handles = [core.register_stop_hook(on_stop) for core in self._cores]
+        self._handles += [core.register_stop_hook(self._note_stop) for core in self._cores]
         self._handles += [core.register_trouble_hook(on_trouble) for core in self._cores]
+        #: The stop that was raised since the last good step, and the bad steps after it.
+        self.stop: Stop | None = None
+        self._failures_since_stop, self._is_hopeless, self._is_ignored = 0, False, False
         #: Whether the last step was skipped for a reason that may lie in the weights.
         self.is_in_doubt = False
 
@@ -36,8 +41,36 @@ class Watchdogs:
         for core in () if sys.exception() else self._cores:
             core.raise_postponed()
 
+    def _note_stop(self, stop: Stop) -> None:
+        self.stop = self.stop or stop
+
+    def note_failure_after_stop(self, is_dead: Callable[[], bool]) -> None:
+        """Have the stop raised again if the run is beyond hope.
+
+        It came from inside a step, where many loops catch all errors to survive a lack of memory.
+        The next logged value raises it. If another step fails after that, so does `raise_ignored`.
+        """
+        self._failures_since_stop += 1
+        core = self._cores[-1]  # the one that gets what the loop logs
+        rounds = self._failures_since_stop // core.settings.patience
+        if self._is_hopeless:
+            self._is_ignored = True
+        elif rounds >= PATIENCE_WITH_DATA or (rounds and is_dead()):
+            self._is_hopeless, core.ignored = True, self.stop
+
+    def raise_ignored(self) -> None:
+        if self._is_ignored:
+            self._is_ignored, self._cores[-1].ignored = False, self.stop
+            self._cores[-1].raise_ignored()
+
+    def forget_stop(self) -> None:
+        if self.stop:
+            self.stop = self._cores[-1].ignored = None
+            self._failures_since_stop, self._is_hopeless, self._is_ignored = 0, False, False
+
     def remove(self) -> None:
         self.note_doubt(False)
+        self.forget_stop()
         while self._handles:
             self._handles.pop().remove()
         for core in self._cores:

@@ -28,6 +28,8 @@ class Ranks:
         self.groups: list[Any] = []
         self.size = 1
         self.rank = 0
+        #: Kept, since the groups may be gone when the process ends.
+        self.is_first = True
         self.is_sharded = False
         if dist.is_available() and dist.is_initialized():
             self.rank, self.is_sharded = dist.get_rank(), is_sharded(model)
@@ -43,16 +45,13 @@ class Ranks:
         self.groups = [group for group in groups if group.size() > 1]
         self.size = math.prod(group.size() for group in self.groups)
         self.rank = dist.get_rank()
+        self.is_first = not any(group.rank() for group in self.groups)
 
     def alone(self) -> Self:
         """This rank by itself, for what the others may know nothing of."""
         alone = copy.copy(self)
-        alone.groups, alone.size = [], 1
+        alone.groups, alone.size, alone.is_first = [], 1, True
         return alone
-
-    @property
-    def is_first(self) -> bool:
-        return not any(group.rank() for group in self.groups)
 
     @property
     def device(self) -> torch.device:

@@ -50,6 +50,15 @@ class Stop:
     checkpoint: str | None = None
     findings: list[Any] = field(default_factory=list)
 
+    def as_error(self) -> TrainingHealthError:
+        detection = replace(self.detection, resume_before_step=self.resume_before_step)
+        error = _error_for(detection, "\n".join(self.advice))
+        error.resume_before_step = self.resume_before_step
+        error.checkpoint, error.findings = self.checkpoint, self.findings
+        for finding in self.findings:
+            error.add_note(str(finding))
+        return error
+
 
 @dataclass(slots=True)
 class Trouble:
@@ -95,6 +104,8 @@ class WatchdogCore:
         #: A stop that a guard has put off until the end of its next step.
         self.postponed: Detection | None = None
         self._values_since_postponed = 0
+        #: A stop that the loop has caught, and whose guard's steps still fail.
+        self.ignored: Stop | None = None
 
     @property
     def _analyzer(self) -> RunAnalyzer:
@@ -116,6 +127,14 @@ class WatchdogCore:
         """Raise the stop that was waiting for a guard's next step, when none will come."""
         if self.postponed:
             self.stop(self.postponed)
+
+    def raise_ignored(self) -> None:
+        """Raise a stop again from outside the step, where `except RuntimeError` may not reach."""
+        stop, self.ignored = self.ignored, None
+        if stop:
+            error = stop.as_error()
+            error.add_note("The loop has caught this error before, and its steps still fail.")
+            raise error
 
     def levels(self) -> Levels:
         """The state for `roll_back`. A value that is still held is left out, so nothing waits."""
@@ -206,8 +225,16 @@ class WatchdogCore:
         """Say that training is over, so that silence is no hang. A later step undoes that."""
         self.liveness.note_end()
 
-    def note_nonfinite_end(self, detection: Detection, *closed: AttachedWriter) -> None:
-        """Say that training has ended with a dead model. It is too late for an error."""
+    def note_nonfinite_end(
+        self,
+        tag: str,
+        weight: str,
+        last_step: int | None = None,
+        closed: Iterable[AttachedWriter] = (),
+    ) -> None:
+        """Say that training has ended with a `weight` that is not finite, too late for an error."""
+        detector = self.detector_of(tag)
+        detection = detector.nonfinite_end(weight, max(last_step or detector.last_step, 0))
         entry = journal.stop_entry(detection, None, was_raised=False)
         self.dispatcher.record_last(entry, detection.step, closed)
         self._announce("nonfinite", detection, detection.message)
@@ -262,6 +289,8 @@ class WatchdogCore:
         self.liveness.note_progress(step, tag)
         if self.dispatcher.has_newcomer:
             self._begin_log(tag, step)
+        if self.ignored:
+            self.raise_ignored()
         if self.postponed and tag == self.postponed.tag:
             self._values_since_postponed += 1
             if self._values_since_postponed > _MAX_VALUES_A_STEP:
@@ -421,11 +450,7 @@ class WatchdogCore:
         stop = Stop(detection, detection.resume_before_step)
         self._stop_hooks(stop)
         detection = replace(detection, resume_before_step=stop.resume_before_step)
-        error = _error_for(detection, "\n".join(stop.advice))
-        error.resume_before_step = stop.resume_before_step
-        error.checkpoint, error.findings = stop.checkpoint, stop.findings
-        for finding in stop.findings:
-            error.add_note(str(finding))
+        error = stop.as_error()
         for other in others:
             error.add_note(f"Also: {other.message}")
         self.dispatcher.record(journal.stop_entry(detection, stop.checkpoint), detection.step)

@@ -289,11 +289,11 @@ class RunMonitor:
         self.settle()
         if self.guard:
             self.guard.finish(self._final_failure())
-        if (failure := self._final_failure()) and self.guard:
-            self._core.stop(failure)
-        elif failure:
+            if failure := self._final_failure():
+                self._core.stop(failure)
+        elif self._run and (weight := self._run.weights.spoiled()):
             self.weights_are_sound()
-            self._core.note_nonfinite_end(failure)
+            self._core.note_nonfinite_end(self._tag, weight, self._last_step)
             self.on_nonfinite_end()
 
     def _final_failure(self) -> Detection | None:

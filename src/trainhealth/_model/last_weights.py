@@ -1,21 +1,21 @@
 """Checking the weights that a plain loop leaves behind, since it never says that it is over.
 
-A loop may break at its first NaN, or die in its last few steps. So a model is read when the script
-lets go of it, or else when the script ends.
+A loop may break at its first NaN, or die in its last few steps. So a model is read when the
+script lets go of it, or else when the script ends.
 """
 
 import os
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 import torch
 from torch import nn
 
 from .._lifecycle import failed_exit
-from .._model.modules import joined
 from .._values.tensors import elements, holds_nan_or_posinf
+from .modules import joined
 
 
 class LastWeights:
@@ -42,21 +42,25 @@ class LastWeights:
 def _check(
     modules: Mapping[str, weakref.ref[nn.Module]], on_bad_weight: Callable[[str], None], pid: int
 ) -> None:
+    alive = ((name, module) for name, weak in modules.items() if (module := weak()) is not None)
+    if pid == os.getpid() and (name := bad_last_weight(alive)):
+        on_bad_weight(name)
+
+
+def bad_last_weight(modules: Iterable[tuple[str, nn.Module]]) -> str | None:
+    """The name of a weight that is not finite, if they can still be read. Never raises."""
     # After a crash, the device may be waiting for a rank that is gone.
     has_crashed = sys.exception() or hasattr(sys, "last_value") or failed_exit()
     is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    if has_crashed or is_capturing or pid != os.getpid():
-        return
     bad = (
         joined(name, key)
-        for name, reference in modules.items()
-        if (module := reference()) is not None
+        for name, module in modules
         for key, weight in module.named_parameters(recurse=False)
         if _is_bad(weight)
     )
     with suppress(Exception):  # the script may have left its weights in any state
-        if found := next(bad, None):
-            on_bad_weight(found)
+        return None if has_crashed or is_capturing else next(bad, None)
+    return None
 
 
 def _is_bad(weight: torch.Tensor) -> bool:
