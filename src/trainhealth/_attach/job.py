@@ -25,7 +25,7 @@ from .._diagnose.finding import Finding
 from .._guard.step import StepMonitor
 from .._model.last_weights import LastWeights
 from .._text import counted
-from .._watchdog.peers import Peers
+from .._watchdog.peers import Peers, has_peers
 from .._watchdog.watchdog import Watchdog, core_of
 from .._writer.writer import SummaryWriter, link_of
 from ..integrations._run import RunMonitor, TrainingContext, run_hooks
@@ -109,7 +109,7 @@ class _RanksWebhook(Webhook):
     """A webhook for ranks that each have a watchdog. The first to see a thing sends it."""
 
     def __call__(self, alert: Alert) -> None:
-        if alert.kind in _SENT_ONCE or not _has_ranks() or _peers().claim(f"sent/{alert.kind}"):
+        if alert.kind in _SENT_ONCE or not has_peers() or _peers().claim(f"sent/{alert.kind}"):
             super().__call__(alert)
 
 
@@ -225,7 +225,7 @@ class Job:
 
     def _note_ranks(self) -> None:
         """Remember this process's rank, since at exit the process group may be gone."""
-        self._rank = dist.get_rank() if _has_ranks() else 0
+        self._rank = dist.get_rank() if has_peers() else 0
 
     # Frameworks.
 
@@ -287,10 +287,6 @@ class Job:
 def _note_end(watchdog: Watchdog, writer: SummaryWriter | None) -> None:
     """Record a run's end. The writer is an argument so that it stays open until then."""
     core_of(watchdog).note_end()
-
-
-def _has_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 _peers = cache(Peers)

@@ -16,12 +16,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._errors import TrainingHealthError
 from .._guard.injected import Scaled
-from .._model.optimizers import gradients_of
+from .._model.optimizers import gradients_of, parameters_of
 from .._muting import is_muted
 from .._values.tensors import all_finite, eager, explain, one_number
 from .job import Job
 from .losses import Accumulated, LossWatch, nearest_weight
-from .models import parameters_of
 from .options import say
 from .placement import Placement
 

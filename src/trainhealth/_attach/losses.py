@@ -231,8 +231,7 @@ def _nan_if_gradient_is(
 
     One rank's NaN is in the gradients of all, so that they stop at the same step.
     """
-    parameters = (each for group in optimizer.param_groups for each in group["params"])
-    gradient = next((each.grad for each in parameters if each.grad is not None), None)
+    gradient = next(iter(gradients_of(optimizer)), None)
     if gradient is None or not elements(gradient).numel() or gradient.device != loss.device:
         return loss
     is_fine = one_number(gradient).isfinite() | ~loss.isfinite()

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._model.modules import walk
+from .._model.optimizers import parameters_of
 from .._values.tensors import all_finite, elements
 from .options import say
 
@@ -26,10 +27,6 @@ _INNER_NAMES = {
 _COMPARED, _NEAR_COSINE = 4096, 0.5
 
 Groups: TypeAlias = dict[tuple[nn.Module, ...], list[Optimizer]]
-
-
-def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def all_roots() -> list[nn.Module]:

@@ -27,7 +27,7 @@ from .._guard.injected import (
 )
 from .._layers.model import steps_taken
 from .._model.modules import walk
-from .._model.optimizers import trained_parameters
+from .._model.optimizers import parameters_of, trained_parameters
 from .._rollback.settings import Rollback
 from . import models
 from .job import Job, Run, describe_guard, numbered
@@ -159,7 +159,7 @@ class Placement:
         for optimizer in groups.pop((), []) if has_models else ():
             records[optimizer].is_auxiliary = True
         for optimizer in optimizers:
-            for parameter in models.parameters_of(optimizer):
+            for parameter in parameters_of(optimizer):
                 if isinstance(parameter, nn.Parameter) == records[optimizer].is_auxiliary:
                     self._exceptions[parameter] = None
         return groups

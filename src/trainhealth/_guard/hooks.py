@@ -11,7 +11,6 @@ from types import FrameType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -25,6 +24,7 @@ from .._log import log
 from .._model.hooks import hidden_from_copies, uncompiled
 from .._muting import is_muted, muted_threads
 from .._values.tensors import one_number
+from .._watchdog.peers import has_peers
 from .optimizers import StepWrappers, Turns
 from .step import StepMonitor
 
@@ -275,8 +275,7 @@ class LoopHooks:
             self._unhook_sentinels()
 
     def _warn_if_alone(self) -> None:
-        has_others = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        if has_others and not self._monitor.ranks.groups:
+        if has_peers() and not self._monitor.ranks.groups:
             log.warning(
                 "protect found neither DDP nor FSDP around the model, so this rank decides alone "
                 "which steps to skip. If the ranks share their gradients in another way, pass "

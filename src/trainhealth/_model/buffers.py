@@ -6,15 +6,14 @@ Those of one device and dtype are one flat tensor, so that any number of them co
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from operator import getitem, is_
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from .._values.tensors import wide
-from .modules import walk
+from .._values.tensors import total
+from .modules import Members
 
 _flatten: Any = torch._utils._flatten_dense_tensors
 _unflatten: Any = torch._utils._unflatten_dense_tensors
@@ -132,7 +131,7 @@ class _Constant:
     def __init__(self, slot: Slot) -> None:
         self.slot = slot
         self._has_just_changed = False
-        self._copy(float(_sum(slot.buffer)))
+        self._copy(float(total(slot.buffer)))
 
     def _copy(self, checksum: float) -> None:
         self._checksum, self._version = checksum, self.slot.buffer._version
@@ -143,7 +142,7 @@ class _Constant:
         buffer, had_changed = self.slot.buffer, self._has_just_changed
         if not (must_read or had_changed or buffer._version != self._version):
             return False
-        checksum, self._version = float(_sum(buffer)), buffer._version
+        checksum, self._version = float(total(buffer)), buffer._version
         self._has_just_changed = checksum != self._checksum and not math.isnan(checksum)
         if self._has_just_changed and not had_changed:
             self._copy(checksum)
@@ -151,7 +150,7 @@ class _Constant:
 
     def repair(self) -> None:
         buffer = self.slot.present()
-        if buffer is not None and math.isfinite(self._checksum) and not _sum(buffer).isfinite():
+        if buffer is not None and math.isfinite(self._checksum) and not total(buffer).isfinite():
             buffer.data.copy_(self._saved)
 
 
@@ -165,13 +164,10 @@ class BufferSaver:
         #: By module and key, the large buffers: those that are constant, and the others.
         self._constants: dict[tuple[nn.Module, str], _Constant] = {}
         self._changing: set[tuple[nn.Module, str]] = set()
-        #: Live views of every module's children and buffers, and what they held at the last scan.
-        self._views: list[Iterable[object]] = []
-        self._members: list[Any] = []
-        self._member_ids: list[int] | None = None
+        self._members: Members | None = None
 
     def save(self) -> SavedBuffers:
-        if not self._is_unchanged():
+        if not self._members or self._members.have_changed():
             self._scan()
         if self._constants:
             self._review_constants()
@@ -197,21 +193,10 @@ class BufferSaver:
                 )
         return probes
 
-    def _is_unchanged(self) -> bool:
-        return list(map(id, chain.from_iterable(self._views))) == self._member_ids
-
     def _scan(self) -> None:
-        modules = list(dict.fromkeys(walk(self._model)))
-        self._views = [
-            vars(module)[name].values() for module in modules for name in ("_modules", "_buffers")
-        ]
-        self._members = list(chain.from_iterable(self._views))  # so that no id is used again
-        # A lazy module's buffer stays the same object when it gets its shape.
-        is_lazy = any(map(nn.parameter.is_lazy, self._members))
-        self._member_ids = None if is_lazy else list(map(id, self._members))
-
+        self._members = Members(self._model, "_buffers")
         copied, known, self._constants, room = [], self._constants, {}, _MAX_ON_HOST
-        for slot in slots_of(modules):
+        for slot in slots_of(self._members.modules):
             place = slot.module, slot.key
             if slot.size <= SMALL or place in self._changing:
                 copied.append(slot)
@@ -236,13 +221,9 @@ def _flat_copy(buffers: list[torch.Tensor]) -> torch.Tensor:
     return flat.clone() if len(buffers) == 1 else flat  # of one tensor it is a view
 
 
-def _sum(values: torch.Tensor) -> torch.Tensor:
-    return values.detach().sum(dtype=wide(values.dtype))
-
-
 def _probe(flat: torch.Tensor) -> torch.Tensor:
     """A number that is finite only if all of them are. BLAS is the fastest way to one."""
-    return flat.dot(flat) if flat.dtype is torch.float32 and not flat.requires_grad else _sum(flat)
+    return flat.dot(flat) if flat.dtype is torch.float32 and not flat.requires_grad else total(flat)
 
 
 def _has_turned(group: Group, saved: torch.Tensor) -> torch.Tensor:

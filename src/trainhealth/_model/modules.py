@@ -1,5 +1,7 @@
 """A model's modules: going through them, and their names."""
 
+from itertools import chain
+
 from torch import nn
 
 from .._text import quoted
@@ -12,6 +14,22 @@ def walk(model: nn.Module) -> list[nn.Module]:
         if children := module._modules.items():
             modules += [child for _, child in children if child is not None]
     return modules
+
+
+class Members:
+    """What a model's modules hold in these tables, such as "_buffers", to see when that changes."""
+
+    def __init__(self, model: nn.Module, *tables: str) -> None:
+        self.modules = list(dict.fromkeys(walk(model)))
+        names = "_modules", *tables
+        self._views = [vars(module)[name].values() for module in self.modules for name in names]
+        self._held = list(chain.from_iterable(self._views))  # so that no id is used again
+        # A lazy tensor stays the same object when it gets its shape.
+        is_lazy = any(map(nn.parameter.is_lazy, self._held))
+        self._ids = None if is_lazy else list(map(id, self._held))
+
+    def have_changed(self) -> bool:
+        return list(map(id, chain.from_iterable(self._views))) != self._ids
 
 
 class Names:
@@ -54,11 +72,16 @@ def place(module: str | None) -> str:
     return quoted(module) if module else "the model's own forward()"
 
 
+def class_names(value: object) -> set[str]:
+    """The names of its class and all bases, to know another library's objects with no import."""
+    return {base.__name__ for base in type(value).__mro__}
+
+
 def is_sharded(model: nn.Module | None) -> bool:
     if model is None:
         return False
     # Between forward and backward FSDP2 holds plain parameters, so look at the classes too.
-    classes = {base.__name__ for module in model.modules() for base in type(module).__mro__}
+    classes = set().union(*map(class_names, model.modules()))
     return bool(classes & {"FSDPModule", "FullyShardedDataParallel"}) or any(
         hasattr(parameter, "to_local") for parameter in model.parameters()
     )

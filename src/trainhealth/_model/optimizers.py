@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from .._values.tensors import PLAIN_FLOATS, all_finite, elements, require, wide
+from .modules import class_names
 
 #: Gradients that are not finite even at this scale have not merely overflowed.
 PROBE_SCALE = 2.0**-8
@@ -46,7 +47,7 @@ class Stepper:
         self.last_scale, self.survived_scale = 1.0, 0.0
         self.scaler: GradScaler | None = None
         # accelerate's wrapper has the scaler, and steps past any wrapper of ours on its optimizer.
-        is_accelerates = "AcceleratedOptimizer" in _class_names(given[0])
+        is_accelerates = "AcceleratedOptimizer" in class_names(given[0])
         self.set_scaler(scaler or (given[0].scaler if is_accelerates else None))
 
     def set_scaler(self, scaler: Any) -> None:
@@ -55,11 +56,11 @@ class Stepper:
 
     @property
     def device(self) -> torch.device:
-        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        device: torch.device = next(
-            parameter for group in groups for parameter in group["params"]
-        ).device
-        return device
+        return next(each for one in self.optimizers for each in parameters_of(one)).device
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     @property
     def learning_rate(self) -> float | torch.Tensor | None:
@@ -150,18 +151,16 @@ def scale_of(scaler: GradScaler | None) -> torch.Tensor | None:
     return scaler._scale if scaler else None
 
 
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def trained_parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    return [each for each in parameters if each.requires_grad and not is_lazy(each)]
+    return [each for each in parameters_of(optimizer) if each.requires_grad and not is_lazy(each)]
 
 
 def gradients_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [
-        gradient
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-        if (gradient := parameter.grad) is not None
-    ]
+    return [gradient for each in parameters_of(optimizer) if (gradient := each.grad) is not None]
 
 
 def squared_norms_of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -196,7 +195,7 @@ def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
 
 def _unwrapped(optimizer: Any) -> Optimizer:
     for wrapper, inner in _WRAPPERS.items():
-        if wrapper in _class_names(optimizer) and not _is_deepspeeds(optimizer):
+        if wrapper in class_names(optimizer) and not _is_deepspeeds(optimizer):
             return _unwrapped(getattr(optimizer, inner))
     is_optimizer = hasattr(optimizer, "param_groups") or _is_deepspeeds(optimizer)
     require(is_optimizer, "optimizer", "an optimizer", optimizer)
@@ -220,7 +219,3 @@ def _is_deepspeeds(optimizer: object) -> bool:
     kind = type(optimizer)
     is_named = "DeepSpeed" in kind.__name__ and not kind.__module__.startswith("deepspeed.ops")
     return is_named or kind.__module__.startswith("deepspeed.runtime")
-
-
-def _class_names(value: object) -> set[str]:
-    return {base.__name__ for base in type(value).__mro__}

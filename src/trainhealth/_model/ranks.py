@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .modules import is_sharded
+from .modules import class_names, is_sharded
 
 _Item = TypeVar("_Item")
 
@@ -98,8 +98,7 @@ def _groups_of(model: nn.Module) -> list[Any]:
     else:
         groups = []
     for module in model.modules():
-        names = {base.__name__ for base in type(module).__mro__}
-        if names & {"DistributedDataParallel", "FullyShardedDataParallel"}:
+        if class_names(module) & {"DistributedDataParallel", "FullyShardedDataParallel"}:
             theirs = [module.process_group, vars(module).get("_inter_node_pg")]
             has_everyone = groups == [dist.group.WORLD]
             return groups if has_everyone else [*groups, *filter(None, theirs)]

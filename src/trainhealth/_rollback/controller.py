@@ -227,8 +227,7 @@ class RollbackController:
             )
 
     def _weight_decay(self) -> float:
-        groups = (group for each in self._stepper.optimizers for group in each.param_groups)
-        return max((float(group.get("weight_decay") or 0) for group in groups), default=0.0)
+        return max(float(group.get("weight_decay") or 0) for group in self._stepper.groups)
 
     def give_back(self, *_: object) -> None:
         loan, self._loan = self._loan, None
@@ -261,8 +260,7 @@ class RollbackController:
 
     def _note_rate(self) -> None:
         """Tell the policy the scheduled rate. One that is on a GPU is not read."""
-        optimizers = self._stepper.optimizers
-        rates = (group.get("lr") for each in optimizers for group in each.param_groups)
+        rates = (group.get("lr") for group in self._stepper.groups)
         known = [
             float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True)
         ]

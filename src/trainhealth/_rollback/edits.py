@@ -8,7 +8,7 @@ has left the values as they were.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from statistics import median
 from typing import Any
@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from .._batches.tree import version
-from .._model.modules import walk
+from .._model.modules import Members, walk
 from .._values.tensors import elements, wide
 
 #: A tensor that is edited again within so many steps is edited as a habit.
@@ -44,9 +44,7 @@ class EditWatcher:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._step = 0
-        #: Live views of every module's children, parameters and buffers, and what they have held.
-        self._views: list[Iterable[Any]] = []
-        self._members: list[Any] = []
+        self._members: Members | None = None
         self._tensors: dict[_Slot, torch.Tensor] = {}
         self._versions: list[int] = []
         #: For each tensor and number of writes, the last step before which it was edited so. A
@@ -111,7 +109,8 @@ class EditWatcher:
 
     def _note_versions(self) -> None:
         if not self._is_same_model():
-            self._scan()
+            self._members = Members(self._model, "_parameters", "_buffers")
+            self._tensors = _tensors_of(self._model)
         self._versions = list(map(version, self._tensors.values()))
 
     def _counts(self, slot: _Slot, tensor: torch.Tensor, writes: int) -> bool:
@@ -127,14 +126,7 @@ class EditWatcher:
         return not math.isclose(self._norms.get(slot, math.nan), _norm(tensor), rel_tol=tolerance)
 
     def _is_same_model(self) -> bool:
-        members = list(map(id, chain.from_iterable(self._views)))
-        return bool(members) and members == list(map(id, self._members))
-
-    def _scan(self) -> None:
-        tables = "_modules", "_parameters", "_buffers"
-        self._views = [vars(each)[name].values() for each in walk(self._model) for name in tables]
-        self._members = list(chain.from_iterable(self._views))
-        self._tensors = _tensors_of(self._model)
+        return self._members is not None and not self._members.have_changed()
 
 
 def _tensors_of(model: nn.Module) -> dict[_Slot, torch.Tensor]:

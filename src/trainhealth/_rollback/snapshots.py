@@ -18,9 +18,9 @@ from torch.optim import Optimizer
 from .._batches.tree import Path, leaves, mapped, spelled
 from .._model.buffers import STATISTIC_NAMES
 from .._model.modules import Names, joined
-from .._model.optimizers import Stepper, squared_norms_of
+from .._model.optimizers import Stepper, parameters_of, squared_norms_of
 from .._text import quoted
-from .._values.tensors import bad_kinds, elements, wide
+from .._values.tensors import bad_kinds, elements, total
 from .storage import Copies, Storage, Tensors
 
 #: A state whose norm has grown so much over the largest so far, and is large, has been corrupted.
@@ -156,7 +156,7 @@ class Snapshots:
         for optimizer, old, groups in zip(
             optimizers, tree["optimizers"], tree["groups"], strict=True
         ):
-            parameters = _parameters(optimizer)
+            parameters = parameters_of(optimizer)
             optimizer.state.clear()
             optimizer.state.update((parameters[at], entries) for at, entries in old.items())
             keys = self._group_state.get(optimizer, set())
@@ -201,11 +201,11 @@ class Snapshots:
     def _note_untrained(self, tensors: Tensors) -> None:
         untrained = {path: each for path, each in tensors.items() if path[0] in _OF_THE_MODEL[1:]}
         for path, tensor in untrained.items():
-            total = float(_sum(tensor))
+            checksum = float(total(tensor))
             last, wanted = self._untrained.get(path, (None, int(path[0] == "frozen")))
             if last is not None:
-                wanted = 2 if repr(total) == repr(last) else max(wanted - 1, 0)
-            self._untrained[path] = total, wanted
+                wanted = 2 if repr(checksum) == repr(last) else max(wanted - 1, 0)
+            self._untrained[path] = checksum, wanted
 
     def _follows_training(self, path: Path) -> bool:
         return path[0] != "constants" and not self._untrained.get(path, (0, 0))[1]
@@ -232,7 +232,7 @@ class Snapshots:
         named: dict[torch.Tensor, str]
         named = {parameter: joined(module, key) for module, key, parameter in names.parameters()}
         for number, optimizer in enumerate(optimizers):
-            for at, parameter in enumerate(_parameters(optimizer)):
+            for at, parameter in enumerate(parameters_of(optimizer)):
                 named.setdefault(parameter, f"parameter {at} of optimizer {number}")
         self._trained.update(name for parameter, name in named.items() if _is_trained(parameter))
         trained = {name: parameter for parameter, name in named.items() if name in self._trained}
@@ -318,7 +318,7 @@ class Snapshots:
         path = max(sizes, key=lambda path: math.inf if math.isnan(sizes[path]) else sizes[path])
         name = _name_of(path)
         if path[0] == "optimizers":
-            parameter = _parameters(self._optimizers()[path[1]])[path[2]]
+            parameter = parameters_of(self._optimizers()[path[1]])[path[2]]
             owners = (key for key, each in state.tree["parameters"].items() if each is parameter)
             name = f"The optimizer's {quoted(str(path[3]))} for {quoted(next(owners, name))}"
         return f"{name} holds {'NaN' if math.isnan(sizes[path]) else f'{sizes[path]:.3g}'}"
@@ -410,13 +410,9 @@ def _is_broken(tensor: torch.Tensor) -> torch.Tensor:
     return ~(values.abs() < min(_ENORMOUS, torch.finfo(values.dtype).max)) & ~values.isneginf()
 
 
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _state_by_position(optimizer: Optimizer) -> dict[int, Any]:
     state = optimizer.state
-    return {at: state[each] for at, each in enumerate(_parameters(optimizer)) if each in state}
+    return {at: state[each] for at, each in enumerate(parameters_of(optimizer)) if each in state}
 
 
 def _own_tensors(optimizer: Optimizer, known: Mapping[torch.Tensor, str]) -> dict[str, Any]:
@@ -436,11 +432,6 @@ def _with_inner(optimizers: Iterable[Optimizer]) -> Iterator[Optimizer]:
         yield optimizer
         inner = (value for value in vars(optimizer).values() if isinstance(value, Optimizer))
         yield from (each for each in inner if each.state is not optimizer.state)
-
-
-def _sum(tensor: torch.Tensor) -> torch.Tensor:
-    values = elements(tensor)
-    return values.sum(dtype=wide(values.dtype))
 
 
 def _largest(tensor: torch.Tensor, *, ignores_inf: bool) -> float:

@@ -216,6 +216,12 @@ def one_number(loss: torch.Tensor) -> torch.Tensor:
     return values.mean(dtype=wide(values.dtype))
 
 
+def total(tensor: torch.Tensor) -> torch.Tensor:
+    """The sum of the elements that this process holds, in float32 at least."""
+    values = elements(tensor)
+    return values.sum(dtype=wide(values.dtype))
+
+
 @functools.cache
 def wide(dtype: torch.dtype) -> torch.dtype:
     """Promote a dtype to float32 at least: a sum in 16 bits overflows or rounds."""

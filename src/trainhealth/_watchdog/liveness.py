@@ -17,7 +17,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from .._alerts.alert import AlertKind
@@ -30,7 +29,7 @@ from .._rules.pace import Pace, Standstill
 from .._rules.roles import guess
 from .._text import duration, printable, shortened
 from .distributed import RankSync
-from .peers import THREAD, Peers, Status, whereabouts, within
+from .peers import THREAD, Peers, Status, has_peers, whereabouts, within
 from .stacks import Place, TrainingThread
 
 #: The share of the process group's time-out after which the alert must go.
@@ -95,7 +94,7 @@ class Liveness:
         _current.add(self)
         record_exits()
         self._has_begun, self._sync = True, sync or self._sync
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        if has_peers():
             self._peers = self._peers or Peers()
             self._standstill.deadline = _BEFORE_TIMEOUT * self._peers.timeout
         if multiprocessing.parent_process():

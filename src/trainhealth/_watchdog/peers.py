@@ -32,6 +32,11 @@ class Status(NamedTuple):
     loading: float = 0.0
 
 
+def has_peers() -> bool:
+    """Whether this process is one of several ranks."""
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 def within(seconds: float, work: Callable[[], Any], otherwise: Any = None) -> Any:
     """Run `work` with a timeout, since it may need a lock or a server that is part of the hang."""
     results = [otherwise]
