@@ -14,7 +14,8 @@ _TENSOR_TYPES = {
     types_pb2.DT_INT32: ("int_val", "i"),
     types_pb2.DT_INT64: ("int64_val", "q"),
 }
-HALF_TYPES = (types_pb2.DT_HALF, types_pb2.DT_BFLOAT16)
+_HALF_TYPES = (types_pb2.DT_HALF, types_pb2.DT_BFLOAT16)
+FLOAT_TYPES = (types_pb2.DT_FLOAT, types_pb2.DT_DOUBLE, *_HALF_TYPES)
 
 
 def scalar_in(value: Any) -> float | None:
@@ -24,7 +25,7 @@ def scalar_in(value: Any) -> float | None:
     plugin = value.metadata.plugin_data.plugin_name
     # TensorFlow may give a tag's metadata only with its first value.
     if plugin == "scalars" or not (plugin or value.tensor.tensor_shape.dim):
-        numbers = _numbers(value.tensor)
+        numbers = numbers_in(value.tensor)
         if len(numbers) == 1:
             return float(numbers[0])
     return None
@@ -35,11 +36,11 @@ def worst_in(value: Any) -> float:
     if value.HasField("histo"):
         numbers = [value.histo.max, value.histo.min, value.histo.sum]
     else:
-        numbers = _numbers(value.tensor)
+        numbers = numbers_in(value.tensor)
     return 0.0 if isfinite(sum(numbers)) else next((x for x in numbers if not isfinite(x)), 0.0)
 
 
-def half_numbers(tensor: Any) -> list[float]:
+def _half_numbers(tensor: Any) -> list[float]:
     """Decode the elements of a float16 or bfloat16 `TensorProto`.
 
     TensorFlow stores each element's 16 bits, and torch the 32 bits of the same number. The bits
@@ -58,9 +59,10 @@ def half_numbers(tensor: Any) -> list[float]:
     return list(map(number, patterns))
 
 
-def _numbers(tensor: Any) -> Any:
-    if tensor.dtype in HALF_TYPES:
-        return half_numbers(tensor)
+def numbers_in(tensor: Any) -> Any:
+    """The elements of a `TensorProto`, as a flat sequence. Empty for a type that is not read."""
+    if tensor.dtype in _HALF_TYPES:
+        return _half_numbers(tensor)
     if tensor.dtype not in _TENSOR_TYPES:
         return ()
     name, code = _TENSOR_TYPES[tensor.dtype]

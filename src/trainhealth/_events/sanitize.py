@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tensorboard.compat.proto import types_pb2
 
 from .._counts import FLOAT32_OVERFLOW, Kind, kind_of
-from .decode import HALF_TYPES, half_numbers
+from .decode import FLOAT_TYPES, numbers_in, scalar_in
 
 
 class ValueCounts(NamedTuple):
@@ -56,10 +55,6 @@ def count_values(*arrays: NDArray[Any], limit: float = FLOAT32_OVERFLOW) -> Valu
     )
 
 
-_FLOAT_FIELDS = {
-    types_pb2.DT_FLOAT: ("float_val", "<f4"),
-    types_pb2.DT_DOUBLE: ("double_val", "<f8"),
-}
 _CHARTS = {
     "simple_value": "scalars",
     "histo": "histograms",
@@ -98,38 +93,18 @@ def sanitize_summary(summary: Any) -> list[Sanitized]:
 
 def sanitize_value(value: Any) -> Sanitized:
     """Sanitize a `Summary.Value` in place. Unless it is `kept`, it must not be written."""
-    if value.HasField("simple_value"):
-        return _sanitize_scalar(value.tag, value.simple_value)
+    tag = value.tag
     if value.HasField("histo"):
-        return _sanitize_histogram(value.tag, value.histo)
-    if value.tensor.dtype not in (*_FLOAT_FIELDS, *HALF_TYPES):
-        return Sanitized(value.tag, ONE, None, kept=True, changed=False)
-    numbers = _numbers(value.tensor)
-    chart = chart_of(value)
-    # TensorFlow may give a tag's metadata only with its first value.
-    if numbers.size == 1 and (chart == "scalars" or not (chart or value.tensor.tensor_shape.dim)):
-        return _sanitize_scalar(value.tag, float(numbers[0]))
-    value_counts = count_values(
-        numbers, limit=FLOAT32_OVERFLOW if chart == "histograms" else math.inf
-    )
-    return Sanitized(
-        value.tag, value_counts, None, kept=not value_counts.bad, changed=bool(value_counts.bad)
-    )
-
-
-def _numbers(tensor: Any) -> NDArray[Any]:
-    if tensor.dtype in HALF_TYPES:
-        return np.array(half_numbers(tensor), "<f4")
-    field, dtype = _FLOAT_FIELDS[tensor.dtype]
-    if content := tensor.tensor_content:
-        return np.frombuffer(content, dtype, len(content) // np.dtype(dtype).itemsize)
-    return np.array(getattr(tensor, field), dtype)
-
-
-def _sanitize_scalar(tag: str, number: float) -> Sanitized:
-    good = math.isfinite(number)
-    value_counts = ONE if good else ValueCounts(1, {kind_of(number): 1})
-    return Sanitized(tag, value_counts, number, kept=good, changed=not good)
+        return _sanitize_histogram(tag, value.histo)
+    if not (value.HasField("simple_value") or value.tensor.dtype in FLOAT_TYPES):
+        return Sanitized(tag, ONE, None, kept=True, changed=False)
+    if (scalar := scalar_in(value)) is not None:
+        value_counts = ONE if math.isfinite(scalar) else ValueCounts(1, {kind_of(scalar): 1})
+    else:
+        limit = FLOAT32_OVERFLOW if chart_of(value) == "histograms" else math.inf
+        value_counts = count_values(np.asarray(numbers_in(value.tensor)), limit=limit)
+    is_bad = bool(value_counts.bad)
+    return Sanitized(tag, value_counts, scalar, kept=not is_bad, changed=is_bad)
 
 
 def _fits(number: float) -> bool:
@@ -152,7 +127,7 @@ def _sanitize_histogram(tag: str, histo: Any) -> Sanitized:
     )
     good = storable(edges) & storable(counts)
     edges, kept = np.maximum.accumulate(edges[good]), counts[good]
-    causes = [*(end for end in (histo.max, histo.min) if not _fits(end))]
+    causes = [end for end in (histo.max, histo.min) if not _fits(end)]
     causes = causes or [x for x in (*counts[~storable(counts)], *sums) if not math.isfinite(x)][:1]
     missing = histo.num - kept.sum()
     missing = missing if abs(missing) < 2**53 else 0  # or it is no count of anything
@@ -173,6 +148,7 @@ def _attribute_missing(missing: int, causes: list[float]) -> dict[Kind, int]:
 
 
 def _rebuild(histo: Any, edges: NDArray[np.float64], counts: NDArray[np.float64]) -> None:
+    """Give a histogram these buckets, and estimate from them the statistics that it lost."""
     lefts = np.concatenate([edges[:1], edges[:-1]])
     occupied = np.flatnonzero(counts > 0)
     if not _fits(histo.min):
