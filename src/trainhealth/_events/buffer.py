@@ -14,8 +14,8 @@ from itertools import accumulate, takewhile
 
 from .._log import log
 from .._text import printable, quoted
-from .destination import Destination, Urgency
-from .files import EventFile, FileNames
+from .destination import Destination, Pace, RemotePace, Urgency
+from .files import EventFile, FileNames, LocalFile, RemoteFile
 
 #: Past this, producers wait for a working file system, and drop events on a broken one.
 BUFFER_BYTES = 32 << 20
@@ -51,8 +51,9 @@ class EventBuffer:
     def __init__(self, destination: Destination) -> None:
         self._destination = destination
         self._purge_step: int | None = None
-        self._pace = destination.pace()
-        self._batch_bytes = _REMOTE_BATCH_BYTES if destination.remote else _BATCH_BYTES
+        is_remote = destination.remote
+        self._pace = RemotePace(destination.flush_secs, time.monotonic()) if is_remote else Pace()
+        self._batch_bytes = _REMOTE_BATCH_BYTES if is_remote else _BATCH_BYTES
         self._incoming: deque[tuple[str, bytes]] = deque()
         self._sorting = False  # while records are in neither the deque nor a backlog
         self._files: dict[str, EventFile] = {}
@@ -63,9 +64,9 @@ class EventBuffer:
         self._warned: set[object] = set()
         #: The bytes that `put` has ever taken.
         self.accepted = 0
-        self._refused = 0
-        self._released = 0
-        self._abandoned = 0
+        self._released = 0  # of those, the bytes that were written or dropped since
+        self._refused = 0  # events that `put` dropped
+        self._abandoned = 0  # events that the background thread dropped
         self._overdue = 0  # until `_released` reaches this, the file system counts as broken
         #: When the file operation that is under way began.
         self.busy_since: float | None = None
@@ -85,6 +86,7 @@ class EventBuffer:
     # For the producers.
 
     def put(self, run: str, record: bytes, reserve: int = 0) -> None:
+        """Queue a record. It is dropped if the file system is broken and the buffer is full."""
         if self.accepted - self._released > BUFFER_BYTES + reserve and self.broken:
             self._refused += 1
             return
@@ -220,15 +222,24 @@ class EventBuffer:
         return None
 
     def _file(self, run: str) -> EventFile:
+        """Return a run's file, and make it the most recently used."""
         file = self._files.pop(run, None)
-        self._files[run] = file or self._destination.file(
-            run, self._names, self._purge_step, self._on_loss, resumes=self._has_forgotten
-        )
+        self._files[run] = file or self._new_file(run)
         if len(self._files) > MAX_RUNS:
             del self._files[next(name for name in self._files if name)]
             self._has_forgotten = True
             self._purge_step = None  # a run that came back would purge its own new events
         return self._files[run]
+
+    def _new_file(self, run: str) -> EventFile:
+        if not self._destination.enabled:
+            return EventFile()
+        directory = self._destination.directory(run)
+        if self._destination.remote:
+            return RemoteFile(directory, self._names, self._purge_step)
+        return LocalFile(
+            directory, self._names, self._purge_step, self._on_loss, resumes=self._has_forgotten
+        )
 
     def _on_loss(self, path: str) -> None:
         self.warn_once(

@@ -4,13 +4,10 @@ import hashlib
 import math
 import os
 import re
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
 from .._fs import local_path
-from .files import EventFile, FileNames, LocalFile, NoFile, RemoteFile
 
 _RETRY_SECONDS = 0.25
 _REMOTE_RETRY_SECONDS = 5.0
@@ -84,7 +81,7 @@ class RemotePace(Pace):
 
 @dataclass(frozen=True, slots=True)
 class Destination:
-    """A writer's log directory, and how files are made in it."""
+    """A writer's log directory, and its settings for writing there."""
 
     #: An absolute path or a URL.
     root: str
@@ -101,24 +98,6 @@ class Destination:
     def directory(self, run: str) -> str:
         """Return the directory of `run`, which is "" for the root or comes from `run_name`."""
         return f"{self.root.rstrip('/')}/{run}" if run else self.root
-
-    def file(
-        self,
-        run: str,
-        names: FileNames,
-        purge_step: int | None,
-        on_loss: Callable[[str], None],
-        *,
-        resumes: bool,
-    ) -> EventFile:
-        if not self.enabled:
-            return NoFile()
-        if self.remote:
-            return RemoteFile(self.directory(run), names, purge_step)
-        return LocalFile(self.directory(run), names, purge_step, on_loss, resumes=resumes)
-
-    def pace(self) -> Pace:
-        return RemotePace(self.flush_secs, time.monotonic()) if self.remote else Pace()
 
 
 def run_name(text: str) -> str:

@@ -1,7 +1,4 @@
-"""The files of one run directory, local or remote.
-
-`append` takes a batch of whole records. If it raises, the next call must bring the same batch.
-"""
+"""The event files of one run directory, local or remote."""
 
 import itertools
 import os
@@ -10,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 
 from .._fs import local_path, remote_filesystem, replacing
 from .encode import file_header
@@ -18,18 +15,20 @@ from .encode import file_header
 _serial = itertools.count()
 
 
-class EventFile(Protocol):
-    """The event file that a run appends to, wherever it is."""
+class EventFile:
+    """The event file that a run appends to. This base class discards what it is given."""
 
+    path: str | None = None
     #: How many bytes of a batch that failed are known to be stored.
-    stored: int
-    path: str | None
+    stored = 0
 
     @property
     def held(self) -> int:
         """How many bytes it keeps in memory, to send them again with the next batch."""
+        return 0
 
-    def append(self, batch: bytes) -> None: ...
+    def append(self, batch: bytes) -> None:
+        """Store a batch of whole records. If this raises, the next call must bring the same."""
 
     def release(self) -> None:
         """Forget what is held, at the price of a new file."""
@@ -56,7 +55,7 @@ class FileNames:
         return name.endswith(self._ending) and name >= self._earliest
 
 
-class LocalFile:
+class LocalFile(EventFile):
     """One growing file, and its successors if it is deleted or changed by someone else.
 
     A partial record followed by another makes TensorBoard lose the rest of the file, and so does
@@ -65,8 +64,6 @@ class LocalFile:
     The file is opened for each batch. That notices a deletion, holds no descriptor for a fork to
     inherit or 2,000 runs to exhaust, and brings out errors that NFS reports only at close.
     """
-
-    held = 0
 
     def __init__(
         self,
@@ -83,10 +80,8 @@ class LocalFile:
         self._resumes = resumes
         self._purge_step = purge_step
         self._on_loss = on_loss
-        self.path: str | None = None
         self._header = b""  # until it has been written
         self._size = 0  # after the last whole batch
-        self.stored = 0
 
     def append(self, batch: bytes) -> None:
         if self._resumes:
@@ -101,9 +96,6 @@ class LocalFile:
         self.path = self._create()
         if not self._continue(self.path, batch):
             raise OSError(f"{self.path} vanished as soon as it was made")
-
-    def release(self) -> None:
-        pass
 
     def _resume(self) -> None:
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self._directory) as files:
@@ -148,7 +140,7 @@ class LocalFile:
         return os.read(descriptor, len(expected)) == expected
 
 
-class RemoteFile:
+class RemoteFile(EventFile):
     """An object that grows by being uploaded again, since an object store cannot append.
 
     An object for each batch would make thousands a day. TensorBoard keeps each one open, and
@@ -156,15 +148,12 @@ class RemoteFile:
     a running TensorBoard erases a tag's later points when it reads the earlier ones again.
     """
 
-    stored = 0
-
     def __init__(self, url: str, names: FileNames, purge_step: int | None) -> None:
         self._url = url
         self._names = names
         self._purge_step = purge_step
         self._content = b""
         self._name: str | None = None  # kept for a retry, in case the failed upload did arrive
-        self.path: str | None = None
 
     @property
     def held(self) -> int:
@@ -215,19 +204,6 @@ def _remote_size(url: str) -> int | None:
         filesystem.invalidate_cache(path)
         return int(filesystem.size(path))
     return None
-
-
-class NoFile:
-    """Discards its events, for `write_to_disk=False`."""
-
-    stored = held = 0
-    path: str | None = None
-
-    def append(self, batch: bytes) -> None:
-        pass
-
-    def release(self) -> None:
-        pass
 
 
 def existing_files(directory: str) -> Iterator[BinaryIO]:
