@@ -2,9 +2,9 @@
 
 import math
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 from .._counts import KINDS, STATE_VERSION, Counts, Kind
 from .._events.sanitize import ValueCounts
@@ -14,13 +14,14 @@ from .._values.tensors import describe
 
 #: Further tags are written and sanitized like any other, but counted together.
 MAX_TAGS = 20_000
-OTHER_TAGS = "(other tags)"
 _METADATA_KEY = "trainhealth"
 _STEP_KEYS = ("first_step", "last_step")
 
 
 @dataclass(slots=True)
 class TagCounter:
+    """One tag's counts, and its latest stretch of bad values."""
+
     tag: str
     total: int = 0
     bad: dict[Kind, int] = field(default_factory=dict)
@@ -75,25 +76,12 @@ class History:
             raise
 
 
-Saved: TypeAlias = tuple[dict[str, TagCounter], dict[str, History]]
-
-
+@dataclass(slots=True)
 class Counters:
-    """Each tag's counter and history. `on_full` is called with the first tag past the limit."""
+    """Each tag's counter and history."""
 
-    def __init__(self, on_full: Callable[[str], None]) -> None:
-        self.by_tag: dict[str, TagCounter] = {}
-        self.histories: dict[str, History] = {}
-        self._on_full = on_full
-
-    def counter(self, tag: str) -> TagCounter:
-        if tag not in self.by_tag and len(self.by_tag) >= MAX_TAGS:
-            if OTHER_TAGS not in self.by_tag:
-                self._on_full(tag)
-            tag = OTHER_TAGS
-        if tag not in self.by_tag:
-            self.by_tag[tag] = TagCounter(tag)
-        return self.by_tag[tag]
+    by_tag: dict[str, TagCounter] = field(default_factory=dict)
+    histories: dict[str, History] = field(default_factory=dict)
 
     def counts(self) -> dict[str, Counts]:
         return {tag: counter.counts() for tag, counter in self.by_tag.items()}
@@ -119,12 +107,12 @@ class Counters:
         }
 
 
-def read_state(state: Mapping[str, Any]) -> Saved:
+def read_state(state: Mapping[str, Any]) -> Counters:
     """Undo `Counters.state_dict`, or raise ValueError."""
     try:
         if state["version"] > STATE_VERSION:
             raise ValueError(f"its version, {state['version']}, needs a newer trainhealth")
-        return (
+        return Counters(
             {tag: _counter(tag, saved) for tag, saved in state["counts"].items()},
             {
                 tag: History(kept["steps"], kept["values"])

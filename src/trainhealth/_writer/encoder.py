@@ -25,43 +25,21 @@ from .._text import encodable, quoted
 from .._values.histogram import Reading
 from .._values.tensors import TooLarge
 from .bad_value_log import BadValueLog
-from .counters import MAX_TAGS, OTHER_TAGS, Counters, History, Saved, TagCounter
+from .counters import MAX_TAGS, Counters, History, TagCounter
+
+#: The limit on points kept for export. Every caller of `add_scalars` pays 24 bytes for each.
+MAX_POINTS = 500_000
+_POINT = struct.Struct("dqd")
+_OTHER_TAGS = "(other tags)"
+_UNUSABLE = ValueCounts(1, {"invalid": 1})
 
 
 def tag_text(tag: object) -> str:
+    """Convert whatever was passed as a tag to text that UTF-8 can hold."""
     if isinstance(tag, bytes):
         return tag.decode(errors="backslashreplace")
     # `str.__str__` gives the value of a string enum, as protobuf does.
     return encodable(str.__str__(tag) if isinstance(tag, str) else str(tag))
-
-
-class Charts:
-    """Gives each kind of summary its own tag, since two kinds under one break both charts."""
-
-    def __init__(self, warn_once: Callable[[str, str], None]) -> None:
-        self._kinds: dict[str, str] = {}
-        self._warn_once = warn_once
-
-    def claim(self, tag: str, kind: str) -> str:
-        """The tag under which to write a summary for the plugin `kind`."""
-        owner = self._kinds.get(tag)
-        if owner is None and len(self._kinds) < MAX_TAGS:
-            self._kinds[tag] = kind
-        if owner is None or owner == kind:
-            return tag
-        renamed = self.claim(f"{tag}/{kind}", kind)
-        self._warn_once(
-            "charts",
-            f"{quoted(tag)} already holds {owner}, so its {kind} are written as {quoted(renamed)}. "
-            "The same applies to any other tag that is used for two kinds of summary.",
-        )
-        return renamed
-
-
-#: The limit on points kept for export. Every caller of `add_scalars` pays 24 bytes for each.
-MAX_POINTS = 500_000
-
-_POINT = struct.Struct("dqd")
 
 
 class Exports:
@@ -97,9 +75,6 @@ class Exports:
         return self._table
 
 
-_UNUSABLE = ValueCounts(1, {"invalid": 1})
-
-
 class SubRun(NamedTuple):
     """The run below the log directory to which a scalar goes, and its tag there."""
 
@@ -133,9 +108,10 @@ class EventEncoder:
         self.emit = emit
         self._series: dict[tuple[str, ScalarStyle, SubRun | None], _Series] = {}
         self.bad_values = BadValueLog()
-        self.counters = Counters(self._warn_of_tags)
+        self.counters = Counters()
         self.exports = Exports()
-        self._charts = Charts(self._warn_once)
+        #: The kind of summary that each tag was first used for.
+        self._charts: dict[str, str] = {}
 
     def scalar(
         self,
@@ -168,30 +144,30 @@ class EventEncoder:
 
     def histogram(self, tag: str, reading: Reading, step: int, walltime: float) -> None:
         histogram, value_counts = reading.finish()
-        self._count(self.counters.counter(tag), value_counts, step, walltime)
+        self._count(self._counter_of(tag), value_counts, step, walltime)
         if histogram:
-            body = encode.histogram_body(self._charts.claim(tag, "histograms"), histogram)
+            body = encode.histogram_body(self._claim(tag, "histograms"), histogram)
             self.emit("", encode.record(body, step, walltime), 0)
 
     def summary(
         self, tag: str, summary: Any, value_counts: ValueCounts, step: int, walltime: float
     ) -> None:
         """Count a value that is sanitized already, and write its `Summary`, if it has one."""
-        self._count(self.counters.counter(tag), value_counts, step, walltime)
+        self._count(self._counter_of(tag), value_counts, step, walltime)
         if summary is not None:
             for value in summary.value:
-                value.tag = self._charts.claim(value.tag, chart_of(value))
+                value.tag = self._claim(value.tag, chart_of(value))
             self.emit("", encode.record(encode.summary_body(summary), step, walltime), 0)
 
     def unusable(self, tag: str, refusal: str | None, step: int | None, walltime: float) -> None:
-        self._count(self.counters.counter(tag), _UNUSABLE, step, walltime, refusal)
+        self._count(self._counter_of(tag), _UNUSABLE, step, walltime, refusal)
 
     def counter(self, tag: str, kind: Kind, count: float, step: int, walltime: float) -> None:
         body = encode.scalar_body(counter_tag(tag, kind), count)
         self.emit("", encode.record(body, step, walltime), RESERVE_BYTES)
 
-    def restore(self, saved: Saved) -> None:
-        self.counters.by_tag, self.counters.histories = saved
+    def restore(self, counters: Counters) -> None:
+        self.counters = counters
         self._series.clear()
 
     def _count(
@@ -210,11 +186,11 @@ class EventEncoder:
                 self.counter(counter.tag, kind, counter.bad[kind], counter.last_step or 0, walltime)
 
     def _new_series(self, tag: str, style: ScalarStyle, where: SubRun | None) -> _Series:
-        counter = self.counters.counter(tag)
+        counter = self._counter_of(tag)
         histories = {} if where and where.of_hparams else self.counters.histories
         if tag not in histories and counter.tag == tag and self._history.match(tag):
             histories[tag] = History()
-        written = where.tag if where else self._charts.claim(tag, "scalars")
+        written = where.tag if where else self._claim(tag, "scalars")
         series = _Series(
             counter,
             histories.get(tag),
@@ -227,12 +203,34 @@ class EventEncoder:
             self._series[tag, style, where] = series
         return series
 
-    def _warn_once(self, topic: str, line: str) -> None:
-        self.bad_values.once(topic, line)  # looked up each time, as a fork replaces it
+    def _counter_of(self, tag: str) -> TagCounter:
+        """Return a tag's counter. The tags past `MAX_TAGS` share one."""
+        by_tag = self.counters.by_tag
+        if tag not in by_tag and len(by_tag) >= MAX_TAGS:
+            if _OTHER_TAGS not in by_tag:
+                self.bad_values.once(
+                    "tags",
+                    f"More than {MAX_TAGS:,} tags have been logged, now {quoted(tag)}. "
+                    "Is the step part of the tag? "
+                    f"Further tags are still written, but counted together as '{_OTHER_TAGS}'.",
+                )
+            tag = _OTHER_TAGS
+        if tag not in by_tag:
+            by_tag[tag] = TagCounter(tag)
+        return by_tag[tag]
 
-    def _warn_of_tags(self, tag: str) -> None:
-        self._warn_once(
-            "tags",
-            f"More than {MAX_TAGS:,} tags have been logged, now {quoted(tag)}. Is the step part of "
-            f"the tag? Further tags are still written, but counted together as '{OTHER_TAGS}'.",
+    def _claim(self, tag: str, chart: str) -> str:
+        """Return the tag to write a summary under. Two kinds under one would break both charts."""
+        owner = self._charts.get(tag)
+        if owner is None and len(self._charts) < MAX_TAGS:
+            self._charts[tag] = chart
+        if owner is None or owner == chart:
+            return tag
+        renamed = self._claim(f"{tag}/{chart}", chart)
+        self.bad_values.once(
+            "charts",
+            f"{quoted(tag)} already holds {owner}, so its {chart} are written as "
+            f"{quoted(renamed)}. The same applies to any other tag that is used for two kinds of "
+            "summary.",
         )
+        return renamed

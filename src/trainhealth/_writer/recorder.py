@@ -41,7 +41,7 @@ from .._values.histogram import Reading
 from .._values.tensors import explain
 from .._values.transfer import PendingValue
 from .bad_value_log import BadValueLog
-from .counters import Saved, read_state
+from .counters import Counters, read_state
 from .encoder import EventEncoder, SubRun
 from .forwarding import EventForwarder
 from .journal import GatheredValues
@@ -109,6 +109,7 @@ class Recorder:
         self._writes_through = False
         #: False from `close` until the next value.
         self.is_open = True
+        #: `purge_step`, and the counters that `start` has rewritten at that step.
         self._purge: tuple[int, dict[tuple[str, Kind], float]] = (0, {})
         self._reset_pipeline()
         self._encoder = EventEncoder(history, mark, self.thread.buffer.put)
@@ -220,6 +221,7 @@ class Recorder:
         self._route()
 
     def _route(self) -> None:
+        """Send records straight to the buffer, unless someone else wants them too."""
         if self.forwarder.is_needed():
             self._encoder.emit, self._unpatched = self.forwarder.put, None
         else:
@@ -302,16 +304,20 @@ class Recorder:
         with self._lock:
             yield self._encoder
 
-    def restore(self, saved: Saved) -> None:
-        self.settle()
-        with self._lock:
-            self._encoder.restore(saved)
+    def state_dict(self) -> dict[str, Any]:
+        """Deliver every value, and return the counts and histories as plain data."""
+        with self.locked() as encoder:
+            return encoder.counters.state_dict()
+
+    def restore(self, saved: Counters) -> None:
+        with self.locked() as encoder:
+            encoder.restore(saved)
             # Where the checkpoint knows better than the old files did, correct the counter again.
             (step, counters), self._purge = self._purge, (0, {})
             for (tag, kind), written in counters.items():
-                counter = self._encoder.counters.by_tag.get(tag)
+                counter = saved.by_tag.get(tag)
                 if (count := counter.bad.get(kind, 0) if counter else 0) != written:
-                    self._encoder.counter(tag, kind, count, step, time.time())
+                    encoder.counter(tag, kind, count, step, time.time())
         self._after_work()
 
     def flush(self) -> None:
@@ -351,8 +357,7 @@ class Recorder:
         self.write_through()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with self.locked() as encoder:
-            return Recorder, self.settings, (encoder.counters.state_dict(), os.getpid())
+        return Recorder, self.settings, (self.state_dict(), os.getpid())
 
     def __setstate__(self, state: tuple[dict[str, Any], int]) -> None:
         self._encoder.restore(read_state(state[0]))

@@ -132,15 +132,13 @@ class SummaryWriter(ScalarMethods, HistogramMethods, MediaMethods, tensorboard.S
         if (kind.__getstate__, kind.__setstate__) != (ours.__getstate__, ours.__setstate__):
             return dict(vars(self))  # which is what a subclass's own methods expect
         destination, history, mark = self._recorder.settings
-        with self._recorder.locked() as encoder:
-            counters = encoder.counters.state_dict()
         return {
             "version": _PICKLE_VERSION,
             "attributes": {name: value for name, value in vars(self).items() if name not in _PARTS},
             "destination": asdict(destination),
             "history": history.patterns,
             "mark": mark,
-            "counters": counters,
+            "counters": self._recorder.state_dict(),
             "embeddings": self._projector.entries,
             "watchdog": self._link.watchdog,
             "pid": os.getpid(),
@@ -204,8 +202,7 @@ class SummaryWriter(ScalarMethods, HistogramMethods, MediaMethods, tensorboard.S
     @eager
     def state_dict(self) -> dict[str, Any]:
         """Return the counts, histories and watchdog's state, as plain data for a checkpoint."""
-        with self._recorder.locked() as encoder:
-            state = encoder.counters.state_dict()
+        state = self._recorder.state_dict()
         return {**state, "watchdog": self._link.watchdog and self._link.watchdog.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -225,9 +222,7 @@ class SummaryWriter(ScalarMethods, HistogramMethods, MediaMethods, tensorboard.S
         That key holds "version" (1), "counts" (for each tag, the fields of `Counts`) and
         "histories" (for each tag, "steps" and "values").
         """
-        with self._recorder.locked() as encoder:
-            state = encoder.counters.state_dict()
-        save_json(with_counts(metadata, state), path)
+        save_json(with_counts(metadata, self._recorder.state_dict()), path)
 
     def add_openvino_graph(self, xmlname: StrPath) -> None:
         """Log the graph of an OpenVINO model. The parser is tensorboardX's, so that is needed."""
