@@ -7,7 +7,7 @@ import torch
 
 from .._muting import is_muted
 from .._values import summaries
-from .._values.histogram import DEFAULT_BINS, read_histogram, read_histograms
+from .._values.histogram import DEFAULT_BINS, queue_histograms, read_histogram
 from .._values.tensors import Unusable, eager, weights_and_gradients
 from .encoder import tag_text
 from .intake import Intake
@@ -62,10 +62,12 @@ class HistogramMethods(Intake):
         except Unusable as error:
             self._refuse("weights", model, global_step, error)
             return
-        readings = read_histograms(list(tensors.values()))
-        for (tag, tensor), reading in zip(tensors.items(), readings, strict=True):
-            if isinstance(reading, Exception):
-                self._refuse(tag, tensor, step, reading)
+        queued = queue_histograms(tensors)
+        for tag, tensor in tensors.items():
+            try:
+                reading = queued.get(tag) or read_histogram(tensor)
+            except Exception as error:
+                self._refuse(tag, tensor, step, error)
             else:
                 self._recorder.histogram(tag, reading, step, seconds)
 

@@ -6,7 +6,8 @@ Default bins go through a fixed-size *reduction* (`buckets`), made on the `cpu` 
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,29 +18,18 @@ from ..._events.sanitize import ValueCounts
 from ..tensors import Unusable, local_tensor, real_array, to_host
 from ..transfer import TRANSPORTS, PendingValue, Transport, without_waiting
 from . import buckets, cpu, cuda, custom
-from .buckets import DEFAULT_BINS, Reduction
+from .buckets import DEFAULT_BINS
 
-__all__ = ["DEFAULT_BINS", "Reading", "read_histogram", "read_histograms"]
+__all__ = ["DEFAULT_BINS", "Reading", "queue_histograms", "read_histogram"]
 
 
 class Reading(NamedTuple):
-    """A snapshot of a histogram. Call `finish`, on any thread, once `pending` is None or ready."""
+    """A snapshot of a histogram."""
 
-    source: Reduction | cuda.Rows | tuple[Histogram | None, ValueCounts]
-    #: The elements that a sparse tensor does not store.
-    zeros: int = 0
-    max_bins: int | None = None
-
-    @property
-    def pending(self) -> PendingValue | None:
-        return self.source.pending if isinstance(self.source, cuda.Rows) else None
-
-    def finish(self) -> tuple[Histogram | None, ValueCounts]:
-        """The histogram of the good elements, if there are any, and the counts of all."""
-        source = self.source.assemble() if isinstance(self.source, cuda.Rows) else self.source
-        if isinstance(source, tuple):
-            return source
-        return buckets.finish(source, self.zeros, self.max_bins)
+    #: What must arrive before `finish` is called, on any thread.
+    pending: PendingValue | None
+    #: Returns the histogram of the good elements, if there are any, and the counts of all.
+    finish: Callable[[], tuple[Histogram | None, ValueCounts]]
 
 
 def read_histogram(values: object, bins: object = None, max_bins: int | None = None) -> Reading:
@@ -62,31 +52,26 @@ def read_histogram(values: object, bins: object = None, max_bins: int | None = N
     return without_waiting(tensor, lambda via: _queue(via, [tensor], max_bins)[0], on_host)
 
 
-def read_histograms(tensors: Sequence[torch.Tensor]) -> list[Reading | Exception]:
-    """Default histograms of many tensors, with one transfer a device. Each can fail alone."""
-    # Whatever fails on the way to a shared transfer is tried again alone, and says why then.
-    by_device: defaultdict[torch.device, dict[int, torch.Tensor]] = defaultdict(dict)
-    for index, tensor in enumerate(tensors):
+def queue_histograms(tensors: Mapping[str, torch.Tensor]) -> dict[str, Reading]:
+    """Start default histograms of the tensors that are on GPUs, with one transfer a device.
+
+    Those that fail are left out. `read_histogram` then tries each alone, and raises the reason.
+    """
+    by_device: defaultdict[torch.device, dict[str, torch.Tensor]] = defaultdict(dict)
+    for tag, tensor in tensors.items():
         if tensor.device.type in TRANSPORTS:
             with contextlib.suppress(Exception):
                 local = local_tensor(tensor)
                 _require_elements(local.numel())
-                by_device[local.device][index] = local
+                by_device[local.device][tag] = local
 
-    results: dict[int, Reading | Exception] = {}
+    readings: dict[str, Reading] = {}
     for device, group in by_device.items():
         with contextlib.suppress(Exception):
             transport = TRANSPORTS[device.type]
             transport.check_usable()
-            results.update(zip(group, _queue(transport, list(group.values()), None), strict=True))
-
-    for index, tensor in enumerate(tensors):
-        if index not in results:
-            try:
-                results[index] = read_histogram(tensor)
-            except Exception as error:
-                results[index] = error
-    return [results[index] for index in range(len(tensors))]
+            readings.update(zip(group, _queue(transport, list(group.values()), None), strict=True))
+    return readings
 
 
 def _read_on_host(
@@ -96,8 +81,8 @@ def _read_on_host(
         if bins is not None:
             result = custom.histogram(real_array(elements), zeros, bins, max_bins)
             if result is not None:
-                return Reading(result)
-        return Reading(cpu.reduce(elements), zeros, max_bins)
+                return Reading(None, lambda: result)
+        return Reading(None, partial(buckets.finish, cpu.reduce(elements), zeros, max_bins))
 
 
 def _queue(
@@ -107,9 +92,15 @@ def _queue(
     nonempty = [elements for elements, _ in stored if elements.numel()]
     rows = iter(cuda.reduce(transport, nonempty) if nonempty else ())
     return [
-        Reading(next(rows) if elements.numel() else cpu.reduce(np.empty(0)), zeros, max_bins)
+        _reading_of(next(rows), zeros, max_bins)
+        if elements.numel()
+        else _read_on_host(np.empty(0), zeros, None, max_bins)
         for elements, zeros in stored
     ]
+
+
+def _reading_of(rows: cuda.Rows, zeros: int, max_bins: int | None) -> Reading:
+    return Reading(rows.pending, lambda: buckets.finish(rows.assemble(), zeros, max_bins))
 
 
 def _stored(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
