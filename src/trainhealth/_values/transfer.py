@@ -12,9 +12,9 @@ A device that has no memory for this, or lacks an operation, can still be read w
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -33,44 +33,32 @@ _SPIN_SECONDS = 0.002
 _POLL_SECONDS = 50e-6
 
 
-class Transport(Hashable, Protocol):
-    """Copies tensors from one type of device to the host."""
+class Transport:
+    """Copies tensors from a CUDA device to pinned memory, on the stream that made them."""
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Host memory that the device can reach without making the host wait."""
-
-    def check_usable(self) -> None:
-        """Raise `Unusable` if work queued now would not simply run."""
-
-    def retain(self, tensor: torch.Tensor) -> None:
-        """Keep a tensor's memory from being reused before the work queued now has read it."""
-
-    def send(self, source: torch.Tensor, slot: torch.Tensor) -> Callable[[], bool]:
-        """Queue a copy. Its result says if the queue is empty, or raises the device's error."""
-
-
-class CudaTransport:
-    """Copies to pinned memory, on the stream that made the tensor."""
-
-    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Allocate host memory that the device can reach without making the host wait."""
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
     def check_usable(self) -> None:
+        """Raise `Unusable` if work queued now would not simply run."""
         # A captured copy would write into its slot at every replay, long after the slot's reuse.
         if torch.cuda.is_current_stream_capturing():
             raise Unusable("it was logged inside a CUDA graph capture; log it after the replay")
 
     def retain(self, tensor: torch.Tensor) -> None:
+        """Keep a tensor's memory from being reused before the work queued now has read it."""
         # The allocator assumes that only the stream which allocated a tensor ever reads it.
         tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
     def send(self, source: torch.Tensor, slot: torch.Tensor) -> Callable[[], bool]:
+        """Queue a copy. Its result says if the queue is empty, or raises the device's error."""
         slot.copy_(source, non_blocking=True)
         return torch.cuda.current_stream(source.device).query
 
 
 #: By device type. Tensors on any other device are read with a blocking copy.
-TRANSPORTS: dict[str, Transport] = {"cuda": CudaTransport()}
+TRANSPORTS: dict[str, Transport] = {"cuda": Transport()}
 
 
 class _Slot(NamedTuple):
