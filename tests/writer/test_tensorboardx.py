@@ -115,6 +115,12 @@ def test_use_metadata_belongs_to_its_thread_and_its_writer(writer, tmp_path):
     assert read_scalars(tmp_path) == {"a": [(10, 1.0)], "b": [(20, 1.0)], "c": [(0, 1.0)]}
 
 
+def test_a_bad_default_wall_time_makes_each_of_several_scalars_invalid(writer):
+    with writer.use_metadata(walltime=math.nan):
+        writer.add_scalars("a", {"b": 1.0, "c": 2.0}, 1)
+    assert [writer.counts()[tag].invalid for tag in ("a/b", "a/c")] == [1, 1]
+
+
 def test_the_export_is_strict_json_and_starts_afresh(writer, tmp_path):
     path = tmp_path / "all.json"
     writer.add_scalars("a", {"b": math.inf}, 1, 2.0)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -118,7 +119,8 @@ class ScalarMethods(Intake):
     ) -> None:
         """Log every scalar at one wall time. Then raise the watchdog's error, or else any other."""
         if walltime is None:
-            _, walltime = self._stamp(0, None)
+            with suppress(Unusable):  # a bad default, for which each value is refused below
+                _, walltime = self._stamp(0, None)
         errors = []
         for tag, where, value in scalars:
             try:
