@@ -41,7 +41,9 @@ class _ImportWatcher(threading.local):
             return None
         self._searching = True  # another such finder may ask us in turn
         try:
-            specs = (finder.find_spec(name, path, target) for finder in list(sys.meta_path))
+            # Old finders have only `find_module`.
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            specs = (finder.find_spec(name, path, target) for finder in finders)
             spec = next(filter(None, specs), None)
         finally:
             self._searching = False

@@ -102,3 +102,22 @@ def test_each_writer_gets_a_watchdog_of_its_own(seen):
 
 def test_lightnings_logger_passes_on_a_stop_and_still_wraps_other_errors(seen):
     assert seen["lightning"] == [["ValueError", False], ["NonFiniteLossError", True]]
+
+
+def test_a_missing_module_is_still_an_import_error_beside_an_old_style_finder():
+    program = """
+        import sys
+        from trainhealth._imports import after_imports
+
+        class OldFinder:  # such as that of six before 1.16, which many packages bundle
+            def find_module(self, name, path=None):
+                return None
+
+        sys.meta_path.append(OldFinder())
+        after_imports(["not_installed"], lambda: None)
+        try:
+            import not_installed
+        except Exception as error:
+            print(type(error).__name__)
+    """
+    assert run_code(program).stdout == "ModuleNotFoundError\n"
