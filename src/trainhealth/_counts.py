@@ -64,8 +64,4 @@ def counter_tag(tag: str, kind: Kind) -> str:
 def parse_counter_tag(name: str) -> tuple[str, Kind] | None:
     """Undo `counter_tag`; None for a tag that is not a counter."""
     tag, _, kind = name.removeprefix(COUNTER_PREFIX).rpartition("/")
-    if name.startswith(COUNTER_PREFIX):
-        for known in KINDS:
-            if kind == known:
-                return tag, known
-    return None
+    return (tag, kind) if name.startswith(COUNTER_PREFIX) and kind in KINDS else None

@@ -87,9 +87,8 @@ def _replacing_local(path: str, max_mode: int) -> Iterator[BinaryIO]:
 def _replace(draft: str, target: str) -> None:
     """Rename a file over another, with retries.
 
-    Windows refuses while a reader, an indexer or a virus scanner has either file open.
-
-    So does a Windows share that is mounted elsewhere.
+    Windows refuses while a reader, an indexer or a virus scanner has either file open. So does a
+    Windows share that is mounted elsewhere.
     """
     deadline, pause = time.monotonic() + _READER_SECONDS, 0.005
     while True:

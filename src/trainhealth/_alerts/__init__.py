@@ -1,1 +1,1 @@
-"""Alerts, and their way to people. Nothing here imports torch."""
+"""Alerts, and their delivery to sinks and webhooks. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""What a sink is given."""
+"""`Alert`, its kinds, and the line that says where it is from."""
 
 import socket
 from collections.abc import Callable

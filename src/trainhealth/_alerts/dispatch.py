@@ -1,4 +1,4 @@
-"""Telling everyone: the logger, the writers that feed the watchdog, and the user's sinks.
+"""Sending alerts to the logger, the writers that feed the watchdog, and the user's sinks.
 
 All of it happens on the caller's thread, and no listener's failure reaches the caller.
 """

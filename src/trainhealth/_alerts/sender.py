@@ -60,7 +60,7 @@ class _NoRedirects(HTTPRedirectHandler):
 
 
 def check_url(url: object) -> str:
-    """The URL without the space around it, as when it was read from a file."""
+    """Return a usable URL, or raise. Whitespace is stripped, as it may come from a file."""
     if not isinstance(url, str):
         raise TypeError(f"The webhook's URL must be a string, not {type(url).__name__}")
     url = url.strip()
@@ -124,7 +124,7 @@ def _retry_after(answer: HTTPError) -> float:
 class RateLimitedQueue:
     """A bounded queue behind a token bucket: a burst goes at once, and the rest trickles.
 
-    When it is full, its oldest alert gives way, though never a fatal one for another kind.
+    When it is full, the oldest alert is dropped. A fatal one is dropped only if all are fatal.
     """
 
     def __init__(self) -> None:

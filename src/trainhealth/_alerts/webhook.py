@@ -122,7 +122,7 @@ def _flush(sender: WebhookSender, seconds: float) -> bool:
 
 
 def flush_webhooks() -> None:
-    """Flush them all side by side, except those that were waited for in vain already."""
+    """Flush all webhooks concurrently, except those whose last flush timed out."""
     started = time.monotonic()
     waiting = {sender: seconds for sender, seconds in _senders.items() if not sender.overdue}
     for sender in waiting:

@@ -11,7 +11,8 @@ from .._fs import local_path
 
 _RETRY_SECONDS = 0.25
 _REMOTE_RETRY_SECONDS = 5.0
-_REMOTE_BATCH_BYTES = 8 << 20
+#: With this much waiting, an upload starts before `flush_secs` is up.
+_UPLOAD_AT_BYTES = 8 << 20
 #: Frameworks flush after every log call. This many upload immediately, then one an interval.
 _FLUSH_BURST = 8
 _FLUSH_INTERVAL = 10.0
@@ -73,7 +74,7 @@ class RemotePace(Pace):
             if self._flush_owed and now >= self._next_flush:
                 earliest = now - (_FLUSH_BURST - 1) * _FLUSH_INTERVAL
                 self._next_flush = max(self._next_flush, earliest) + max(_FLUSH_INTERVAL, spacing)
-            elif backlog < _REMOTE_BATCH_BYTES and now < self._last + max(self._interval, spacing):
+            elif backlog < _UPLOAD_AT_BYTES and now < self._last + max(self._interval, spacing):
                 return False
         self._last, self._flush_owed = now, False
         return True

@@ -6,6 +6,7 @@ Tensors of one device, dtype and shape are stacked where they are, and cross to 
 import dataclasses
 import datetime
 import enum
+import math
 import os
 import sys
 from collections import UserString, defaultdict
@@ -205,7 +206,7 @@ def key_text(key: object) -> str:
     if isinstance(simple, int):
         return format_integer(simple)
     if isinstance(simple, float):
-        return repr(simple) if simple - simple == 0 else nonfinite_name(simple)
+        return repr(simple) if math.isfinite(simple) else nonfinite_name(simple)
     if isinstance(key, tuple):
         return str(key)
     raise NoJsonForm

@@ -180,9 +180,8 @@ def embedding(
         labels = [_cells(every[row]) if header else _label(every[row]) for row in rows]
     sprites = None if pixels is None else torch.from_numpy(blackened(pixels[rows], 1))
     value_counts = count_values(matrix) if pixels is None else count_values(matrix, pixels)
-    return Embedding(
-        matrix[rows], labels, sprites, _cells(header) if header else None
-    ), value_counts
+    header = _cells(header) if header else None
+    return Embedding(matrix[rows], labels, sprites, header), value_counts
 
 
 def _label(value: object) -> str:

@@ -121,8 +121,11 @@ def mesh(tag: str, vertices: object, colors: object, faces: object, config: Any)
         if triangles is not None:
             triangles = _renumber(triangles, good)
         points = _keep(points, good)
-    plain = (x if x is None else x.astype(np.float64) for x in (points, vertex_colors, triangles))
-    return encoders.mesh(tag, next(plain), next(plain), next(plain), config), value_counts
+    vertices, colors, faces = (
+        None if part is None else part.astype(np.float64)
+        for part in (points, vertex_colors, triangles)
+    )
+    return encoders.mesh(tag, vertices, colors, faces, config), value_counts
 
 
 def _keep(rows: NDArray[Any], good: NDArray[np.bool_]) -> NDArray[Any]:
@@ -143,9 +146,6 @@ def _renumber(faces: NDArray[Any], good: NDArray[np.bool_]) -> NDArray[Any]:
     return np.stack([np.pad(some, ((0, size - len(some)), (0, 0))) for some in kept])
 
 
-# Hyperparameters: a number if it is one and finite, otherwise text.
-
-
 def hparams(
     hparams: Mapping[Any, object], metrics: Iterable[str], domains: Mapping[Any, Any] | None
 ) -> list[Any]:
@@ -163,6 +163,7 @@ def hparams(
 
 
 def plain_hparam(value: object) -> float | str:
+    """Convert a hyperparameter to a number if it is a finite one, and otherwise to text."""
     try:
         is_array = isinstance(value, torch.Tensor | np.ndarray)
         number = real_number(real_array(value).item() if is_array else value)

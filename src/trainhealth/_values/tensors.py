@@ -229,7 +229,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def holds_nan_or_posinf(tensor: torch.Tensor) -> bool:
-    """Whether it is bad even for scores or weights, among which -Inf only rules a class out."""
+    """Whether it holds NaN or +Inf. In scores or weights, -Inf only rules a class out."""
     return bool(set(bad_kinds(tensor)) - {"neginf"})
 
 

@@ -47,31 +47,29 @@ class Exports:
 
     def __init__(self, table: dict[str, list[list[Any]]] | None = None) -> None:
         self._table = {} if table is None else table
-        #: The points that have come since the table was last asked for, and those past the limit.
+        #: The points since the table was last asked for, up to the limit, and how many came.
         self._points: defaultdict[str, bytearray] = defaultdict(bytearray)
-        self._room, self._missed = MAX_POINTS, 0
+        self._added = 0
 
     def add(self, tag: str, value: float, step: int, walltime: float) -> None:
-        if self._room:
-            self._room -= 1
+        self._added += 1
+        if self._added <= MAX_POINTS:
             self._points[tag] += _POINT.pack(walltime, step, value)
-        else:
-            self._missed += 1
 
     def table(self, log_dir: StrPath) -> dict[str, list[list[Any]]]:
         """Return each tag's points as wall time, step and value, always in the same dict."""
         for tag, data in self._points.items():
             points = self._table.setdefault(os.path.join(log_dir, "") + tag, [])
             points.extend(map(list, _POINT.iter_unpack(data)))
-        if self._missed:
+        if self._added > MAX_POINTS:
             log.warning(
                 "The export lacks the last %s points: only %s are kept between two exports. "
                 "The event files have them all.",
-                f"{self._missed:,}",
+                f"{self._added - MAX_POINTS:,}",
                 f"{MAX_POINTS:,}",
             )
         self._points.clear()
-        self._room, self._missed = MAX_POINTS, 0
+        self._added = 0
         return self._table
 
 
@@ -163,6 +161,7 @@ class EventEncoder:
         self._count(self._counter_of(tag), _UNUSABLE, step, walltime, refusal)
 
     def counter(self, tag: str, kind: Kind, count: float, step: int, walltime: float) -> None:
+        """Write a point of the curve `nonfinite/<tag>/<kind>`."""
         body = encode.scalar_body(counter_tag(tag, kind), count)
         self.emit("", encode.record(body, step, walltime), RESERVE_BYTES)
 

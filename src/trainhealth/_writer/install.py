@@ -66,7 +66,7 @@ def _replace_imported() -> None:
 
 @functools.cache
 def _pass_on_verdicts(logger: Any) -> None:
-    """Lightning's logger turns any error of `add_scalar` into "you tried to log nan"."""
+    """Make Lightning's logger raise the watchdog's errors, instead of "you tried to log nan"."""
     log_metrics = logger.log_metrics
 
     @functools.wraps(log_metrics)
