@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from math import inf, isfinite
 from typing import Any, Literal, TypeAlias, get_args
 
-from .._text import quoted
 from .budget import rationed
 from .detection import BadStretch, Cause, Detection
 from .detector import (
@@ -23,7 +22,7 @@ from .detector import (
 )
 from .gauges import Schedule
 from .roles import DECIDING, GAUGES, Role, Roles, Settings, guess, is_named_a_loss
-from .streak import traced
+from .streak import Stretch, traced
 from .trend import Leeway
 
 Health: TypeAlias = Literal["dead", "diverged", "undecided", "healthy", "unwatched"]
@@ -98,7 +97,6 @@ class RunAnalyzer:
         self.detectors: dict[str, Detector] = {}
         #: The steps from which the run was resumed.
         self.resumes: list[int] = []
-        self._has_moving_target = False
         self._changed_at = 0
         #: The tags whose next value may still be from a stretch that was rolled back.
         self._stale: set[str] = set()
@@ -111,9 +109,9 @@ class RunAnalyzer:
 
     def follows(self, tag: str) -> bool:
         """Whether the tag's values are wanted. Ask of every tag: a name may tell of the run."""
+        had_moving_target = self.roles.has_moving_target
         is_wanted = self.roles.notice(tag)
-        if self.roles.has_moving_target and not self._has_moving_target:
-            self._has_moving_target = True
+        if self.roles.has_moving_target and not had_moving_target:
             for detector in self.detectors.values():
                 self._fit_to_role(detector)
         return is_wanted
@@ -264,11 +262,11 @@ class RunAnalyzer:
             return None
         watch, training = evaluation.data_change, loss.baseline
         watch.note_change(max(training.dip_step, self._changed_at), own, evaluation.suspect_since)
-        if change := watch.observe(evaluation.tag, own, training, step):
-            return self._weigh(evaluation, evaluation.record(change))
+        if change := watch.observe(own, training, step):
+            return self._weigh(evaluation, evaluation.record(change, step))
         if own.is_improving and not loss.runaway.beyond:
             recovery = loss.trends.accept_level(step)
-            return recovery and self._weigh(loss, loss.record(recovery))
+            return self._weigh(loss, loss.record(recovery, step)) if recovery else None
         return None
 
     def pass_over(self, tag: str, step: int, value: float) -> bool:
@@ -319,7 +317,7 @@ class RunAnalyzer:
     def _weigh(self, detector: Detector, detection: Detection | None) -> Detection | None:
         tag, role = detector.tag, self.role_of(detector.tag)
         if role == "evaluation" and detector.streak and tag not in self.roles.updated:
-            detection = self._evaluation_alone(detector)
+            detection = self._evaluation_alone(detector, detector.streak)
         elif detection and detection.kind == "recovered":
             was_told = detector.told.pop(detection.cause, None)
             return self._rationed(detection) if was_told else None
@@ -344,18 +342,15 @@ class RunAnalyzer:
         is_dead = detection.cause in ("gradients", "loss_scale", "zero")
         return rationed(detection, self.detectors[detection.tag].alerts, run, is_dead=is_dead)
 
-    def _evaluation_alone(self, detector: Detector) -> Detection | None:
+    def _evaluation_alone(self, detector: Detector, streak: Stretch) -> Detection | None:
         """An alert for a bad evaluation under a finite training loss, at its first value."""
-        streak, told_at = detector.streak, detector.told.get("nonfinite", -inf)
-        if not streak or streak.count > 1 or detector.seen - told_at < _SAME_NEWS:
+        if streak.count > 1 or _was_just_told(detector, "nonfinite") or self._is_loss_nonfinite():
             return None
-        if self._is_loss_nonfinite():
-            return None
-        message = (
-            f"{quoted(detector.tag)} was {streak.describe()} at step {streak.last_step}, in "
-            "evaluation alone: the training loss is finite."
+        text = (
+            f"was {streak.describe()} at step {streak.last_step}, in evaluation alone: the "
+            "training loss is finite."
         )
-        return Detection("nonfinite", detector.tag, streak.first_step, streak.last_step, message, 1)
+        return streak.detection("nonfinite", detector.tag, text)
 
     def _as_news(self, detector: Detector, detection: Detection, role: Role) -> Detection | None:
         """The detection as an alert, or None if the run's other tags explain it."""
@@ -376,8 +371,7 @@ class RunAnalyzer:
             # Nothing is trained yet, as while a replay buffer fills.
             del detector.troubles["reward"]
             return None
-        is_old = detector.seen - detector.told.get("divergence", -inf) < _SAME_NEWS
-        if detection.kind == "divergence" and is_old:
+        if detection.kind == "divergence" and _was_just_told(detector, "divergence"):
             return None
         if detection.is_runaway:
             is_brief = isinstance(detector, LossDetector) and not detector.runaway.has_lasted
@@ -626,3 +620,7 @@ class RunAnalyzer:
 
     def restore(self, tag: str, state: Mapping[str, Any]) -> None:
         self.detector_of(tag).load_state_dict(state)
+
+
+def _was_just_told(detector: Detector, cause: Cause) -> bool:
+    return detector.seen - detector.told.get(cause, -inf) < _SAME_NEWS

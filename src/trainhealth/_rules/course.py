@@ -1,16 +1,15 @@
 """Rules for the course of a loss that no margin above its best level can see.
 
-Each is a dataclass whose fields are its whole state, and a stored format. It is told the tag only
-to word a detection, and gives "recovered" when its trouble is over.
+Each is a dataclass whose fields are its whole state, and a stored format. It gives "recovered"
+when its trouble is over.
 """
 
 import math
 from dataclasses import dataclass, field
 from statistics import median
 
-from .._alerts.alert import AlertKind
-from .._text import counted, quoted
-from .detection import Detection
+from .._text import counted
+from .detection import Change
 from .trend import Baseline, begins_late
 
 #: A loss that lives near zero, as a policy's does, moves by large factors and is none the worse.
@@ -44,8 +43,8 @@ class Runaway:
         return self.beyond >= _LASTING_VALUES
 
     def observe(
-        self, tag: str, value: float, step: int, factor: float, *, may_grow: bool = True
-    ) -> Detection | None:
+        self, value: float, step: int, factor: float, *, may_grow: bool = True
+    ) -> Change | None:
         size = abs(value)
         self.count += 1
         if size <= self.usual and not self.beyond:
@@ -60,57 +59,54 @@ class Runaway:
             self.above_since = step
         usual = max(self.usual, _SMALLEST_SIZE)
         if size > usual * (factor if self.began is None else _BACK):
-            return self._go_beyond(tag, value, step, self.above_since)
+            return self._go_beyond(value, step, self.above_since)
         if self.beyond:
-            return self._come_back(tag, value, step, self.above_since)
+            return self._come_back(value, step, self.above_since)
         if may_grow:
             self.usual = min(size, usual * (1 + _GROWTH_POWER / self.count))
         return None
 
-    def _go_beyond(self, tag: str, value: float, step: int, since: int) -> Detection | None:
+    def _go_beyond(self, value: float, step: int, since: int) -> Change | None:
         self.beyond = max(self.beyond, 0) + 1
         self.peak = max(self.peak, value, key=abs)
         if self.beyond != (_IN_A_ROW if self.began is None else _LASTING_VALUES):
             return None
         self.began = since
-        text = f"has run away since step {since}: its size was about {self.usual:.4g} before, and"
-        return self._detection(
-            "divergence", tag, since, step, f"{text} at step {step} it is {value:.4g}"
+        text = (
+            f"has run away since step {since}: its size was about {self.usual:.4g} before, and at "
+            f"step {step} it is {value:.4g}."
         )
+        return Change("divergence", "divergence", since, text, is_runaway=True)
 
-    def _come_back(self, tag: str, value: float, step: int, since: int) -> Detection | None:
+    def _come_back(self, value: float, step: int, since: int) -> Change | None:
         self.beyond = min(self.beyond, 0) - 1
         if self.beyond > -_IN_A_ROW:
             return None
         began, peak = self.began, self.peak
         self.began, self.above_since, self.beyond, self.peak = None, None, 0, 0.0
         back = f"at step {step} it is back at {value:.4g}"
-        if began is None:
-            text = f"spiked at step {since}: it reached {peak:.4g}, and {back}"
-            is_back = abs(value) <= _BACK * max(self.usual, _SMALLEST_SIZE)
-            return self._detection("spike", tag, since, step, text) if is_back else None
-        text = f"has recovered from running away at step {began}: {back}"
-        return self._detection("recovered", tag, began, step, text)
-
-    def _detection(self, kind: AlertKind, tag: str, began: int, step: int, text: str) -> Detection:
-        message = f"{quoted(tag)} {text}."
-        return Detection(kind, tag, began, step, message, cause="divergence", is_runaway=True)
+        if began is not None:
+            text = f"has recovered from running away at step {began}: {back}."
+            return Change("recovered", "divergence", began, text, is_runaway=True)
+        if abs(value) > _BACK * max(self.usual, _SMALLEST_SIZE):
+            return None
+        text = f"spiked at step {since}: it reached {peak:.4g}, and {back}."
+        return Change("spike", "divergence", since, text, is_runaway=True)
 
 
 #: A likelihood may be negative, but it levels off within this many times its first size, or 1.
 _DEEPEST = 100
 
 
-def has_no_floor(tag: str, base: Baseline, step: int) -> Detection | None:
+def has_no_floor(base: Baseline, step: int) -> Change | None:
     """Find a loss that falls without bound, as a power of time: too slowly for `Runaway`."""
     if base.level >= -_DEEPEST * max(abs(base.top), 1.0):
         return None
-    message = (
-        f"{quoted(tag)} has run away downwards: it began at about {base.top:.4g}, and at step "
-        f"{step} it is {base.recent[-1]:.4g}. Look for a wrong sign, or labels out of range."
+    text = (
+        f"has run away downwards: it began at about {base.top:.4g}, and at step {step} it is "
+        f"{base.recent[-1]:.4g}. Look for a wrong sign, or labels out of range."
     )
-    since = base.dip_step or base.first_step
-    return Detection("divergence", tag, since, step, message, cause="divergence")
+    return Change("divergence", "divergence", base.dip_step or base.first_step, text)
 
 
 #: A loss that has come below this share of its start may be rounded to 0, or be a satisfied hinge.
@@ -135,9 +131,7 @@ class Zeros:
     is_abrupt: bool = False
     is_dead: bool = False
 
-    def add(
-        self, tag: str, step: int, before: int, base: Baseline | None, patience: int
-    ) -> Detection | None:
+    def add(self, step: int, before: int, base: Baseline | None, patience: int) -> Change | None:
         if not self.count:
             self.first_step, self.level = step, base.level if base else None
             self.last_good_step = before if base else None
@@ -152,21 +146,21 @@ class Zeros:
             return None
         self.is_dead = True
         after = "" if self.level is None else f", after about {self.level:.4g}"
-        message = (
-            f"{quoted(tag)} has been exactly 0 since step {self.first_step}{after}. A filter that "
-            "hides NaN does that, and so do labels that are all ignored."
+        text = (
+            f"has been exactly 0 since step {self.first_step}{after}. A filter that hides NaN does "
+            "that, and so do labels that are all ignored."
         )
-        return Detection("collapse", tag, self.first_step, step, message, cause="zero")
+        return Change("collapse", "zero", self.first_step, text)
 
-    def end(self, tag: str, value: float, step: int) -> Detection | None:
+    def end(self, value: float, step: int) -> Change | None:
         was_dead, count = self.is_dead, self.count
         self.count, self.is_dead = 0, False
         if self.level is not None:
             self.longest = max(self.longest, count)
         if not was_dead:
             return None
-        message = f"{quoted(tag)} is {value:.4g} at step {step}, after {counted(count, 'zero')}."
-        return Detection("recovered", tag, self.first_step, step, message, cause="zero")
+        text = f"is {value:.4g} at step {step}, after {counted(count, 'zero')}."
+        return Change("recovered", "zero", self.first_step, text)
 
 
 #: Each repeat of the longest earlier streak, as in a log of few digits, asks for this many more.
@@ -182,23 +176,23 @@ class Frozen:
     first_step: int = 0
     is_frozen: bool = False
 
-    def observe(self, tag: str, value: float, step: int, last: float | None) -> Detection | None:
+    def observe(self, value: float, step: int, last: float | None) -> Change | None:
         if value != last:
             was_frozen, began = self.is_frozen, self.first_step
             self.longest = max(self.longest, self.repeats)
             self.repeats, self.first_step, self.is_frozen = 0, step, False
             if not was_frozen:
                 return None
-            message = f"{quoted(tag)} is changing again: at step {step} it is {value:.4g}."
-            return Detection("recovered", tag, began, step, message, cause="stalled")
+            text = f"is changing again: at step {step} it is {value:.4g}."
+            return Change("recovered", "stalled", began, text)
         self.repeats += 1
         # A number of three digits or fewer may be a placeholder, or a slow loss that was rounded.
         is_due = self.repeats == _REPEATS * (1 + self.longest)
         if not is_due or math.isclose(value, float(f"{value:.2e}"), rel_tol=1e-6):
             return None
         self.is_frozen = True
-        message = f"{quoted(tag)} has been frozen at {value:.6g} since step {self.first_step}."
-        return Detection("stalled", tag, self.first_step, step, message, cause="stalled")
+        text = f"has been frozen at {value:.6g} since step {self.first_step}."
+        return Change("stalled", "stalled", self.first_step, text)
 
 
 #: A level holds while it stays above this share of itself.
@@ -225,14 +219,14 @@ class Fall:
     deadline: int = 0
     has_fallen: bool = False
 
-    def observe(self, tag: str, base: Baseline, step: int) -> Detection | None:
+    def observe(self, base: Baseline, step: int) -> Change | None:
         level, count = base.level, base.count
         if self.has_fallen:
             if level < _HOLDS * self.plateau:
                 return None
             self.has_fallen, self.deadline = False, 0
-            message = f"{quoted(tag)} is back at {level:.4g} at step {step}, after its fall."
-            return Detection("recovered", tag, self.left_at, step, message, cause="collapse")
+            text = f"is back at {level:.4g} at step {step}, after its fall."
+            return Change("recovered", "collapse", self.left_at, text)
         if level < _HOLDS * self.level or not self.held_from:
             is_long = count - self.held_from >= max(_PLATEAU_VALUES, _PLATEAU_SHARE * count)
             if self.held_from and is_long and self.level > _HIGH_PLATEAU * base.start > _ROUNDED:
@@ -246,12 +240,12 @@ class Fall:
         if count > self.deadline or not 0 < level < self.plateau / _FALL or base.ordered[0] < 0:
             return None
         self.has_fallen = True
-        message = (
-            f"{quoted(tag)} has fallen implausibly since step {self.left_at}: it had settled near "
+        text = (
+            f"has fallen implausibly since step {self.left_at}: it had settled near "
             f"{self.plateau:.4g}, and at step {step} it is {level:.4g}. Look for a loader that "
             "repeats a batch, or labels that leak into the input."
         )
-        return Detection("collapse", tag, self.left_at, step, message, cause="collapse")
+        return Change("collapse", "collapse", self.left_at, text)
 
 
 #: Overfitting at the start of an epoch, where the training loss falls too, stays well below this.
@@ -277,7 +271,7 @@ class DataChange:
         elif _HOLDS * own.level <= own.best:
             self.before = min(own.recent[-5:])
 
-    def observe(self, tag: str, own: Baseline, training: Baseline, step: int) -> Detection | None:
+    def observe(self, own: Baseline, training: Baseline, step: int) -> Change | None:
         latest, value, was_worse = own.recent[-2:], own.recent[-1], self.is_worse
         bar = _FAR_WORSE * self.before
         self.is_worse = (max if was_worse else min)(latest) > bar > 0
@@ -286,13 +280,13 @@ class DataChange:
         if self.is_worse == was_worse:
             return None
         if was_worse:
-            message = f"{quoted(tag)} is back at {value:.4g} at step {step}."
-            return Detection("recovered", tag, self.step, step, message, cause="collapse")
-        message = (
-            f"{quoted(tag)} has risen from {self.before:.4g} to {value:.4g} since the training "
-            f"loss suddenly changed at step {self.step}. Look for a change in the data there."
+            text = f"is back at {value:.4g} at step {step}."
+            return Change("recovered", "collapse", self.step, text)
+        text = (
+            f"has risen from {self.before:.4g} to {value:.4g} since the training loss suddenly "
+            f"changed at step {self.step}. Look for a change in the data there."
         )
-        return Detection("collapse", tag, self.step, step, message, cause="collapse")
+        return Change("collapse", "collapse", self.step, text)
 
 
 #: The values that show where the loss started, and all that it takes to judge.
@@ -348,27 +342,25 @@ class Stall:
         error = math.sqrt(self.variance * (1 / _START_VALUES + 1 / later)) * abs(self.mean)
         return (self.start - self.mean) * self.count / later, error
 
-    def observe(self, tag: str, base: Baseline, step: int) -> Detection | None:
-        """A "stalled" is offered again and again, until the analyzer sets `is_told`."""
+    def observe(self, base: Baseline, step: int) -> Change | None:
+        """Give "stalled" each time that the loss is flat, until the analyzer sets `is_told`."""
         if self.count <= _START_VALUES:
             return None
         (gain, error), least = self._gain(), _GAIN * abs(self.start)
         scatter = math.sqrt(self.variance) * abs(self.mean)
         latest = (base.recent[-1] + base.recent[-2]) / 2
-        self.has_learned = gain > max(least, 4 * error) or self.start - base.level > max(
-            least, 3 * scatter
+        has_dropped = self.start - base.level > max(least, 3 * scatter)
+        self.has_learned = has_dropped or gain > max(least, 4 * error)
+        if self.has_learned and self.is_told:
+            self.is_told = False
+            text = f"is learning now: at step {step} it is {base.level:.4g}."
+            return Change("recovered", "stalled", self.first_step, text)
+        if self.is_told or self.count < _STALL_VALUES or not self.is_flat(step):
+            return None
+        if abs(self.start - latest) > 2 * scatter:
+            return None  # it may be taking off just now
+        text = (
+            f"has not improved since the start: it began at about {self.start:.4g}, and at step "
+            f"{step} it is {base.level:.4g}."
         )
-        if self.has_learned:
-            if self.is_told:
-                self.is_told = False
-                message = f"{quoted(tag)} is learning now: at step {step} it is {base.level:.4g}."
-                return Detection("recovered", tag, self.first_step, step, message, cause="stalled")
-        elif not self.is_told and self.count >= _STALL_VALUES and self.is_flat(step):
-            if abs(self.start - latest) > 2 * scatter:
-                return None  # it may be taking off just now
-            message = (
-                f"{quoted(tag)} has not improved since the start: it began at about "
-                f"{self.start:.4g}, and at step {step} it is {base.level:.4g}."
-            )
-            return Detection("stalled", tag, self.first_step, step, message, cause="stalled")
-        return None
+        return Change("stalled", "stalled", self.first_step, text)

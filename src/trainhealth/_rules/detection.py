@@ -99,6 +99,18 @@ class Detection:
         return self.first_step if kind in ("spike", "divergence", "collapse") else self.step
 
 
+class Change(NamedTuple):
+    """What a rule has found in a tag's finite values. `Detector.record` makes it a `Detection`."""
+
+    kind: AlertKind
+    cause: Cause
+    first_step: int
+    #: The rest of a message that begins with the tag.
+    text: str
+    is_runaway: bool = False
+    last_finite: tuple[int, float] | None = None
+
+
 def known_fields(kind: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a dataclass that `saved` has, with JSON's lists as tuples again."""
     known = {field.name: saved[field.name] for field in fields(kind) if field.name in saved}

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from .._text import counted, quoted, span
 from .budget import AlertCounts
 from .course import DataChange, Fall, Frozen, Runaway, Stall, Zeros, has_no_floor
-from .detection import Cause, Detection
+from .detection import Cause, Change, Detection
 from .gauges import LossScale, Schedule, ThinnedValues
 from .reward import Reward
 from .roles import Role
@@ -63,32 +63,43 @@ class Detector:
     def observe(self, value: float, step: int, ranks: Collection[int] = ()) -> Detection | None:
         """Take the next value. `ranks` are those on which it was not finite."""
         self.seen += 1
-        if isfinite(value):
-            detection = self._observe_finite(value, step)
-            self.last_finite = step, value
-        else:
-            detection = self._observe_nonfinite(value, step, ranks)
-        return detection and self.record(detection)
+        if not isfinite(value):
+            if not (streak := self._observe_nonfinite(value, step, ranks)):
+                return None
+            streak = self._with_history(streak)
+            if streak.kind == "stopped":
+                self.troubles[streak.cause] = streak
+            return streak
+        change = self._observe_finite(value, step)
+        self.last_finite = step, value
+        return self.record(change, step) if change else None
 
-    def record(self, detection: Detection) -> Detection:
-        """Open or close the trouble that a rule has found."""
-        if detection.kind == "recovered":
-            if trouble := self.troubles.pop(detection.cause, None):
-                self.alerts.longest = max(self.alerts.longest, detection.step - trouble.first_step)
-        elif detection.kind in ("stopped", "collapse"):
-            self.troubles[detection.cause] = detection
-        elif detection.kind == "divergence":
-            self.troubles.setdefault(detection.cause, detection)
+    def record(self, change: Change, step: int) -> Detection:
+        """Open or close the trouble that a rule has found at `step`."""
+        kind, cause = change.kind, change.cause
+        detection = Detection(
+            kind,
+            self.tag,
+            change.first_step,
+            step,
+            f"{quoted(self.tag)} {change.text}",
+            cause=cause,
+            is_runaway=change.is_runaway,
+            last_finite=change.last_finite,
+        )
+        if kind == "recovered" and (trouble := self.troubles.pop(cause, None)):
+            self.alerts.longest = max(self.alerts.longest, step - trouble.first_step)
+        elif kind == "collapse" or (kind == "divergence" and cause not in self.troubles):
+            self.troubles[cause] = detection
         return detection
 
-    def _observe_finite(self, value: float, step: int) -> Detection | None:
+    def _observe_finite(self, value: float, step: int) -> Change | None:
         return None
 
     def _observe_nonfinite(
         self, value: float, step: int, ranks: Collection[int]
     ) -> Detection | None:
-        detection = self._streaks.observe(value, step, self.seen, ranks)
-        return self._with_history(detection) if detection else None
+        return self._streaks.observe(value, step, self.seen, ranks)
 
     def _with_history(self, streak: Detection) -> Detection:
         return replace(streak, last_finite=self.last_finite, rising_since=self._high_since())
@@ -97,12 +108,9 @@ class Detector:
         """The streak at the end of the series, however short."""
         if not (streak := self.streak):
             return None
-        first, last, values = streak.first_step, streak.last_step, streak.count
-        message = (
-            f"{quoted(self.tag)} ends in {counted(values, 'non-finite value')} "
-            f"({span(first, last)})."
-        )
-        return self._with_history(Detection("nonfinite", self.tag, first, last, message, values))
+        steps = span(streak.first_step, streak.last_step)
+        text = f"ends in {counted(streak.count, 'non-finite value')} ({steps})."
+        return self._with_history(streak.detection("nonfinite", self.tag, text))
 
     def nonfinite_end(self, weight: str, last_step: int) -> Detection:
         """The detection for a run that has ended with a `weight` that is not finite."""
@@ -198,7 +206,7 @@ class LossDetector(Detector):
     ) -> None:
         super().__init__(tag, patience)
         #: None for a loss whose target moves, and which so has no level to keep.
-        self.trends: TrendRule | None = TrendRule(tag, sensitivity, leeway)
+        self.trends: TrendRule | None = TrendRule(sensitivity, leeway)
         self.runaway, self.zeros, self.fall, self.stall = Runaway(), Zeros(), Fall(), Stall()
         self.frozen, self.data_change = Frozen(), DataChange()
         self._leeway = leeway
@@ -232,60 +240,54 @@ class LossDetector(Detector):
                 if trouble.kind == "stopped" or trouble.is_runaway
             }
 
-    def _observe_finite(self, value: float, step: int) -> Detection | None:
+    def _observe_finite(self, value: float, step: int) -> Change | None:
         if not -HUGE < value < HUGE:
             value = HUGE if value > 0 else -HUGE
         if (trends := self.trends) is None:
             return self._observe_moving_target(value, step)
         factor = _RUNAWAY if trends.trend.diverged_at is None else _RUNAWAY_IF_SUSPECT
         is_on = value or self.runaway.count  # a term may be switched on late, at any size
-        runaway = self.runaway.observe(self.tag, value, step, factor) if is_on else None
+        runaway = self.runaway.observe(value, step, factor) if is_on else None
         if (not value or self.zeros.count) and (zeros := self._observe_zeros(trends, value, step)):
             return zeros
         if self.zeros.is_abrupt and self.zeros.count > 2:
             return None  # these are no losses, and must not become the level
-        detection = trends.observe(value, step)
+        trend = trends.observe(value, step)
         is_young = self.stall.count < _YOUNG or self.stall.is_told
         if is_young:
             self.stall.add(value, step)
-        if detection or runaway:
-            return self._choose(trends, detection, runaway)
+        if runaway and runaway.kind == "divergence":
+            return runaway
+        if trend or runaway:  # the level decides on spikes, and on recovery if it has diverged
+            is_over = runaway and runaway.kind == "recovered" and trends.trend.diverged_at is None
+            return trend or (runaway if is_over else None)
         last = self.last_finite and self.last_finite[1]
-        frozen = self.frozen.observe(self.tag, value, step, last)
+        frozen = self.frozen.observe(value, step, last)
         if frozen or not (base := trends.baseline):
             return frozen
-        if value < 0 and not self.divergence and (plunge := has_no_floor(self.tag, base, step)):
+        if value < 0 and not self.divergence and (plunge := has_no_floor(base, step)):
             return plunge
         if base.count % LOOK_EVERY:
             return None
-        fall = self.fall.observe(self.tag, base, step)
-        return fall or (self.stall.observe(self.tag, base, step) if is_young else None)
+        fall = self.fall.observe(base, step)
+        return fall or (self.stall.observe(base, step) if is_young else None)
 
-    def _observe_moving_target(self, value: float, step: int) -> Detection | None:
+    def _observe_moving_target(self, value: float, step: int) -> Change | None:
         """Judge a loss that grows with the reward: past the best reward, by its size then."""
         if not value:
             return None  # a group whose rewards are all equal says nothing of the loss's size
         is_held = abs(value) > self.runaway.usual and self._leeway().is_reward_past_best
         factor = _RUNAWAY_IF_SUSPECT if is_held else _RUNAWAY
-        return self.runaway.observe(self.tag, value, step, factor, may_grow=not is_held)
+        return self.runaway.observe(value, step, factor, may_grow=not is_held)
 
-    def _observe_zeros(self, trends: TrendRule, value: float, step: int) -> Detection | None:
+    def _observe_zeros(self, trends: TrendRule, value: float, step: int) -> Change | None:
         if not value:
             before = self.last_finite[0] if self.last_finite else step
-            return self.zeros.add(self.tag, step, before, trends.baseline, self.patience)
-        detection = self.zeros.end(self.tag, value, step)
+            return self.zeros.add(step, before, trends.baseline, self.patience)
+        recovery = self.zeros.end(value, step)
         if trends.baseline is None and abs(value) < _SMALL_AFTER_ZERO:
             self.follow_moving_target()
-        return detection
-
-    def _choose(
-        self, trends: TrendRule, detection: Detection | None, runaway: Detection | None
-    ) -> Detection | None:
-        """Choose between two rules' detections of one value. The level decides on recovery."""
-        if runaway and runaway.kind == "divergence":
-            return runaway
-        is_over = runaway and runaway.kind == "recovered" and trends.trend.diverged_at is None
-        return detection or (runaway if is_over else None)
+        return recovery
 
     @property
     def suspect_since(self) -> int | None:
@@ -332,8 +334,8 @@ class RewardDetector(Detector):
         super().__init__(tag, patience)
         self.reward, self._sensitivity = Reward(), sensitivity
 
-    def _observe_finite(self, value: float, step: int) -> Detection | None:
-        return self.reward.observe(self.tag, max(-HUGE, min(value, HUGE)), step, self._sensitivity)
+    def _observe_finite(self, value: float, step: int) -> Change | None:
+        return self.reward.observe(max(-HUGE, min(value, HUGE)), step, self._sensitivity)
 
     @property
     def trouble_since(self) -> int | None:
@@ -354,25 +356,25 @@ class StatisticDetector(Detector):
         super().__init__(tag, patience)
         self.runaway = Runaway()
 
-    def _observe_finite(self, value: float, step: int) -> Detection | None:
+    def _observe_finite(self, value: float, step: int) -> Change | None:
         # Ratios and shares go from 0 to 1 in health.
-        return self.runaway.observe(self.tag, min(max(abs(value), 1.0), HUGE), step, _RUNAWAY)
+        return self.runaway.observe(min(max(abs(value), 1.0), HUGE), step, _RUNAWAY)
 
 
 class GradientDetector(StatisticDetector):
+    """Judges the gradient norm, which may be non-finite while a GradScaler finds its scale."""
+
     _RULES = ("runaway", "history")
 
     def __init__(self, tag: str, patience: int) -> None:
         super().__init__(tag, patience)
         self.history = ThinnedValues()
 
-    def _observe_finite(self, value: float, step: int) -> Detection | None:
+    def _observe_finite(self, value: float, step: int) -> Change | None:
         self.history.add(step, value)
         if self.troubles and (dead := self.troubles.get("gradients")):
-            message = f"{quoted(self.tag)} is finite again at step {step}."
-            return Detection(
-                "recovered", self.tag, dead.first_step, step, message, cause=dead.cause
-            )
+            text = f"is finite again at step {step}."
+            return Change("recovered", "gradients", dead.first_step, text)
         return super()._observe_finite(value, step)
 
     def _observe_nonfinite(
@@ -384,15 +386,11 @@ class GradientDetector(StatisticDetector):
         is_long = streak.count >= self.patience and step - streak.first_step >= _SCALER_STEPS
         if not is_long or "gradients" in self.troubles:
             return detection
-        message = (
-            f"{quoted(self.tag)} has been {streak.describe()} since step {streak.first_step}, and "
-            f"still is at step {step}. No weight can learn from such gradients."
+        text = (
+            f"has been {streak.describe()} since step {streak.first_step}, and still is at step "
+            f"{step}. No weight can learn from such gradients."
         )
-        first, count, at_fault = streak.first_step, streak.count, tuple(streak.first_ranks)
-        dead = Detection(
-            "stopped", self.tag, first, step, message, count, at_fault, cause="gradients"
-        )
-        return self._with_history(dead)
+        return replace(streak.detection("stopped", self.tag, text), cause="gradients")
 
 
 class RateDetector(Detector):
@@ -414,8 +412,8 @@ class ScaleDetector(Detector):
         super().__init__(tag, patience)
         self.scale = LossScale()
 
-    def _observe_finite(self, value: float, step: int) -> Detection | None:
-        return self.scale.observe(self.tag, value, step)
+    def _observe_finite(self, value: float, step: int) -> Change | None:
+        return self.scale.observe(value, step)
 
 
 #: For the roles that are no loss.

@@ -6,8 +6,7 @@ Each is a dataclass whose fields are its whole state, and a stored format.
 from dataclasses import dataclass, field
 from statistics import median
 
-from .._text import quoted
-from .detection import Detection
+from .detection import Change, Detection
 
 _TIER_VALUES = 8
 _TIERS = 5
@@ -103,6 +102,7 @@ class Schedule:
         return self.cut_at is not None and self.cut_at >= 2 * fall.first_step - fall.step
 
     def covers(self, step: int) -> bool:
+        """Whether the rate has been raised at any time since `step`."""
         return self.raised_until is not None and (self.is_raised or step <= self.raised_until)
 
 
@@ -113,7 +113,7 @@ _SCALE_FALL = 1000
 
 @dataclass(slots=True)
 class LossScale:
-    """A loss scale that has collapsed: step after step overflowed, and was skipped."""
+    """Finds a loss scale that has collapsed: step after step overflowed, and was skipped."""
 
     peak: float = 0.0
     #: The last step at which it was not falling, and its value then, or 0 if that was the first.
@@ -122,30 +122,22 @@ class LossScale:
     last: float = 0.0
     is_lost: bool = False
 
-    def observe(self, tag: str, scale: float, step: int) -> Detection | None:
+    def observe(self, scale: float, step: int) -> Change | None:
         has_grown, self.peak = scale > self.last, max(scale, self.peak)
         if scale >= self.last and not self.is_lost and scale > _LOST_SCALE:
             self.held_until, self.held = step, scale if self.last else 0.0
         self.last = scale
         if self.is_lost and has_grown:  # it grows only after many good steps
             self.is_lost, self.peak = False, scale
-            message = f"{quoted(tag)} is growing again: at step {step} it is {scale:.4g}."
-            return Detection("recovered", tag, self.held_until, step, message, cause="loss_scale")
+            text = f"is growing again: at step {step} it is {scale:.4g}."
+            return Change("recovered", "loss_scale", self.held_until, text)
         # No scaler starts below 1. That is a term of the loss, on the scale of something.
         if self.is_lost or self.peak < 1 or scale > min(_LOST_SCALE, self.peak / _SCALE_FALL):
             return None
         self.is_lost = True
-        message = (
-            f"{quoted(tag)} has collapsed from {self.peak:.4g} to {scale:.4g} at step {step}. The "
-            "gradients are not finite at any scale, so every step is skipped."
+        text = (
+            f"has collapsed from {self.peak:.4g} to {scale:.4g} at step {step}. The gradients are "
+            "not finite at any scale, so every step is skipped."
         )
         last_good = (self.held_until, self.held) if self.held else None
-        return Detection(
-            "collapse",
-            tag,
-            self.held_until,
-            step,
-            message,
-            last_finite=last_good,
-            cause="loss_scale",
-        )
+        return Change("collapse", "loss_scale", self.held_until, text, last_finite=last_good)

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from math import inf, sqrt
 from statistics import fmean
 
-from .._text import quoted
-from .detection import Detection
+from .detection import Change
 from .trend import begins_late
 
 #: At this many, blocks are merged in pairs. A level then spans 7 to 14% of the run.
@@ -50,7 +49,7 @@ class Reward:
     #: Whether it has been near its best at any time after the first level's blocks.
     has_held: bool = False
 
-    def observe(self, tag: str, value: float, step: int, sensitivity: float) -> Detection | None:
+    def observe(self, value: float, step: int, sensitivity: float) -> Change | None:
         if not self._add(value, step):
             return None
         window = min(_WINDOW, (len(self.blocks) + 3) // 4)
@@ -69,8 +68,8 @@ class Reward:
             if level < self.recovers_at:
                 return None
             self.recovers_at = None
-            message = f"{quoted(tag)} has recovered: at step {step} it is back at {level:.4g}."
-            return Detection("recovered", tag, self.best_step + 1, step, message, cause="reward")
+            text = f"has recovered: at step {step} it is back at {level:.4g}."
+            return Change("recovered", "reward", self.best_step + 1, text)
         noise = self._noise(window, floor=min(first, level - (best - level)))
         too_much = _LOST * self._at_stake(first, best, noise, step) / sensitivity
         # One high block may be luck, but a second shows that the reward does not stay down.
@@ -78,11 +77,11 @@ class Reward:
         if best - level <= noise or best - high <= too_much:
             return None
         self.recovers_at = best - too_much / 2
-        message = (
-            f"{quoted(tag)} has collapsed: it began at about {first:.4g}, was best at step "
-            f"{self.best_step} with about {best:.4g}, and at step {step} it is down to {level:.4g}."
+        text = (
+            f"has collapsed: it began at about {first:.4g}, was best at step {self.best_step} with "
+            f"about {best:.4g}, and at step {step} it is down to {level:.4g}."
         )
-        return Detection("collapse", tag, self.best_step + 1, step, message, cause="reward")
+        return Change("collapse", "reward", self.best_step + 1, text)
 
     def _add(self, value: float, step: int) -> bool:
         """Add a value to the open block, and say whether that has filled it."""

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from .._alerts.alert import AlertKind
 from .._counts import KINDS, Kind, kind_of
 from .._text import quoted
 from .detection import BadStretch, Detection
@@ -45,6 +46,11 @@ class Stretch:
         names = " or ".join(KINDS[kind] for kind in self.kinds)
         return f"{names} on {name_ranks(self.ranks)}" if self.ranks else names
 
+    def detection(self, kind: AlertKind, tag: str, text: str) -> Detection:
+        """A detection of these values. `text` is the rest of a message that begins with the tag."""
+        message, ranks = f"{quoted(tag)} {text}", self.first_ranks if kind == "stopped" else ()
+        return Detection(kind, tag, self.first_step, self.last_step, message, self.count, (*ranks,))
+
 
 class StreakRule:
     """Detects streaks. It gets only the non-finite values, so a healthy one costs nothing.
@@ -75,38 +81,34 @@ class StreakRule:
             if self._stopped:
                 return None
             self._stopped = True
-            return self._streak_detection(streak)
+            return streak.detection("stopped", self._tag, _describe_streak(streak))
 
         if not episode or _is_over(episode, position):
             episode = self.episode = Stretch(step, position)
         episode.add(value, step, position, ranks)
-        if episode.streaks == _RETURNS and streak.count == 1:
-            return self._returns_detection(episode)
-        return None
-
-    def _streak_detection(self, streak: Stretch) -> Detection:
-        first, last, count = streak.first_step, streak.last_step, streak.count
-        if count == 1:
-            when = f"at step {last}"
-        elif first == last:
-            when = f"{count} times in a row at step {last}"
-        elif last - first == count - 1:
-            when = f"for {count} steps in a row ({first} to {last})"
-        else:
-            when = f"{count} times in a row (steps {first} to {last})"
-        message = f"{quoted(self._tag)} was {streak.describe()} {when}."
-        at_fault = streak.first_ranks
-        if at_fault != streak.ranks:  # one rank's NaN reaches all in the next gradient all-reduce
-            message += f" It began on {name_ranks(at_fault)}."
-        return Detection("stopped", self._tag, first, last, message, count, tuple(at_fault))
-
-    def _returns_detection(self, episode: Stretch) -> Detection:
-        first, last, count = episode.first_step, episode.last_step, episode.count
-        message = (
-            f"{quoted(self._tag)} keeps turning {episode.describe()}: {count} times from step "
-            f"{first} to step {last}, though never {self._patience} in a row."
+        if episode.streaks != _RETURNS or streak.count > 1:
+            return None
+        text = (
+            f"keeps turning {episode.describe()}: {episode.count} times from step "
+            f"{episode.first_step} to step {step}, though never {self._patience} in a row."
         )
-        return Detection("nonfinite", self._tag, first, last, message, count)
+        return episode.detection("nonfinite", self._tag, text)
+
+
+def _describe_streak(streak: Stretch) -> str:
+    first, last, count = streak.first_step, streak.last_step, streak.count
+    if count == 1:
+        when = f"at step {last}"
+    elif first == last:
+        when = f"{count} times in a row at step {last}"
+    elif last - first == count - 1:
+        when = f"for {count} steps in a row ({first} to {last})"
+    else:
+        when = f"{count} times in a row (steps {first} to {last})"
+    text = f"was {streak.describe()} {when}."
+    if streak.first_ranks != streak.ranks:  # the next all-reduce spreads one rank's NaN to all
+        text += f" It began on {name_ranks(streak.first_ranks)}."
+    return text
 
 
 def _is_over(episode: Stretch, position: int) -> bool:

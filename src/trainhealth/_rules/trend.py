@@ -18,9 +18,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
-from .._alerts.alert import AlertKind
-from .._text import quoted
-from .detection import Detection
+from .detection import Change
 
 #: Larger values must be given as this, so that no difference or multiple of them overflows.
 HUGE = 1e300
@@ -266,10 +264,9 @@ class Trend:
 class TrendRule:
     """Detects spikes, divergence and recovery in the finite values of one loss."""
 
-    __slots__ = ("_leeway", "_sensitivity", "_tag", "baseline", "trend")
+    __slots__ = ("_leeway", "_sensitivity", "baseline", "trend")
 
-    def __init__(self, tag: str, sensitivity: float, leeway: Callable[[], Leeway]) -> None:
-        self._tag = tag
+    def __init__(self, sensitivity: float, leeway: Callable[[], Leeway]) -> None:
         self._sensitivity = sensitivity
         self._leeway = leeway
         self.baseline: Baseline | None = None
@@ -296,7 +293,7 @@ class TrendRule:
         base.follow(value)
         return True
 
-    def observe(self, value: float, step: int) -> Detection | None:
+    def observe(self, value: float, step: int) -> Change | None:
         base, trend = self.baseline, self.trend
         if base is None or (base.count == 1 and self._is_mean_filling(base, value, step)):
             self._begin(value, step)
@@ -316,11 +313,11 @@ class TrendRule:
         jump = value - (base.level if base.level > base.best else base.best)
         if jump < -0.5 * margin:
             base.notice_dip(step)
-        detection = None
+        spike = None
         if jump > margin and self._is_spike(base, jump):
             self._extend_spike(value, step)
         elif trend.spike_at is not None:
-            detection = self._await_end_of_spike(base, trend.spike_at, value, step)
+            spike = self._await_end_of_spike(base, trend.spike_at, value, step)
         elif jump > trend.open_jump:
             # It is usual only once it has passed, or a spike's first steps would excuse the rest.
             trend.open_jump = jump if base.count > _SPIKE_WARM_UP else min(jump, 2 * base.noise)
@@ -330,9 +327,9 @@ class TrendRule:
             trend.open_jump = 0.0
         if trend.spike_at is None:
             self._learn(base, step)
-        return detection
+        return spike
 
-    def accept_level(self, step: int) -> Detection | None:
+    def accept_level(self, step: int) -> Change | None:
         """Take a risen level as normal, since evaluation has improved. That ends a divergence."""
         base, began = self.baseline, self.trend.diverged_at
         if base is None or base.level - base.best <= 0.5 * base.margin:
@@ -340,8 +337,10 @@ class TrendRule:
         base.best, base.top = base.level, max(base.top, base.level)
         base.start = max(base.start, base.level)
         self.trend = Trend(usual_jump=self.trend.usual_jump)
-        text = f"is still high at step {step}, but evaluation has improved, so the rise did no harm"
-        return None if began is None else self._detection("recovered", began, step, text)
+        text = (
+            f"is still high at step {step}, but evaluation has improved, so the rise did no harm."
+        )
+        return None if began is None else Change("recovered", "divergence", began, text)
 
     def _learn(self, base: Baseline, step: int) -> None:
         base.learn()
@@ -366,7 +365,7 @@ class TrendRule:
             trend.filling_slope = first
         return is_filling
 
-    def _stay_away(self, base: Baseline, value: float, step: int) -> Detection | None:
+    def _stay_away(self, base: Baseline, value: float, step: int) -> Change | None:
         trend, excess = self.trend, value - base.best
         if not trend.away:
             trend.left_at = step
@@ -403,18 +402,16 @@ class TrendRule:
         share = 1.0 if is_thrown else leeway.excused
         return (now - base.best) * self._sensitivity < share * progress
 
-    def _diverge(self, base: Baseline, now: float, step: int, how: str) -> Detection:
+    def _diverge(self, base: Baseline, now: float, step: int, how: str) -> Change:
         began = self.trend.left_at
         self.trend = Trend(usual_jump=self.trend.usual_jump, diverged_at=began)
         text = (
             f"has been diverging since step {began}: it was about {base.best:.4g} before, and at "
-            f"step {step} it is {now:.4g} {how}"
+            f"step {step} it is {now:.4g} {how}."
         )
-        return self._detection("divergence", began, step, text)
+        return Change("divergence", "divergence", began, text)
 
-    def _await_recovery(
-        self, base: Baseline, began: int, value: float, step: int
-    ) -> Detection | None:
+    def _await_recovery(self, base: Baseline, began: int, value: float, step: int) -> Change | None:
         trend = self.trend
         trend.calm = trend.calm + 1 if value <= base.best + base.margin else 0
         # A margin that noise has widened must not let a loss be called back that is far from it.
@@ -425,9 +422,9 @@ class TrendRule:
         trend.diverged_at = None
         text = (
             f"has recovered from the divergence that began at step {began}: it was about "
-            f"{base.best:.4g} before, and at step {step} it is back at {value:.4g}"
+            f"{base.best:.4g} before, and at step {step} it is back at {value:.4g}."
         )
-        return self._detection("recovered", began, step, text)
+        return Change("recovered", "divergence", began, text)
 
     def _is_spike(self, base: Baseline, jump: float) -> bool:
         # Batch losses have long tails, of which a short series has seen little.
@@ -443,7 +440,7 @@ class TrendRule:
 
     def _await_end_of_spike(
         self, base: Baseline, began: int, value: float, step: int
-    ) -> Detection | None:
+    ) -> Change | None:
         trend = self.trend
         back = value <= min(base.best + base.margin, base.level + base.margin / 2)
         trend.calm = trend.calm + 1 if back else 0
@@ -453,10 +450,6 @@ class TrendRule:
         trend.usual_jump *= 1.5  # spikes that keep coming are this loss's noise
         text = (
             f"spiked at step {began}: it was about {base.best:.4g} before, reached "
-            f"{trend.peak:.4g}, and at step {step} it is back at {value:.4g}"
+            f"{trend.peak:.4g}, and at step {step} it is back at {value:.4g}."
         )
-        return self._detection("spike", began, step, text)
-
-    def _detection(self, kind: AlertKind, began: int, step: int, text: str) -> Detection:
-        message = f"{quoted(self._tag)} {text}."
-        return Detection(kind, self._tag, began, step, message, cause="divergence")
+        return Change("spike", "divergence", began, text)
