@@ -135,12 +135,10 @@ class RunAnalyzer:
         role, settings = self.roles.named(tag), self.settings
         if self.roles.is_reward(tag) and settings.divergence != "ignore":
             return RewardDetector(tag, settings.patience, settings.sensitivity)
-        if role == "reward" or self.roles.is_context(tag):
+        if self.roles.is_context(tag):
             return Detector(tag, settings.patience)
-        if role in DETECTORS:
-            return DETECTORS[role](tag, settings.patience)
-        if settings.divergence == "ignore":
-            return Detector(tag, settings.patience)
+        if role in DETECTORS or settings.divergence == "ignore":
+            return DETECTORS.get(role, Detector)(tag, settings.patience)
         detector = LossDetector(tag, settings.patience, settings.sensitivity, self._leeway)
         self._fit_to_role(detector)
         return detector
@@ -211,6 +209,9 @@ class RunAnalyzer:
             for tag, detector in self.detectors.items()
             if detector.seen and self.role_of(tag) in roles
         )
+
+    def _losses(self, role: Role) -> list[LossDetector]:
+        return [each for each in self._with_role(role) if isinstance(each, LossDetector)]
 
     def _is_loss_nonfinite(self) -> bool:
         return any(detector.streak for detector in self._with_role(*DECIDING))
@@ -315,6 +316,7 @@ class RunAnalyzer:
         return detection.kind == "stopped" or detection.role in DECIDING
 
     def _weigh(self, detector: Detector, detection: Detection | None) -> Detection | None:
+        """The alert for a detection or a non-finite value, if it is news for the run."""
         tag, role = detector.tag, self.role_of(detector.tag)
         if role == "evaluation" and detector.streak and tag not in self.roles.updated:
             detection = self._evaluation_alone(detector, detector.streak)
@@ -378,7 +380,7 @@ class RunAnalyzer:
             if role == "term" and is_brief:
                 return None  # if it moves the total, the total tells
             return None if self.settings.divergence == "ignore" else detection
-        return detection if self._is_the_runs(detection, role) else None
+        return detection if self._decides_health(detection, role) else None
 
     def _streak_as_news(self, streak: Detection, role: Role) -> Detection | None:
         tag = streak.tag
@@ -391,7 +393,7 @@ class RunAnalyzer:
             return None  # many are undefined at times, and a scaler's overflows are healthy
         if streak.kind != "stopped":
             return streak
-        stops = self._is_the_runs(streak, role) and self.is_at_stake(streak)
+        stops = self._decides_health(streak, role) and self.is_at_stake(streak)
         if stops and (streak.cause == "nonfinite" or tag in self.roles.decisive):
             return streak
         if role not in DECIDING and self._is_loss_nonfinite():
@@ -411,25 +413,21 @@ class RunAnalyzer:
         # A number that never changes may be a placeholder, unless other tags show real training.
         if role != "loss" or (not detector.stall.variance and len(self.detectors) == 1):
             return None
-        losses = self._with_role("loss", "evaluation")
-        others = [other for other in losses if isinstance(other, LossDetector)]
+        training, evaluations = self._losses("loss"), self._losses("evaluation")
         if detector.frozen.is_frozen:
-            training = (loss for loss in others if self.role_of(loss.tag) == "loss")
             if "stalled" in detector.troubles or not all(loss.frozen.repeats for loss in training):
                 return None
             detector.troubles["stalled"] = stall
             return stall
-        is_confirmed = stall.step - stall.first_step >= _STALL_STEPS or any(
-            other.stall.is_flat(other.last_step)
-            for other in others
-            if self.role_of(other.tag) == "evaluation"
-        )
-        if not is_confirmed or any(other.stall.has_learned for other in others):
+        losses = training + evaluations
+        is_long = stall.step - stall.first_step >= _STALL_STEPS
+        is_confirmed = is_long or any(loss.stall.is_flat(loss.last_step) for loss in evaluations)
+        if not is_confirmed or any(loss.stall.has_learned for loss in losses):
             return None
         detector.stall.is_told, detector.troubles["stalled"] = True, stall
-        return None if any("stalled" in other.told for other in others) else stall
+        return None if any("stalled" in loss.told for loss in losses) else stall
 
-    def _is_the_runs(self, trouble: Detection, role: Role) -> bool:
+    def _decides_health(self, trouble: Detection, role: Role) -> bool:
         """Whether a tag's trouble gives the run its health."""
         tag, cause = trouble.tag, trouble.cause
         if cause in ("nonfinite", "gradients") and self.is_excused(tag):
@@ -524,15 +522,10 @@ class RunAnalyzer:
                 rank = summary.trouble is not None, not is_whole, is_ours, -seen
             return HEALTHS.index(summary.health), *rank
 
-        summaries = (
-            self._summary_of(detector) for detector in self.detectors.values() if detector.seen
-        )
-        watched = (
-            summary
-            for summary in summaries
-            if summary.health != "healthy" or self.roles.is_watched(summary.tag)
-        )
-        return sorted(watched, key=precedence)
+        summaries = [self._summary_of(each) for each in self.detectors.values() if each.seen]
+        is_watched = self.roles.is_watched
+        shown = [each for each in summaries if each.health != "healthy" or is_watched(each.tag)]
+        return sorted(shown, key=precedence)
 
     def _summary_of(self, detector: Detector) -> Summary:
         tag, role = detector.tag, self.role_of(detector.tag)
@@ -544,7 +537,7 @@ class RunAnalyzer:
                 streak = replace(streak, cause="gradients")
             candidates.append(("undecided", streak))
         candidates.sort(key=lambda candidate: HEALTHS.index(candidate[0]))
-        own = [candidate for candidate in candidates if self._is_the_runs(candidate[1], role)]
+        own = [candidate for candidate in candidates if self._decides_health(candidate[1], role)]
         health = own[0][0] if own else "healthy"
         trouble = replace((own or candidates)[0][1], role=role) if candidates else None
         return Summary(tag, health, trouble, detector.last_finite, role)
@@ -556,7 +549,7 @@ class RunAnalyzer:
         """
         if trouble.kind in ("spike", "recovered", "stalled"):
             return trouble
-        if not self._is_the_runs(trouble, self.role_of(trouble.tag)):
+        if not self._decides_health(trouble, self.role_of(trouble.tag)):
             return trouble
         trouble = replace(trouble, first_layer=trouble.first_layer or self._first_layer(trouble))
         if trouble.cause == "nonfinite":

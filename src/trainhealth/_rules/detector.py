@@ -421,5 +421,6 @@ DETECTORS: dict[Role, type[Detector]] = {
     "gradient_norm": GradientDetector,
     "learning_rate": RateDetector,
     "loss_scale": ScaleDetector,
+    "reward": Detector,  # one that is not judged, such as a reward's deviation
     "other": StatisticDetector,
 }
