@@ -8,8 +8,9 @@ from functools import lru_cache
 from itertools import groupby
 from string import digits
 
-from .._rules.layer_figures import CHART_GROUPS, LayerFigures, ModelFigures
+from .._rules.layer_figures import CHART_GROUPS, LayerFigures
 from .._text import encodable
+from .result import MeasurementResult
 
 #: For each statistic, besides those of the whole model and of the layers that alerts have named.
 MAX_CHARTS = 48
@@ -19,8 +20,10 @@ _MIN_CHARTS = 12
 
 
 def scalars(
-    figures: ModelFigures, singled_out: Collection[str], prefix: str = ""
+    result: MeasurementResult, singled_out: Collection[str], prefix: str
 ) -> Iterator[tuple[str, float]]:
+    if not (figures := result.figures):
+        return
     chart_of = charts(tuple(sorted((layer.name for layer in figures.layers), key=_natural)))
     members: dict[str, list[LayerFigures]] = defaultdict(list)
     for layer in figures.layers:
@@ -72,11 +75,10 @@ def _ranges(modules: list[str]) -> dict[str, str]:
 
 def _range_name(first: str, last: str) -> str:
     """Name a range of modules, as in "h.0..7"."""
+    if first == last:
+        return first
     stem = first.rstrip(digits)
-    is_numbered = stem == last.rstrip(digits)
-    return (
-        first if first == last else f"{first}..{last.removeprefix(stem) if is_numbered else last}"
-    )
+    return f"{first}..{last.removeprefix(stem) if stem == last.rstrip(digits) else last}"
 
 
 def _natural(name: str) -> list[str]:

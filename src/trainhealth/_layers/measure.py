@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._model.optimizers import trained_parameters
 from .._rules.layer_faults import has_dead_units
 from .._text import quoted
 from .._values.tensors import elements
-from .model import Layer, Layers, groups_of, trainable_in
-from .probes import OutputProbe, StaleGradientProbe
+from .model import Layer, Layers, groups_of
+from .probes import OutputProbe, StaleGradientProbe, hookable
 from .readings import Sample, alike
 from .result import LayerFacts, MeasurementResult, TensorFacts
 
@@ -31,8 +32,8 @@ _WITH_UNITS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.modules.batchnorm.
 class Memory:
     """What a measurement leaves for the next."""
 
-    #: By the name of the first tensor in it: a sample of the weights after their update.
-    samples: dict[str, tuple[Sample, Tensor]] = field(default_factory=dict)
+    #: The sampled weights after their update.
+    samples: dict[Sample, Tensor] = field(default_factory=dict)
     #: By layer: the `id` of a gradient, and which units have recently had any.
     gradients: dict[str, int] = field(default_factory=dict)
     live_units: dict[str, Tensor] = field(default_factory=dict)
@@ -82,28 +83,18 @@ class Measurement:
         self._batches: dict[Optimizer | None, list[_Batch]] = {}
         self._model, self._layers = model, Layers(model, memory.trainable)
         self._read: set[int] = set()
-        self._outputs = OutputProbe(self._hookable() if hooks else (), step)
+        self._samples: dict[Sample, Tensor] = {}
+        self._outputs = OutputProbe(hookable(self._layers, leave_out) if hooks else (), step)
         self._stale = StaleGradientProbe(self._maybe_stale() if hooks else {})
-
-    def _hookable(self) -> list[Layer]:
-        layers, avoided = self._layers.trainable, self._layers.with_fast_path()
-        for modules, kind, why in (
-            (self._layers.compiled(), "compiled", "a hook there would recompile them"),
-            (self._layers.replicated_or_scripted(), "replicated or scripted", "no hook runs there"),
-        ):
-            if any(layer.module in modules for layer in layers):
-                self._leave_out(f"the activations of {kind} layers", why)
-            avoided |= modules
-        return [layer for layer in layers if layer.module not in avoided]
 
     def _maybe_stale(self) -> dict[str, nn.Parameter]:
         """The weights whose gradient is the same tensor as last time, and may not be zeroed."""
-        found = {}
-        for layer in self._layers.trainable:
-            gradient = layer.first.grad
-            if type(gradient) is Tensor and id(gradient) == self._memory.gradients.get(layer.name):
-                found[layer.name] = layer.first
-        return {name: parameter for name, parameter in found.items() if parameter.requires_grad}
+        return {
+            layer.name: layer.first
+            for layer in self._layers.trainable
+            if layer.first.requires_grad and type(layer.first.grad) is Tensor
+            if id(layer.first.grad) == self._memory.gradients.get(layer.name)
+        }
 
     def remove_hooks(self) -> None:
         self._outputs.remove()
@@ -112,7 +103,8 @@ class Measurement:
     def read_weights(self, optimizer: Optimizer | None, known: Iterable[Optimizer] = ()) -> None:
         self.begun.add(optimizer)
         groups = {} if optimizer is None else groups_of(optimizer)
-        if optimizer is not None and not trainable_in(optimizer) <= self._layers.ids:
+        trained = () if optimizer is None else trained_parameters(optimizer)
+        if not self._layers.ids.issuperset(map(id, trained)):
             self._layers = Layers(self._model, self._layers.ids)  # it has been unfrozen
         held = {key for other in known for key in groups_of(other)}
         wanted = self._layers.ids - held if optimizer is None else groups
@@ -130,7 +122,7 @@ class Measurement:
         self._readings.add_norms("weight", weights)
         batches = self._batches[optimizer] = []
         for same in alike(weights):
-            sample = Sample(same, limit)
+            sample = Sample.of(same, limit)
             batches.append(_Batch({key: named[key] for key in same}, sample, sample.take(same)))
             for (key, values), sampled in zip(same.items(), sample.sizes, strict=True):
                 group = groups.get(id(named[key]))
@@ -218,12 +210,9 @@ class Measurement:
             self._read_second_moments(optimizer)
         for batch in self._batches.pop(optimizer):
             sample = batch.sample
-            after = sample.take(
-                {key: elements(parameter) for key, parameter in batch.parameters.items()}
-            )
-            last_sample, last = self._memory.samples.get(sample.names[0], (None, batch.before))
-            self._memory.samples[sample.names[0]] = sample, after
-            change = after - (last if last_sample == sample else batch.before)
+            weights = {key: elements(parameter) for key, parameter in batch.parameters.items()}
+            after = self._samples[sample] = sample.take(weights)
+            change = after - self._memory.samples.pop(sample, batch.before)
             self._readings.add_norms("update", sample.split(after - batch.before))
             self._readings.add_norms("change", sample.split(change))
             if sample.dtype.itemsize == 2 and batch.has_gradient is not None:
@@ -246,25 +235,14 @@ class Measurement:
     def send(self) -> MeasurementResult:
         """Start the one transfer."""
         self.remove_hooks()
-        self._outputs.record(self._readings)
-        self._stale.record(self._readings)
+        self._outputs.record(self.result)
+        self._stale.record(self.result)
         variances = self._plain(self._layers.running_variances())
         self._readings.add_norms("running_variance", variances, math.inf)
         self._readings.send()
-        self._memory.trainable = self._read
-        samples, tensors = self._memory.samples, self.result.tensors
-        self._memory.samples = {key: sample for key, sample in samples.items() if key in tensors}
-        self.result.calls, self.result.checkpointed = (
-            self._outputs.calls(),
-            self._outputs.checkpointed,
-        )
-        self.result.layers = [
-            LayerFacts(
-                layer.name,
-                layer.branch,
-                (*layer.parameters,),
-                isinstance(layer.module, _WITH_UNITS),
-            )
-            for layer in self._layers.trainable
-        ]
+        self._memory.trainable, self._memory.samples = self._read, self._samples
+        for layer in self._layers.trainable:
+            has_units = isinstance(layer.module, _WITH_UNITS)
+            facts = LayerFacts(layer.name, layer.branch, tuple(layer.parameters), has_units)
+            self.result.layers.append(facts)
         return self.result

@@ -1,15 +1,13 @@
 """A model as a list of layers, and an optimizer as what it holds."""
 
-import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .._model.modules import Names
+from .._model.modules import Names, joined
 from .._values.tensors import require
 
 
@@ -53,7 +51,7 @@ class Layers:
             if layer is None:
                 module = self._by_name[name] if name else None
                 layer = layers[name or key] = Layer(name or key, module, self._branch_of(name))
-            layer.parameters[f"{owner}.{key}" if owner else key] = parameter
+            layer.parameters[joined(owner, key)] = parameter
         self.trainable = list(layers.values())
 
     def _branch_of(self, name: str) -> str | None:
@@ -74,39 +72,13 @@ class Layers:
             and not nn.parameter.is_lazy(variance)
         }
 
-    def compiled(self) -> set[nn.Module]:
-        """The modules that run under `torch.compile`, as far as they have run yet."""
-        if (dynamo := sys.modules.get("torch._dynamo")) is None:
-            return set()
+    def inside(self, is_chosen: Callable[[nn.Module], bool]) -> set[nn.Module]:
+        """The chosen modules, with all that they contain."""
         found: set[nn.Module] = set()
         for module in self._names.modules:
-            if module not in found and (
-                isinstance(module, dynamo.OptimizedModule)
-                or getattr(module, "_compiled_call_impl", None) is not None
-                # The compiler's mark is the only trace of a wrapper or function that we never see.
-                or any(map(dynamo.utils.get_static_address_type, module.parameters(recurse=False)))
-            ):
+            if module not in found and is_chosen(module):
                 found.update(module.modules())
         return found
-
-    def replicated_or_scripted(self) -> set[nn.Module]:
-        """The modules whose hooks would not run, or not on them."""
-        return {
-            inner
-            for module in self._names.modules
-            if isinstance(module, torch.jit.ScriptModule)
-            or (isinstance(module, nn.DataParallel) and len(module.device_ids) > 1)
-            for inner in module.modules()
-        }
-
-    def with_fast_path(self) -> set[nn.Module]:
-        """The modules in which a hook would make torch leave a fused path, and round otherwise."""
-        return {
-            inner
-            for module in self._names.modules
-            if isinstance(module, nn.TransformerEncoderLayer) and not module.training
-            for inner in module.modules()
-        }
 
 
 def optimizers_of(given: object) -> list[Optimizer]:
@@ -134,15 +106,6 @@ def groups_of(optimizer: Optimizer) -> dict[int, dict[str, Any]]:
     """Each parameter's group, by the parameter's `id`."""
     return {
         id(parameter): group for group in optimizer.param_groups for parameter in group["params"]
-    }
-
-
-def trainable_in(optimizer: Optimizer) -> set[int]:
-    return {
-        id(parameter)
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-        if parameter.requires_grad
     }
 
 

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from .._rules.layers import LayerAnalyzer
+from .._rules.layer_faults import FaultDetector
+from .._rules.layer_figures import ModelFigures
+from .._rules.layer_runaway import RunawayDetector
 from .._watchdog.watchdog import Watchdog, core_of
 from .._writer.writer import SummaryWriter, link_of
 from . import charts
@@ -31,9 +33,10 @@ class Publisher:
         if link and watchdog is None:
             self._core.dispatcher.attach(link)
         self._prefix = prefix
-        self._analyzer = LayerAnalyzer()
+        self._faults, self._runaways = FaultDetector(), RunawayDetector()
         #: With whether it has yet to be charted.
         self._sent: deque[tuple[MeasurementResult, bool]] = deque()
+        #: The layers that alerts have named, which get charts of their own.
         self._named: frozenset[str] = frozenset()
 
     @property
@@ -42,15 +45,16 @@ class Publisher:
 
     @property
     def wants_confirmation(self) -> bool:
-        return self._analyzer.wants_confirmation
+        return self._runaways.wants_confirmation
 
     def reset(self) -> None:
         self._sent.clear()
-        self._analyzer.forget()
+        self._faults.forget()
+        self._runaways = RunawayDetector()
 
     def publish(self, result: MeasurementResult, *, is_charted: bool) -> None:
         if is_charted and self._recorder:
-            read = partial(_scalars, result, self._named, self._prefix)
+            read = partial(charts.scalars, result, self._named, self._prefix)
             self._recorder.scalars(
                 "layers", result.readings.pending, read, result.step, time.time()
             )
@@ -64,22 +68,21 @@ class Publisher:
             result, needs_charts = self._sent.popleft()
             if pending:
                 pending.wait(time.monotonic() + _WAIT_SECONDS)
-            for tag, value in _scalars(result, self._named, self._prefix) if needs_charts else ():
-                self._writer.add_scalar(tag, value, result.step)
-            if figures := result.figures:
-                for detection in self._analyzer.observe(figures):
-                    self._named |= {detection.tag} if detection.message else set()
-                    self._core.record_layer(
-                        detection.tag,
-                        detection.first_step,
-                        detection.step,
-                        movement=detection.movement,
-                        alert=detection.message,
-                    )
+            if needs_charts:
+                for tag, value in charts.scalars(result, self._named, self._prefix):
+                    self._writer.add_scalar(tag, value, result.step)
+            if result.figures:
+                self._judge(result.figures)
             yield result
 
-
-def _scalars(
-    result: MeasurementResult, named: frozenset[str], prefix: str
-) -> Iterator[tuple[str, float]]:
-    return charts.scalars(result.figures, named, prefix) if result.figures else iter(())
+    def _judge(self, figures: ModelFigures) -> None:
+        for found in self._faults.observe(figures) + self._runaways.observe(figures):
+            if found.message:
+                self._named |= {found.tag}
+            self._core.record_layer(
+                found.tag,
+                found.first_step,
+                found.step,
+                movement=found.movement,
+                alert=found.message,
+            )

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,29 +64,25 @@ def alike(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
     return list(groups.values())
 
 
-@dataclass(slots=True, init=False)
-class Sample:
+class Sample(NamedTuple):
     """A choice of evenly spread elements from tensors that are `alike`.
 
     A tensor of at most `limit` elements is taken whole.
     """
 
-    names: list[str]
-    strides: list[int]
-    sizes: list[int]
+    names: tuple[str, ...]
+    strides: tuple[int, ...]
+    sizes: tuple[int, ...]
     device: torch.device
     dtype: torch.dtype
 
-    def __init__(self, tensors: Mapping[str, Tensor], limit: int) -> None:
-        first, counts = (
-            next(iter(tensors.values())),
-            [tensor.numel() for tensor in tensors.values()],
-        )
-        self.names, self.device, self.dtype = list(tensors), first.device, first.dtype
-        self.strides = [_stride(count, limit) for count in counts]
-        self.sizes = [
-            -(-count // stride) for count, stride in zip(counts, self.strides, strict=True)
-        ]
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor], limit: int) -> "Sample":
+        counts = [tensor.numel() for tensor in tensors.values()]
+        strides = tuple(_stride(count, limit) for count in counts)
+        sizes = tuple(-(-count // stride) for count, stride in zip(counts, strides, strict=True))
+        first = next(iter(tensors.values()))
+        return cls(tuple(tensors), strides, sizes, first.device, first.dtype)
 
     def take(self, tensors: Mapping[str, Tensor]) -> Tensor:
         """Copy those elements into a vector of at least float32. A missing tensor gives zeros."""

@@ -46,8 +46,9 @@ class MeasurementResult:
     readings: Readings = field(default_factory=Readings)
     layers: list[LayerFacts] = field(default_factory=list)
     tensors: dict[str, TensorFacts] = field(default_factory=dict)
-    #: See `OutputProbe.calls`.
+    #: Whether each hooked layer ran. Those that did come first, in their order.
     calls: dict[str, bool] = field(default_factory=dict)
+    #: The layers that ran inside an autograd function, which may never be recomputed.
     checkpointed: set[str] = field(default_factory=set)
     unit_counts: dict[str, int] = field(default_factory=dict)
     #: Whether the measurement spanned a whole step, and so has seen updates that no optimizer made.
@@ -101,10 +102,9 @@ class MeasurementResult:
         rates = [table["rate"].get(key, facts.rate) for key, facts in tensors.items()]
         rate = max((known for known in rates if known is not None), default=None)
         moved = {key for key in tensors if table["change"].get(key) or table["update"].get(key)}
-        unheld = (
-            [] if self.spans_step else [key for key, facts in tensors.items() if facts.rate is None]
-        )
-        left_out = [key for key in unheld if key in table["gradient"] and key not in moved]
+        unheld = [key for key, facts in tensors.items() if facts.rate is None]
+        unmoved = [key for key in unheld if key in table["gradient"] and key not in moved]
+        left_out = [] if self.spans_step else unmoved
         key, largest = max(tensors.items(), key=lambda pair: pair[1].size)
         lost = None
         if key in table["lost"] and (due := self._count("nonzero", key)):

@@ -164,9 +164,7 @@ class LayerWatcher:
         if self._step < self._due or _is_capturing():
             return
         with self._harmless():
-            measurement = self._measurement = self._measurement or self._new_measurement(
-                hooks=False
-            )
+            measurement = self._open_measurement(hooks=False)
             if optimizer in measurement.begun:
                 return
             if not measurement.begun:
@@ -209,10 +207,8 @@ class LayerWatcher:
             measurement.read_weights(None, self._optimizers)
             measurement.read_gradients(None)
             measurement.read_update(None)
-        waited = self._step - self._measurement_began
-        if measurement.finished >= set(self._optimizers) or waited >= min(
-            _WAIT_FOR_OTHERS, self._every
-        ):
+        has_waited = self._step - self._measurement_began >= min(_WAIT_FOR_OTHERS, self._every)
+        if has_waited or measurement.finished.issuperset(self._optimizers):
             self._send(measurement)
 
     # A step of a loop in which no known optimizer steps. Its update shows in the next one.
@@ -225,9 +221,7 @@ class LayerWatcher:
                 measurement.read_update(None)
                 self._send(measurement)
             if self._step >= self._due:
-                measurement = self._measurement = self._measurement or self._new_measurement(
-                    hooks=False
-                )
+                measurement = self._open_measurement(hooks=False)
                 measurement.result.step = self._measurement_began = self._step
                 measurement.result.spans_step = True
                 measurement.remove_hooks()
@@ -237,16 +231,18 @@ class LayerWatcher:
 
     # Measurements.
 
-    def _new_measurement(self, *, hooks: bool) -> Measurement:
-        return Measurement(
+    def _open_measurement(self, *, hooks: bool) -> Measurement:
+        """The measurement in progress, or else a new one."""
+        self._measurement = self._measurement or Measurement(
             self._model, self._memory, self._leave_out, hooks=hooks, step=self._number
         )
+        return self._measurement
 
     def _prepare(self) -> None:
         """Judge what has arrived, and attach the hooks of a measurement at the next step."""
         self._judge()
-        if self._measurement is None and self._step + 1 >= self._due and not self._is_stopped:
-            self._measurement = self._new_measurement(hooks=True)
+        if self._step + 1 >= self._due and not self._is_stopped:
+            self._open_measurement(hooks=True)
 
     def _send(self, measurement: Measurement) -> None:
         self._measurement = None

@@ -96,6 +96,7 @@ class FaultDetector:
         self._told: set[str] = set()
 
     def forget(self) -> None:
+        """Drop the layers' history after a load. No fault is reported twice."""
         self._pasts.clear()
 
     def observe(self, figures: ModelFigures) -> list[Detection]:

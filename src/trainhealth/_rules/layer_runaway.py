@@ -69,17 +69,16 @@ class _Movement:
         return f"{self.statistic.label} {float(f'{self.value / self.level:.2g}'):,.0f}x"
 
     def rank(self) -> tuple[bool, int, int, float]:
-        cause = _STATISTICS.index(self.statistic)
-        return (
-            not self.measurements_ahead and not self.has_run_away,
-            self.since,
-            cause,
-            -self.value / self.level,
-        )
+        """A sort key: those that lead the other layers first, then the likeliest cause."""
+        is_ahead = self.measurements_ahead > 0 or self.has_run_away
+        return not is_ahead, self.since, _STATISTICS.index(self.statistic), -self.value / self.level
 
 
 class RunawayDetector:
-    """Says which layer has moved first, whenever that changes, and alerts once on a runaway."""
+    """Says which layer has moved first, whenever that changes, and alerts once on a runaway.
+
+    Only the alert has a message. A detection without a `movement` says that a layer has settled.
+    """
 
     def __init__(self) -> None:
         self._history: deque[tuple[int, _Values]] = deque()
@@ -89,6 +88,7 @@ class RunawayDetector:
 
     @property
     def wants_confirmation(self) -> bool:
+        """Whether a layer has just begun to look as if it ran away."""
         return not self._has_alerted and any(
             movement.measurements_ahead for movement in self._movements.values()
         )
@@ -195,9 +195,7 @@ def _describe(runaways: list[_Movement]) -> str:
         f"Its {label} went from {first.level:.3g} to {first.value:.3g}, "
         f"while the other layers' median is {first.others:.3g}.",
     ]
-    if others := list(
-        dict.fromkeys(movement.layer for movement in runaways if movement.layer != first.layer)
-    ):
+    if others := list(dict.fromkeys(movement.layer for movement in runaways))[1:]:
         lines.append(f"Also running away: {listed(others, 5)}.")
     lines.append("The loss may follow. Try a lower learning rate, or more weight decay, for it.")
     return "\n".join(lines)
