@@ -1,7 +1,7 @@
 """What the callbacks of both frameworks share: settings, pickles, and looking into a framework."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -43,10 +43,9 @@ class MonitoringCallback:
     Pickles as its settings and its state. A copy is not part of the run in progress.
     """
 
+    #: The loss's tag, and how to show the watchdog a loss that the framework hides.
     _TAG: ClassVar[str] = ""
     _IF_BLIND: ClassVar[str] = ""
-    #: Attributes that are left out of a pickle, besides those that `__init__` makes.
-    _TRANSIENT: ClassVar[tuple[str, ...]] = ()
 
     _is_injected = False
 
@@ -156,38 +155,26 @@ class MonitoringCallback:
         while self._attached:
             self._attached.pop().remove()
 
-    def _pickled(self) -> tuple[dict[str, Any], Any]:
-        """The framework's own arguments of `__init__`, and its own state."""
-        raise NotImplementedError
-
-    def _unpickle(self, settings: dict[str, Any], state: Any) -> None:
-        raise NotImplementedError
-
-    def _read_released(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-        """As `_pickled`, by taking the framework's own out of a pickle of the first release."""
-        raise NotImplementedError
-
-    def __getstate__(self) -> dict[str, Any]:
-        settings, state = self._pickled()
-        ours = {*vars(MonitoringCallback()), *self._TRANSIENT}
+    def _pickle(
+        self, settings: dict[str, Any], state: Any, omit: Collection[str]
+    ) -> dict[str, Any]:
+        """The stored form: the arguments of `__init__`, `state`, and a subclass's attributes."""
         return {
             "version": _PICKLE_VERSION,
-            "settings": {**self._settings._asdict(), **settings},
+            "settings": self._settings._asdict() | settings,
             "state": state,
-            "attributes": {name: value for name, value in vars(self).items() if name not in ours},
+            "attributes": {name: value for name, value in vars(self).items() if name not in omit},
         }
 
-    def __setstate__(self, pickled: dict[str, Any]) -> None:
-        if "_monitor" in pickled:  # the first release pickled its attributes: see `_pickles`
-            attributes = dict(pickled)
-            settings, state = self._read_released(attributes)
-            settings["watchdog"] = attributes.pop("_monitor")
-        elif pickled["version"] > _PICKLE_VERSION:
+    def _unpickle(self, pickled: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        """Restore the attributes, and return the arguments of `__init__` and the state."""
+        if "_monitor" in pickled:  # the first release pickled all attributes: see `_pickles`
+            vars(self).update(pickled)
+            return {"watchdog": pickled["_monitor"]}, None
+        if pickled["version"] > _PICKLE_VERSION:
             raise ValueError("This HealthCallback was pickled by a newer trainhealth: upgrade it")
-        else:
-            settings, state, attributes = (pickled[k] for k in ("settings", "state", "attributes"))
-        vars(self).update(attributes)
-        self._unpickle(settings, state)
+        vars(self).update(pickled["attributes"])
+        return pickled["settings"], pickled["state"]
 
 
 def private(owner: object, name: str, loss: str) -> Any:

@@ -61,24 +61,13 @@ class Checkpoints:
 
         `coming` is about to be written, and is considered too.
         """
-        known = [checkpoint for checkpoint in self._by_path.values() if checkpoint != coming] + (
-            [coming] if coming else []
-        )
+        known = [checkpoint for checkpoint in self.sound() if checkpoint != coming]
+        if coming and coming.sound:
+            known.append(coming)
         # Of two at one step the first wins: Lightning writes last.ckpt second, and overwrites it.
-        known.sort(key=lambda checkpoint: -checkpoint.step)
-        early = (
-            checkpoint
-            for checkpoint in known
-            if checkpoint.sound and (onset is None or checkpoint.step < onset)
-        )
-        return next(
-            (
-                checkpoint
-                for checkpoint in early
-                if checkpoint is coming or self._exists(checkpoint)
-            ),
-            None,
-        )
-
-    def _exists(self, checkpoint: Checkpoint) -> bool:
-        return self.exists is None or self.exists(checkpoint.path)
+        for checkpoint in sorted(known, key=lambda checkpoint: -checkpoint.step):
+            if onset is not None and checkpoint.step >= onset:
+                continue
+            if checkpoint is coming or self.exists is None or self.exists(checkpoint.path):
+                return checkpoint
+        return None

@@ -54,7 +54,6 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
         "It sees what Trainer.training_step returns. To show it the raw loss, call "
         "callback.watchdog.update(loss, self.state.global_step + 1) in compute_loss."
     )
-    _TRANSIENT = ("_tensorboard", "_is_scaled")
 
     def __init__(
         self,
@@ -83,16 +82,18 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
         """None until something is logged, and on all processes but the main one."""
         return self._tensorboard.writer
 
-    def _pickled(self) -> tuple[dict[str, Any], Any]:
-        return {"log_dir": self._tensorboard.log_dir, **self._tensorboard.options}, self.writer
+    def __getstate__(self) -> dict[str, Any]:
+        settings = {"log_dir": self._tensorboard.log_dir, **self._tensorboard.options}
+        return self._pickle(settings, self.writer, vars(HealthCallback()))
 
-    def _unpickle(self, settings: dict[str, Any], state: Any) -> None:
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        settings, writer = self._unpickle(pickled)
+        if "_board" in pickled:  # from the first release
+            board = vars(vars(self).pop("_board"))
+            settings |= {"log_dir": board["_log_dir"], **board["_options"]}
+            writer = board["writer"]
         HealthCallback.__init__(self, **settings)
-        self._tensorboard.writer = state
-
-    def _read_released(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-        board = vars(attributes.pop("_board"))
-        return {"log_dir": board["_log_dir"], **board["_options"]}, board["writer"]
+        self._tensorboard.writer = writer
 
     # A run's life. After `add_callback`, any of the first three events may be the first.
 
@@ -114,7 +115,7 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
             if not math.isfinite(norm):  # with fp16 that is how the scaler finds its scale
                 self._monitor.weights_are_sound()
             if not self._is_scaled:  # or else each step's gradient is measured
-                with self._verdicts():
+                with self._ending_on_stop():
                     self._monitor.add_gradient_norm(norm, state.global_step)
         if "train_runtime" in logs:  # by `on_train_end` the writer is closed
             core_of(self.watchdog).note_end()
@@ -184,7 +185,7 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        with self._verdicts():
+        with self._ending_on_stop():
             self._monitor.end_step(state.global_step)
             if control.should_training_stop:
                 self._monitor.finish()
@@ -195,11 +196,12 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        with self._verdicts():
+        with self._ending_on_stop():
             self._monitor.settle()
 
     @contextmanager
-    def _verdicts(self) -> Iterator[None]:
+    def _ending_on_stop(self) -> Iterator[None]:
+        """End the run if one of our errors is raised inside, since no event tells of that."""
         try:
             yield
         except TrainingHealthError:

@@ -33,7 +33,8 @@ def saving(trainer: Trainer, monitor: RunMonitor, run_folder: str) -> Iterator[N
     coming = Checkpoint(folder, state.global_step, monitor.weights_are_sound())
     with ExitStack() as stack:
         if args.should_save:
-            _save_ours(folder, state, monitor.state_dict() | {"learning_rate": args.learning_rate})
+            ours = {"learning_rate": args.learning_rate, "best_metric": _best_metric(state)}
+            save_json(monitor.state_dict() | ours, os.path.join(folder, _OURS))
         if args.should_save and args.save_total_limit:
             _backdate_abandoned(run_folder, state.global_step)
             # The Trainer keeps the best one itself, and checks that it is there.
@@ -156,10 +157,6 @@ def _save_strictly(state: TrainerState, json_path: str) -> None:
 
 def _best_metric(state: TrainerState) -> float | None:
     return None if state.best_metric is None else float(state.best_metric)
-
-
-def _save_ours(folder: str, state: TrainerState, ours: dict[str, Any]) -> None:
-    save_json({**ours, "best_metric": _best_metric(state)}, os.path.join(folder, _OURS))
 
 
 def restore(folder: str, state: TrainerState) -> dict[str, Any] | None:

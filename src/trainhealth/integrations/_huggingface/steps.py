@@ -17,6 +17,8 @@ from .internals import Loaders
 
 
 class TrainingSteps:
+    """Wraps `Trainer.training_step` for one run, and reports each batch's loss."""
+
     def __init__(
         self, trainer: Trainer, monitor: RunMonitor, loaders: Loaders, wrappers: Wrappers
     ) -> None:

@@ -5,8 +5,7 @@ checkpoint "step=10".
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,7 +14,6 @@ import torch
 from ..._diagnose.finding import Describe
 from ..._diagnose.passes import BatchKeeper, PassInput
 from ..._diagnose.tracked_batch import TrackedBatch
-from ..._errors import TrainingHealthError
 from ..._events.sanitize import ONE
 from ..._guard.step import StepMonitor
 from ..._model.optimizers import Stepper
@@ -60,18 +58,6 @@ class HealthCallback(MonitoringCallback, Callback):
 
     _TAG = _TAG
     _IF_BLIND = 'Return the loss from training_step as it is: a tensor, or under "loss" in a dict.'
-    # Lightning adds the last two, which lead to the whole module, whenever it starts.
-    _TRANSIENT = (
-        "_retention",
-        "_loaded",
-        "_backward_losses",
-        "_step",
-        "_rates",
-        "_batch",
-        "_copy_of",
-        "log",
-        "log_dict",
-    )
 
     def __init__(
         self,
@@ -112,22 +98,17 @@ class HealthCallback(MonitoringCallback, Callback):
             self._loaded = state_dict
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"id": id(self)}
+        # Lightning adds the last two, which lead to the whole module, whenever it starts.
+        transient = {*vars(HealthCallback()), "log", "log_dict"}
+        return self._pickle({}, self._loaded, transient) | {"id": id(self)}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        super().__setstate__(pickled)
-        self._copy_of = pickled.get("id")
-
-    def _pickled(self) -> tuple[dict[str, Any], Any]:
-        return {}, self._loaded
-
-    def _unpickle(self, settings: dict[str, Any], state: Any) -> None:
+        settings, loaded = self._unpickle(pickled)
+        if "_keeper" in pickled:  # from the first release
+            loaded = pickled["_loaded"]
+            del vars(self)["_keeper"]
         HealthCallback.__init__(self, **settings)
-        self._loaded = state
-
-    def _read_released(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-        del attributes["_keeper"]
-        return {}, attributes["_loaded"]
+        self._loaded, self._copy_of = loaded, pickled.get("id")
 
     # A run's life.
 
@@ -169,10 +150,9 @@ class HealthCallback(MonitoringCallback, Callback):
             checkpoints.resume_rates(trainer, saved.get("rates", []), self._rates)
         self._wrappers.wrap(trainer.strategy, "remove_checkpoint", self._retention.remove)
         self._wrappers.wrap(trainer, "save_checkpoint", self._retention.save)
-        self._wrappers.wrap(trainer, "save_checkpoint", partial(self._settle_first, trainer))
 
     def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        with _verdicts(trainer):
+        with parent.forwarding_stops(trainer):
             self._monitor.finish()
         self._log_metrics(trainer, max(self._step - 1, 0))
 
@@ -230,7 +210,7 @@ class HealthCallback(MonitoringCallback, Callback):
             sources = internals.take_sources(trainer)
             tracked = internals.tracked_batch(trainer, batch, sources, self._settings.describe)
             self._batch = _Batch(tracked, batch_idx)
-            with _verdicts(trainer):
+            with parent.forwarding_stops(trainer):
                 guard.review()
             guard.step.number = self._step
             guard.pending.save_buffers()
@@ -308,7 +288,7 @@ class HealthCallback(MonitoringCallback, Callback):
             step, self._step = self._step, trainer.global_step
             if step % _MEASURE_EVERY == 0:
                 self._add_metrics(trainer, step, of_evaluation=False)
-            with _verdicts(trainer):
+            with parent.forwarding_stops(trainer):
                 self._monitor.end_step(step)
             if self._step % (getattr(trainer, "log_every_n_steps", 0) or math.inf) == 0:
                 self._log_metrics(trainer, step)
@@ -330,7 +310,7 @@ class HealthCallback(MonitoringCallback, Callback):
 
     def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if guard := self._monitor.guard:
-            with _verdicts(trainer):
+            with parent.forwarding_stops(trainer):
                 guard.settle()
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
@@ -344,23 +324,6 @@ class HealthCallback(MonitoringCallback, Callback):
             tag: value for tag, value in metrics if (guess(tag) == "evaluation") == of_evaluation
         }
         self._monitor.add_metrics(fresh, step)
-
-    def _settle_first(
-        self, trainer: "Trainer", save: Callable[..., None], *args: Any, **kwargs: Any
-    ) -> None:
-        """Judge the last loss before a save, since it decides what the save may replace."""
-        with _verdicts(trainer):
-            self._monitor.settle()
-        save(*args, **kwargs)
-
-
-@contextmanager
-def _verdicts(trainer: "Trainer") -> Iterator[None]:
-    try:
-        yield
-    except TrainingHealthError as error:
-        parent.address_to_parent(trainer, error)
-        raise
 
 
 def _count_if_finite(writer: SummaryWriter | None, loss: float) -> None:

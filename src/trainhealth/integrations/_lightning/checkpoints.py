@@ -18,7 +18,7 @@ from ..._values.tensors import explain
 from .._checkpoints import Checkpoint
 from .._rates import lower_rates
 from .._run import RunMonitor
-from . import internals
+from . import internals, parent
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -41,11 +41,8 @@ def resume_rates(trainer: "Trainer", then: list[list[float]], now: list[list[flo
         factors = [b / a if 0 < b < a else 1.0 for a, b in zip(old, new, strict=False)]
         if len(factors) == len(optimizer.param_groups) and min(factors) < 1:
             schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
-            lower_rates(
-                optimizer,
-                [scheduler for scheduler in schedulers if scheduler.optimizer is optimizer],
-                factors,
-            )
+            own = [scheduler for scheduler in schedulers if scheduler.optimizer is optimizer]
+            lower_rates(optimizer, own, factors)
 
 
 def canonical(path: StrPath) -> str:
@@ -74,6 +71,8 @@ class CheckpointRetention:
 
     def save(self, save: Callable[..., None], filepath: StrPath, *args: Any, **kwargs: Any) -> None:
         """Wraps `Trainer.save_checkpoint`."""
+        with parent.forwarding_stops(self._trainer):
+            self._monitor.settle()  # the last loss decides what the save may replace
         path = canonical(filepath)
         coming = Checkpoint(path, self._trainer.global_step - 1, self._monitor.weights_are_sound())
         if doomed := self._monitor.needed(coming).get(path):

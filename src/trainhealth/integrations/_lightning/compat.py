@@ -25,22 +25,17 @@ def _installed() -> list[ModuleType]:
     return packages
 
 
+PACKAGES = _installed()
+
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
     from lightning.pytorch.loggers import TensorBoardLogger as StockLogger
 else:
-    _packages = _installed()
 
-    class Callback(*(package.Callback for package in _packages)):
+    class Callback(*(package.Callback for package in PACKAGES)):
         pass
 
     # Two loggers cannot be bases of one class: each constructor would call the other's.
-    StockLogger = _packages[0].loggers.TensorBoardLogger
+    StockLogger = PACKAGES[0].loggers.TensorBoardLogger
 
-__all__ = ["Callback", "StockLogger", "accepted_by_all"]
-
-
-def accepted_by_all(logger: type) -> None:
-    """Make `isinstance` take a subclass of `StockLogger` for the other package's logger too."""
-    for package in _installed():
-        package.loggers.TensorBoardLogger.register(logger)
+__all__ = ["PACKAGES", "Callback", "StockLogger"]

@@ -7,7 +7,7 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 
 from ..._values.summaries import plain_hparam
 from ..._writer.writer import SummaryWriter
-from .compat import StockLogger, accepted_by_all
+from .compat import PACKAGES, StockLogger
 
 
 class TensorBoardLogger(StockLogger):
@@ -69,4 +69,6 @@ class TensorBoardLogger(StockLogger):
         return state
 
 
-accepted_by_all(TensorBoardLogger)
+# `isinstance` must take it for the other package's logger too.
+for _package in PACKAGES:
+    _package.loggers.TensorBoardLogger.register(TensorBoardLogger)

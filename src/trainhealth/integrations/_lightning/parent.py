@@ -8,6 +8,8 @@ parent, but unpickles the first rank's results there.
 import json
 import re
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -60,12 +62,17 @@ def send_findings(trainer: "Trainer", callback: MonitoringCallback, copy_of: int
         Wrappers().wrap(launcher, "get_extra_results", lambda get, trainer: get(trainer) | result)
 
 
-def address_to_parent(trainer: "Trainer", error: TrainingHealthError) -> None:
-    if _launcher(trainer):
-        fields = {**vars(error), "findings": list(map(asdict, error.findings))}
-        error.add_note(
-            _PREFIX + json.dumps([type(error).__name__, str(error), fields], default=str)
-        )
+@contextmanager
+def forwarding_stops(trainer: "Trainer") -> Iterator[None]:
+    """In a child, add the note to any of our errors that is raised inside."""
+    try:
+        yield
+    except TrainingHealthError as error:
+        if _launcher(trainer):
+            fields = {**vars(error), "findings": list(map(asdict, error.findings))}
+            note = json.dumps([type(error).__name__, str(error), fields], default=str)
+            error.add_note(_PREFIX + note)
+        raise
 
 
 def error_of_child(exception: BaseException) -> TrainingHealthError | None:
