@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._values.tensors import wide
 from .._values.transfer import TRANSPORTS, PendingValue
 
 
@@ -91,7 +92,7 @@ class Sample(NamedTuple):
             _every(tensors[name], stride, size) if name in tensors else zero.expand(size)
             for name, stride, size in zip(self.names, self.strides, self.sizes, strict=True)
         ]
-        return torch.cat(parts).to(torch.promote_types(self.dtype, torch.float32))
+        return torch.cat(parts).to(wide(self.dtype))
 
     def split(self, vector: Tensor) -> dict[str, Tensor]:
         return dict(zip(self.names, vector.split_with_sizes(self.sizes), strict=True))

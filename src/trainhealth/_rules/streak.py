@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from .._alerts.alert import AlertKind
 from .._counts import KINDS, Kind, kind_of
-from .._text import quoted
+from .._text import joined, quoted
 from .detection import BadStretch, Detection
 
 #: Two streaks can be bad luck.
@@ -117,9 +117,7 @@ def _is_over(episode: Stretch, position: int) -> bool:
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
-    listed = ", ".join(map(str, ranks[:_RANKS_SHOWN]))
-    if len(ranks) > _RANKS_SHOWN:
-        listed += f" and {len(ranks) - _RANKS_SHOWN} more"
+    listed = joined(list(map(str, ranks)), _RANKS_SHOWN)
     return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
 
 

@@ -19,7 +19,8 @@ ROLE_NAMES = {
 
 def facts(detection: Detection) -> list[str]:
     """What else the log knows, a line for each topic."""
-    return [line for line in (_history(detection), *context(detection)) if line]
+    is_streak = detection.kind == "stopped" and detection.cause == "nonfinite"
+    return [_history(detection), *context(detection)] if is_streak else context(detection)
 
 
 def context(detection: Detection) -> list[str]:
@@ -44,8 +45,6 @@ def context(detection: Detection) -> list[str]:
 
 
 def _history(streak: Detection) -> str:
-    if streak.kind != "stopped" or streak.cause != "nonfinite":
-        return ""
     if streak.last_finite is None:
         sentences = ["It has never been finite."]
     else:
