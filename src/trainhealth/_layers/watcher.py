@@ -133,6 +133,7 @@ class LayerWatcher:
         self._removers.append(optimizer.register_step_post_hook(self._after_update).remove)
 
     def _consider(self, optimizer: Optimizer) -> None:
+        """Attach to an optimizer that is about to step, if it holds any of the model's weights."""
         if optimizer in self._optimizers:
             return
         if optimizer not in self._strangers:

@@ -150,6 +150,7 @@ class RunAnalyzer:
             detector.follow_moving_target()
 
     def role_of(self, tag: str) -> Role:
+        """A tag's role by the run's names, corrected by what the values have shown."""
         role, detector = self.roles.of(tag), self.detectors.get(tag)
         if not isinstance(detector, LossDetector):
             return role
@@ -211,7 +212,7 @@ class RunAnalyzer:
         )
 
     def _losses(self, role: Role) -> list[LossDetector]:
-        return [each for each in self._with_role(role) if isinstance(each, LossDetector)]
+        return [loss for loss in self._with_role(role) if isinstance(loss, LossDetector)]
 
     def _is_loss_nonfinite(self) -> bool:
         return any(detector.streak for detector in self._with_role(*DECIDING))
@@ -522,10 +523,15 @@ class RunAnalyzer:
                 rank = summary.trouble is not None, not is_whole, is_ours, -seen
             return HEALTHS.index(summary.health), *rank
 
-        summaries = [self._summary_of(each) for each in self.detectors.values() if each.seen]
-        is_watched = self.roles.is_watched
-        shown = [each for each in summaries if each.health != "healthy" or is_watched(each.tag)]
-        return sorted(shown, key=precedence)
+        summaries = (
+            self._summary_of(detector) for detector in self.detectors.values() if detector.seen
+        )
+        watched = (
+            summary
+            for summary in summaries
+            if summary.health != "healthy" or self.roles.is_watched(summary.tag)
+        )
+        return sorted(watched, key=precedence)
 
     def _summary_of(self, detector: Detector) -> Summary:
         tag, role = detector.tag, self.role_of(detector.tag)

@@ -1,4 +1,4 @@
-"""Which detections become alerts. A run that keeps stumbling must not flood its owner."""
+"""Which detections become alerts. Trouble that keeps returning must not flood the user."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -18,7 +18,7 @@ _FIRST_VALUES = 9
 #: The usual size may grow as this power of the number of values. An explosion outruns any power.
 _GROWTH_POWER = 2
 _IN_A_ROW = 3
-#: A runaway is offered again after so many. A term with a heavy tail often has a few in a row.
+#: A runaway is reported again after so many. A heavy-tailed term often has a few in a row.
 _LASTING_VALUES = 20
 #: A loss is back when it is within this many times its usual size.
 _BACK = 4
@@ -230,7 +230,7 @@ class Fall:
         if level < _HOLDS * self.level or not self.held_from:
             is_long = count - self.held_from >= max(_PLATEAU_VALUES, _PLATEAU_SHARE * count)
             if self.held_from and is_long and self.level > _HIGH_PLATEAU * base.start > _ROUNDED:
-                # A model that had learned nothing yet may get the knack all of a sudden.
+                # A model that had learned nothing yet may suddenly start to learn.
                 has_learned = self.level < _HOLDS * base.start
                 self.plateau, self.left_at = self.level, self.held_until
                 self.deadline = count + int(count * (_PLATEAU_SHARE if has_learned else 0.02))
