@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import gzip
-import io
 import os
 import re
 import stat
@@ -14,7 +13,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from .._events.records import starts_with_record
 from .._fs import local_path, remote_filesystem
@@ -50,7 +49,7 @@ class ScratchError(Exception):
 
 
 class Scratch(tempfile.SpooledTemporaryFile[bytes]):
-    """The temporary file that holds series. Its errors are kept apart from those of the logs."""
+    """A temporary file for series or a pipe. Its errors are kept apart from those of the logs."""
 
     def __init__(self) -> None:
         super().__init__(_SCRATCH_IN_MEMORY_BYTES)
@@ -98,13 +97,10 @@ class File:
             return starts_with_record(stream.read(64))
 
     @contextlib.contextmanager
-    def open_unpacked(self) -> Iterator[io.BufferedIOBase]:
-        """Open it, decompressed. Reading raises `EOFError` where a compressed file is cut off."""
+    def open_unpacked(self) -> Iterator["Unpacked"]:
         with self.open() as stream:
-            is_packed = stream.read(2) == _GZIP_SIGNATURE
-            stream.seek(0)
             try:
-                yield gzip.GzipFile(fileobj=stream) if is_packed else _Buffered(stream)
+                yield Unpacked(stream)
             except (gzip.BadGzipFile, zlib.error) as error:
                 raise InputError(f"its compressed data is damaged: {error}") from None
 
@@ -114,17 +110,28 @@ class File:
             return stream.read()
 
 
-class _Buffered(io.BufferedIOBase):
-    """Gives a file of any store the `read1` that a compressed one needs."""
+class Unpacked:
+    """Reads a file, and decompresses it if it is gzipped."""
 
     def __init__(self, stream: BinaryIO) -> None:
-        self._stream = stream
+        self.is_packed = stream.read(2) == _GZIP_SIGNATURE
+        #: Whether a read has found that the compressed data is cut off.
+        self.is_cut = False
+        stream.seek(0)
+        packed = gzip.GzipFile(fileobj=stream, mode="rb") if self.is_packed else None
+        self.seek = (packed or stream).seek
+        # Gzip's own `read` would lose what the file holds before it is cut off.
+        self._read_some = packed.read1 if packed else stream.read
 
-    def read1(self, size: int = -1, /) -> bytes:
-        return self._stream.read(size)
-
-    def seek(self, offset: int, whence: int = 0, /) -> int:
-        return self._stream.seek(offset, whence)
+    def read(self, size: int) -> bytes:
+        """Read `size` bytes, or as many as there are."""
+        data = b""
+        try:
+            while len(data) < size and (more := self._read_some(size - len(data))):
+                data += more
+        except EOFError:
+            self.is_cut = True
+        return data
 
 
 def check_fits_memory(size: int) -> None:
@@ -139,10 +146,7 @@ class Pipe:
         self._path = path
         self._size = 0
         self._error: OSError | ScratchError | None = None
-        try:
-            self._copy = tempfile.TemporaryFile()  # noqa: SIM115
-        except OSError as error:
-            raise ScratchError(error) from error
+        self._copy = Scratch()
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._take_in, daemon=True)
         self._thread.start()
@@ -165,14 +169,14 @@ class Pipe:
         return File(name, self._size, self._size, True, self._opened, has_ended)
 
     def close(self) -> None:
-        with self._lock, contextlib.suppress(OSError):
+        with self._lock:
             self._copy.close()
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
         with self._lock:
             self._copy.seek(0)
-            yield self._copy
+            yield cast(BinaryIO, self._copy)
 
     def _take_in(self) -> None:
         try:
@@ -190,13 +194,8 @@ class Pipe:
             with self._lock:
                 if self._copy.closed:
                     return
-                try:
-                    self._copy.seek(0, io.SEEK_END)
-                    self._copy.write(data)
-                    self._copy.flush()
-                except OSError as error:
-                    raise ScratchError(error) from error
-                self._size += len(data)
+                self._copy.seek(self._size)
+                self._size += self._copy.write(data)
 
 
 def files_at(path: str, on_error: Callable[[OSError], None]) -> list[File]:
@@ -277,14 +276,3 @@ def _remote_errors() -> Iterator[None]:
         raise
     except Exception as error:
         raise OSError(str(error) or type(error).__name__) from error
-
-
-def read_up_to(stream: io.BufferedIOBase, size: int) -> bytes:
-    """Read up to a size. `read` would lose what a compressed file holds before it is cut off."""
-    data = b""
-    try:
-        while len(data) < size and (more := stream.read1(size - len(data))):
-            data += more
-    except EOFError:
-        pass
-    return data

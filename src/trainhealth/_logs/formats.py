@@ -11,7 +11,7 @@ from .cells import is_number
 from .console import ConsoleLog
 from .copies import Log, LogKind
 from .csv_logs import CsvLog, Header, find_header, title_of
-from .files import JSON_SUFFIXES, File, InputError, read_up_to
+from .files import JSON_SUFFIXES, File, InputError, Unpacked
 from .glance import is_log
 from .json_logs import JsonDocument, JsonLines, is_document, is_json_lines, looks_like_json
 from .lines import MAX_LINE_CHARS, Line, LineFormat, LineReader, check_is_text, lines_in
@@ -151,31 +151,28 @@ class FileLog:
                 if (reader := self._choose(file, stream)) is None:
                     return
                 self._offset, self._start, self._end = stream.seek(0), b"", b""
-            self._is_cut = False
-            try:
-                while data := stream.read1(_CHUNK_BYTES):
-                    reader.feed(data)
-                    self._offset += len(data)
-                    self._start = (self._start + data[:_MARK_BYTES])[:_MARK_BYTES]
-                    self._end = (self._end + data[-_MARK_BYTES:])[-_MARK_BYTES:]
-                    progress(len(data))
-            except EOFError:
-                self._is_cut = True
+            while data := stream.read(_CHUNK_BYTES):
+                reader.feed(data)
+                self._offset += len(data)
+                self._start = (self._start + data[:_MARK_BYTES])[:_MARK_BYTES]
+                self._end = (self._end + data[-_MARK_BYTES:])[-_MARK_BYTES:]
+                progress(len(data))
+            self._is_cut = stream.is_cut
         if isinstance(reader, _READ_WHOLE) or file.has_ended or not self._growing:
             reader.finish()
         self._reader = reader
 
-    def _goes_on(self, reader: _Reader, file: File, stream: io.BufferedIOBase) -> bool:
+    def _goes_on(self, reader: _Reader, file: File, stream: Unpacked) -> bool:
         """Whether the file has only grown. If so, `stream` stands at what is new."""
         if isinstance(reader, _READ_WHOLE) or not _SETTLED_BYTES <= self._offset <= file.size:
             return False
-        if read_up_to(stream, len(self._start)) != self._start:
+        if stream.read(len(self._start)) != self._start:
             return False
         stream.seek(self._offset - len(self._end))
-        return read_up_to(stream, len(self._end)) == self._end
+        return stream.read(len(self._end)) == self._end
 
-    def _choose(self, file: File, stream: io.BufferedIOBase) -> _Reader | None:
-        start = read_up_to(stream, 4096)
+    def _choose(self, file: File, stream: Unpacked) -> _Reader | None:
+        start = stream.read(4096)
         # What is read afresh each time must not fill the scratch file.
         scratch = io.BytesIO() if file.size < _SETTLED_BYTES and self._growing else self._scratch
         if start.startswith(WANDB_SIGNATURE):
@@ -188,11 +185,11 @@ class FileLog:
             if file.named or file.name.endswith(".wandb"):
                 raise
             return None
-        start += read_up_to(stream, _CHUNK_BYTES)
+        start += stream.read(_CHUNK_BYTES)
         if file.named or re.search(r"\.(jsonl|ndjson)", file.name):
             # It takes two whole rows to show the format, however wide they are.
             while max(map(start.count, b"\r\n")) < 2 and len(start) <= 2 * MAX_LINE_CHARS:
-                if not (more := read_up_to(stream, len(start))):
+                if not (more := stream.read(len(start))):
                     break
                 start += more
         place = mlflow_place(file.path)

@@ -1,14 +1,12 @@
-"""Whether a file that was only come across is a log, without reading a data set to find out."""
+"""Whether a file in a directory is a log, judged by samples so that no data set is read whole."""
 
-import gzip
-import io
 import re
 from collections import Counter
 
 from .._globs import Globs
 from .._json.load import decode, decoder_for
 from .csv_logs import find_header
-from .files import JSON_SUFFIXES, File, read_up_to
+from .files import JSON_SUFFIXES, File, Unpacked
 from .json_logs import looks_like_json
 from .lines import lines_in
 from .table import VALUE_NAMES, find_name
@@ -20,9 +18,7 @@ _LIST_OF_STEPS = re.compile(r'(?:step|epoch|iter|iteration)s?"\s*:\s*\[\s*\d')
 _VALUE = r"""(?:"\s*:\s*(?P<nested>[\[{])|",\ ?"|[\s"':=(\[|-]+(?:[-+.]?\d|nan|inf|tensor))"""
 
 
-def is_log(
-    file: File, start: bytes, stream: io.BufferedIOBase, watched: Globs, *, growing: bool
-) -> bool:
+def is_log(file: File, start: bytes, stream: Unpacked, watched: Globs, *, growing: bool) -> bool:
     """Whether a watched name shows with values at the file's start, middle or end."""
     if watched.match(file.name):
         return bool(start.strip())
@@ -48,20 +44,20 @@ def is_log(
     return _has_values(text, lower, words, times=1 if is_json and file.size <= len(start) else 2)
 
 
-def _samples(file: File, start: bytes, stream: io.BufferedIOBase) -> bytes:
+def _samples(file: File, start: bytes, stream: Unpacked) -> bytes:
     samples = [start]
-    if file.size > len(start) and not isinstance(stream, gzip.GzipFile):
+    if file.size > len(start) and not stream.is_packed:
         for offset in (file.size // 2, file.size - _SAMPLE_BYTES):
             stream.seek(max(offset, len(start)) // 4 * 4)  # not into a character of UTF-32
-            samples.append(read_up_to(stream, _SAMPLE_BYTES))
+            samples.append(stream.read(_SAMPLE_BYTES))
     return b"".join(samples)
 
 
-def _mentions(stream: io.BufferedIOBase, words: list[str], start: bytes) -> bool:
+def _mentions(stream: Unpacked, words: list[str], start: bytes) -> bool:
     """Whether one of the `words` is anywhere in the file. Warnings can fill all samples."""
     stream.seek(0)
     decoder = decoder_for(start)
-    while data := read_up_to(stream, _SAMPLE_BYTES):
+    while data := stream.read(_SAMPLE_BYTES):
         if any(map(decoder.decode(data).lower().__contains__, words)):
             return True
     return False
