@@ -21,7 +21,7 @@ from .._logs.json_logs import (
     parse_document,
     parse_line,
 )
-from .._logs.lines import Line, check_is_text
+from .._logs.lines import Line, why_not_text
 from .._logs.series import Progress
 from .._report.terminal import complain, progress_bar, show
 from .._text import counted, printable
@@ -127,7 +127,8 @@ def _repair_file(
 
         return repair_events(file, target, mode, totals, progress)
     data = file.read_whole()
-    check_is_text(data)
+    if reason := why_not_text(data):
+        raise InputError(reason)
     if not (plain := document_text(data)).strip():
         raise InputError("it is empty")
     if not (looks_like_json(plain) or _has_json_name(file)):

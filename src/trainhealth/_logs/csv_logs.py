@@ -42,7 +42,7 @@ class Header(NamedTuple):
         return axis is not None or any(map(watched.match, self.names))
 
 
-class CsvLog:
+class CsvLog(Table):
     """Reads CSV. `head` is the first lines, which show the notation. They are fed again."""
 
     def __init__(
@@ -51,11 +51,10 @@ class CsvLog:
         names = Counter(header.names)
         if twice := [name for name, times in names.items() if name and times > 1]:
             raise InputError(f"line {header.line}: two columns are called {quoted(twice[0])}")
+        super().__init__(watched, scratch, title=title_of(path), notation=_notation(head, header))
         self._header = header
         self._exported = _exported_runs(header.names)
         self._shared = [index for index, name in enumerate(header.names) if " - " not in name]
-        notation = _notation(head, header)
-        self._table = Table(watched, scratch, title=title_of(path), notation=notation)
         self._open: list[Line] = []
         self._has_rows = False
 
@@ -70,7 +69,7 @@ class CsvLog:
     def runs(self, name: str, scratch: IO[bytes], *, growing: bool) -> list[Run]:
         if self._open and not growing:
             self._give_up_on_quotes()
-        return self._table.runs(name, scratch, growing=growing)
+        return super().runs(name, scratch, growing=growing)
 
     def _take_quoted(self, line: Line) -> None:
         """Join the lines of a quoted cell, allowing for a torn row that lacks its last quote."""
@@ -112,7 +111,7 @@ class CsvLog:
                 raise InputError(
                     f"line {line.number} is a second header, with other columns: split the file"
                 )
-            self._table.skipped.foreign(line.number)
+            self.skipped.foreign(line.number)
         elif len(cells) > len(names):
             self._misfit(
                 line,
@@ -120,12 +119,12 @@ class CsvLog:
                 "(a number with a comma in it needs quotes, or semicolons between the cells)",
             )
         elif line.may_be_cut and width < len(names):
-            self._table.skipped.cut = line.number
+            self.skipped.cut = line.number
         else:
             self._has_rows = True
             cells += [""] * (len(names) - len(cells))
             for row in self._rows_in(cells):
-                self._table.add(row, line.number, may_be_cut=line.may_be_cut)
+                self.add(row, line.number, may_be_cut=line.may_be_cut)
 
     def _rows_in(self, cells: list[str]) -> Iterator[Row]:
         names = self._header.names
@@ -139,10 +138,7 @@ class CsvLog:
                 yield {**{names[index]: cells[index] for index in self._shared}, **own, "run": run}
 
     def _misfit(self, line: Line, cause: str) -> None:
-        if line.may_be_cut and self._has_rows:
-            self._table.skipped.cut = line.number
-        else:
-            self._table.skipped.misfit(line.number, cause)
+        self.skipped.misfit(line.number, cause, may_be_cut=line.may_be_cut and self._has_rows)
 
 
 def _exported_runs(names: list[str]) -> dict[str, dict[int, str]]:

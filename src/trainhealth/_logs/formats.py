@@ -1,10 +1,14 @@
-"""Choosing a file's format by its content, and reading it as far as it goes."""
+"""Choosing a file's format by its content, and reading it as far as it goes.
+
+A format of lines has `take(line)`. Any other has `feed(data)`, and `finish()` for the file's end.
+All have `runs(name, scratch, growing=...)`, which gives new `Run`s that the caller may change.
+"""
 
 import io
 import re
 import time
 from collections.abc import Sequence
-from typing import IO, Protocol
+from typing import IO
 
 from .._globs import Globs
 from .cells import is_number
@@ -14,7 +18,7 @@ from .csv_logs import CsvLog, Header, find_header, title_of
 from .files import JSON_SUFFIXES, File, InputError, Unpacked
 from .glance import is_log
 from .json_logs import JsonDocument, JsonLines, is_document, is_json_lines, looks_like_json
-from .lines import MAX_LINE_CHARS, Line, LineFormat, LineReader, check_is_text, lines_in
+from .lines import MAX_LINE_CHARS, Line, LineReader, lines_in, why_not_text
 from .passes import is_watched
 from .series import UNNAMED, Progress, Run
 from .table import TAG_NAMES, VALUE_NAMES, find_name
@@ -40,38 +44,12 @@ _NO_SERIES = (
     "it holds no series of numbers: it is not an event file or JSON, and has "
     "no row of column names above rows of numbers, and no lines that print a name with numbers"
 )
-#: These are read afresh whenever they change.
-_READ_WHOLE = JsonDocument, MlflowDatabase
 _TIME = re.compile(r"\d:\d\d:\d\d")
 
-
-class _Reader(Protocol):
-    """Is fed the bytes of a file, in pieces."""
-
-    def feed(self, data: bytes) -> None: ...
-
-    def finish(self) -> None:
-        """Take note that the file has ended."""
-
-    def runs(self, name: str, scratch: IO[bytes], *, growing: bool) -> list[Run]: ...
-
-
-class _Lines:
-    """A `_Reader` for a format that takes lines."""
-
-    def __init__(self, start: bytes, format: LineFormat) -> None:
-        self._lines, self.format = LineReader(start), format
-
-    def feed(self, data: bytes) -> None:
-        for line in self._lines.feed(data):
-            self.format.take(line)
-
-    def finish(self) -> None:
-        for line in self._lines.last_line():
-            self.format.take(line)
-
-    def runs(self, name: str, scratch: IO[bytes], *, growing: bool) -> list[Run]:
-        return self.format.runs(name, scratch, growing=growing)
+_LineFormat = ConsoleLog | CsvLog | JsonLines | MlflowLog
+#: These are read afresh whenever they change.
+_WholeFormat = JsonDocument | MlflowDatabase
+_Format = _LineFormat | _WholeFormat | WandbLog
 
 
 class FileLog:
@@ -79,7 +57,9 @@ class FileLog:
 
     def __init__(self, watched: Globs, scratch: IO[bytes], *, growing: bool) -> None:
         self._watched, self._scratch, self._growing = watched, scratch, growing
-        self._reader: _Reader | None = None
+        self._format: _Format | None = None
+        #: What is fed the bytes: the format itself, or what splits them into lines for it.
+        self._input: LineReader | _WholeFormat | WandbLog
         self._version: object = None
         self._error: InputError | None = None
         self._offset = 0
@@ -91,18 +71,17 @@ class FileLog:
         if self._version != (file.version, file.has_ended):
             self._version, self._error = None, None
             try:
-                self._read_patiently(file, progress)
+                self._read_with_retry(file, progress)
             except InputError as error:
-                self._error, self._reader = error, None
+                self._error = error
             self._version = file.version, file.has_ended
         if self._error:
             raise self._error
 
     def logs(self, file: File, scratch: IO[bytes]) -> list[Log]:
         """The runs read so far. What has to be copied goes into `scratch`."""
-        if (reader := self._reader) is None:
+        if (format := self._format) is None:
             return []
-        format = reader.format if isinstance(reader, _Lines) else reader
         name, source = file.path, LogKind.ROWS
         if isinstance(format, MlflowLog):
             name, source = (mlflow_place(name) or (name,))[0], LogKind.METRIC
@@ -112,13 +91,13 @@ class FileLog:
             source = LogKind.CONSOLE
         elif isinstance(format, JsonDocument) and format.is_saved_state:
             source = LogKind.SAVED_STATE
-        runs = reader.runs(name, scratch, growing=self._growing)
+        runs = format.runs(name, scratch, growing=self._growing)
         if file.named and not runs:
             raise InputError(
                 _NO_SERIES if source is LogKind.CONSOLE else "it holds no series of numbers"
             )
         for run in runs if self._is_cut else ():
-            run.notes = [*run.notes, "The compressed file is cut off."]
+            run.notes.append("The compressed file is cut off.")
         if not file.named and source is not LogKind.METRIC:
             runs = [run for run in runs if self._is_wanted(run, file, source)]
         return [Log(run, name, source) for run in runs]
@@ -133,65 +112,57 @@ class FileLog:
             return any(len(run.series[tag]) > 1 for tag in tags)
         return bool(tags)
 
-    def _read_patiently(self, file: File, progress: Progress) -> None:
+    def _read_with_retry(self, file: File, progress: Progress) -> None:
         try:
             self._read(file, progress)
         except InputError:
             if not self._growing or file.has_ended:
                 raise
             time.sleep(_SAVE_SECONDS)  # a program may be in the middle of saving it
-            self._reader = None
             self._read(file, progress)
 
     def _read(self, file: File, progress: Progress) -> None:
         with file.open_unpacked() as stream:
-            reader, self._reader = self._reader, None  # unless it is read without an error
-            if reader is None or not self._goes_on(reader, file, stream):
-                stream.seek(0)
-                if (reader := self._choose(file, stream)) is None:
+            format, self._format = self._format, None  # unless it is read without an error
+            if not format or isinstance(format, _WholeFormat) or not self._has_grown(file, stream):
+                start = _start_of(file, stream)
+                if not (format := self._choose(file, start, stream)):
                     return
-                self._offset, self._start, self._end = stream.seek(0), b"", b""
+                self._input = (
+                    LineReader(start, format.take) if isinstance(format, _LineFormat) else format
+                )
+                self._offset, self._start, self._end = stream.seek(0), start[:_MARK_BYTES], b""
             while data := stream.read(_CHUNK_BYTES):
-                reader.feed(data)
+                self._input.feed(data)
                 self._offset += len(data)
-                self._start = (self._start + data[:_MARK_BYTES])[:_MARK_BYTES]
                 self._end = (self._end + data[-_MARK_BYTES:])[-_MARK_BYTES:]
                 progress(len(data))
             self._is_cut = stream.is_cut
-        if isinstance(reader, _READ_WHOLE) or file.has_ended or not self._growing:
-            reader.finish()
-        self._reader = reader
+        if isinstance(format, _WholeFormat) or file.has_ended or not self._growing:
+            self._input.finish()
+        self._format = format
 
-    def _goes_on(self, reader: _Reader, file: File, stream: Unpacked) -> bool:
-        """Whether the file has only grown. If so, `stream` stands at what is new."""
-        if isinstance(reader, _READ_WHOLE) or not _SETTLED_BYTES <= self._offset <= file.size:
+    def _has_grown(self, file: File, stream: Unpacked) -> bool:
+        """Whether the file has only been appended to. If so, `stream` stands at what is new."""
+        if not _SETTLED_BYTES <= self._offset <= file.size:
             return False
         if stream.read(len(self._start)) != self._start:
             return False
         stream.seek(self._offset - len(self._end))
         return stream.read(len(self._end)) == self._end
 
-    def _choose(self, file: File, stream: Unpacked) -> _Reader | None:
-        start = stream.read(4096)
+    def _choose(self, file: File, start: bytes, stream: Unpacked) -> _Format | None:
+        """The format of the file. None if it is no log, and the user did not name it."""
         # What is read afresh each time must not fill the scratch file.
         scratch = io.BytesIO() if file.size < _SETTLED_BYTES and self._growing else self._scratch
         if start.startswith(WANDB_SIGNATURE):
             return WandbLog(start, self._watched, scratch)
         if start.startswith(SQLITE_SIGNATURE):
             return MlflowDatabase(file, self._watched, io.BytesIO() if self._growing else scratch)
-        try:
-            check_is_text(start)
-        except InputError:
+        if reason := why_not_text(start):
             if file.named or file.name.endswith(".wandb"):
-                raise
+                raise InputError(reason)
             return None
-        start += stream.read(_CHUNK_BYTES)
-        if file.named or re.search(r"\.(jsonl|ndjson)", file.name):
-            # It takes two whole rows to show the format, however wide they are.
-            while max(map(start.count, b"\r\n")) < 2 and len(start) <= 2 * MAX_LINE_CHARS:
-                if not (more := stream.read(len(start))):
-                    break
-                start += more
         place = mlflow_place(file.path)
         is_metric = place and is_mlflow(lines_in(start[:4096]))
         if not (
@@ -204,9 +175,9 @@ class FileLog:
         if not head and len(start) < _CHUNK_BYTES:
             raise InputError("it is empty")
         if is_mlflow(head):
-            return _Lines(start, MlflowLog(place[1] if place else UNNAMED, self._watched, scratch))
+            return MlflowLog(self._watched, scratch, title=place[1] if place else UNNAMED)
         if format := self._line_format(file, head, len(start) < _CHUNK_BYTES, scratch):
-            return _Lines(start, format)
+            return format
         if not file.named and file.size > _MAX_UNNAMED_DOCUMENT_BYTES:
             limit = _MAX_UNNAMED_DOCUMENT_BYTES >> 20
             raise InputError(f"a JSON document over {limit} MiB is read only if it is named")
@@ -214,12 +185,12 @@ class FileLog:
 
     def _line_format(
         self, file: File, head: list[Line], is_whole: bool, scratch: IO[bytes]
-    ) -> LineFormat | None:
+    ) -> _LineFormat | None:
         """Choose the reader for a text file. None for a JSON document."""
         name = file.name.lower().removesuffix(".gz")
         text = "\n".join(line.text for line in head)
         if is_json_lines(head, name):
-            return JsonLines(title_of(file.path), self._watched, scratch)
+            return JsonLines(self._watched, scratch, title=title_of(file.path))
         if name.endswith(JSON_SUFFIXES) or is_document(text):
             return None
         header = find_header(head)
@@ -241,6 +212,22 @@ class FileLog:
         runs = trial.runs("", io.BytesIO(), growing=False)
         has_loss = any(is_watched(tag, self._watched) for run in runs for tag in run.series)
         return has_loss or any(run.ending for run in runs)
+
+
+def _start_of(file: File, stream: Unpacked) -> bytes:
+    """Enough of the file to show its format."""
+    stream.seek(0)
+    start = stream.read(4096)
+    if why_not_text(start):
+        return start
+    start += stream.read(_CHUNK_BYTES)
+    if file.named or re.search(r"\.(jsonl|ndjson)", file.name):
+        # It takes two whole rows, however wide they are.
+        while max(map(start.count, b"\r\n")) < 2 and len(start) <= 2 * MAX_LINE_CHARS:
+            if not (more := stream.read(len(start))):
+                break
+            start += more
+    return start
 
 
 def _is_console_line(header: Header) -> bool:

@@ -137,29 +137,20 @@ def _refusal(error: json.JSONDecodeError, line: int) -> InputError:
     return InputError(f"line {line}, column {error.colno} is not valid JSON: {cause}")
 
 
-class JsonLines:
-    """Reads JSON with one row a line. `title` is the tag for values that have no name."""
-
-    def __init__(self, title: str, watched: Globs, scratch: IO[bytes]) -> None:
-        self._table = Table(watched, scratch, title=title)
+class JsonLines(Table):
+    """Reads JSON with one row a line."""
 
     def take(self, line: Line) -> None:
-        skipped = self._table.skipped
         try:
             value = parse_line(line)
         except InputError as error:
-            if line.may_be_cut:
-                skipped.cut = line.number
-            elif line.text.lstrip("\0 ").startswith("{"):
-                skipped.misfit(line.number, str(error))
+            if line.may_be_cut or line.text.lstrip("\0 ").startswith("{"):
+                self.skipped.misfit(line.number, str(error), may_be_cut=line.may_be_cut)
             else:
-                skipped.foreign(line.number)
+                self.skipped.foreign(line.number)
         else:
-            row = dict(flattened(value if isinstance(value, dict) else {"value": value}))
-            self._table.add(row, line.number)
-
-    def runs(self, name: str, scratch: IO[bytes], *, growing: bool) -> list[Run]:
-        return self._table.runs(name, scratch, growing=growing)
+            row = value if isinstance(value, dict) else {"value": value}
+            self.add(dict(flattened(row)), line.number)
 
 
 class JsonDocument:
@@ -186,7 +177,10 @@ class JsonDocument:
         self._search(parse_document(make_strict(text)[0]), "")
 
     def runs(self, name: str, scratch: IO[bytes], *, growing: bool) -> list[Run]:
-        return [replace(run, scratch=scratch) for run in self._runs.values()]
+        return [
+            replace(run, scratch=scratch, series=dict(run.series), notes=list(run.notes))
+            for run in self._runs.values()
+        ]
 
     def _search(self, value: Any, path: str) -> None:
         if isinstance(value, dict):
@@ -276,7 +270,7 @@ class JsonDocument:
         table = Table(self._watched, self._scratch, title=title, prefix=prefix, unit="index")
         for index, row in enumerate(rows):
             table.add(dict(flattened(row)), index)
-        for part in table.runs(self._name, self._scratch):
+        for part in table.runs(self._name, self._scratch, growing=False):
             run = self._run(part.name)
             run.notes += [note for note in part.notes if note not in run.notes]
             for tag, series in part.series.items():

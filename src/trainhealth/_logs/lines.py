@@ -1,12 +1,10 @@
 """The lines of a text file, in bounded memory."""
 
 import re
-from collections.abc import Iterator
-from typing import IO, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
 from .._json.load import decode, decoder_for
-from .files import InputError
-from .series import Run
 
 #: The rest of a longer line is left out, which makes a row torn.
 MAX_LINE_CHARS = 8 * 2**20
@@ -26,36 +24,32 @@ class Line(NamedTuple):
     may_be_cut: bool = False
 
 
-class LineFormat(Protocol):
-    """Reads one of the formats that have a record on each line."""
-
-    def take(self, line: Line) -> None: ...
-
-    def runs(self, name: str, scratch: IO[bytes], *, growing: bool) -> list[Run]:
-        """The runs in the lines so far. What has to be copied goes into `scratch`."""
-
-
-def check_is_text(start: bytes) -> None:
+def why_not_text(start: bytes) -> str | None:
+    """The reason for refusing a binary file. None for text."""
     for signature, kind in _SIGNATURES.items():
         if start.startswith(signature):
-            raise InputError(f"it is {kind}, and not an event file or a log in text")
+            return f"it is {kind}, and not an event file or a log in text"
     text = decode(start[:4096])
     if 50 * len(_BINARY.findall(text)) > len(text.replace("\0", "")):
-        raise InputError("it is a binary file, and not an event file or a log in text")
+        return "it is a binary file, and not an event file or a log in text"
+    return None
 
 
 class LineReader:
-    """Splits bytes into lines. A carriage return gets a line number only without line feeds."""
+    """Splits bytes into lines, and passes on all but blank ones and Markdown's fences.
 
-    def __init__(self, start: bytes) -> None:
+    A carriage return gets a line number only in a file without line feeds.
+    """
+
+    def __init__(self, start: bytes, take: Callable[[Line], None]) -> None:
         """`start` is enough of the file to show its encoding."""
+        self._take = take
         self._decoder = decoder_for(start)
         self._end = "\n" if "\n" in decode(start) or b"\r" not in start else "\r"
         self._number = 1
         self._rest = ""
 
-    def feed(self, data: bytes) -> Iterator[Line]:
-        """The lines that `data` completes, without blank ones and Markdown's fences."""
+    def feed(self, data: bytes) -> None:
         text = self._rest + self._decoder.decode(data).replace("\ufeff", "")
         end = max(text.rfind("\n"), text.rfind("\r")) + 1
         self._rest = text[end : end + MAX_LINE_CHARS]
@@ -63,17 +57,20 @@ class LineReader:
         for line in text[:end].split(self._end):
             for part in line.split(other_end):
                 if part and not part.isspace() and not part.startswith("```"):
-                    yield Line(self._number, part)
+                    self._take(Line(self._number, part))
             self._number += 1
         self._number -= 1
 
-    def last_line(self) -> list[Line]:
-        """What follows the last line end. A power cut leaves zeros where it was to go."""
+    def finish(self) -> None:
+        """Pass on what follows the last line end. A power cut leaves zeros where it was to go."""
         text, self._rest = self._rest.rstrip("\0"), ""
-        is_line = text.strip() and not text.startswith("```")
-        return [Line(self._number, text, may_be_cut=True)] if is_line else []
+        if text.strip() and not text.startswith("```"):
+            self._take(Line(self._number, text, may_be_cut=True))
 
 
 def lines_in(start: bytes) -> list[Line]:
-    reader = LineReader(start)
-    return [*reader.feed(start), *reader.last_line()]
+    lines: list[Line] = []
+    reader = LineReader(start, lines.append)
+    reader.feed(start)
+    reader.finish()
+    return lines

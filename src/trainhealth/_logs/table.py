@@ -76,8 +76,11 @@ class SkippedLines:
         self._foreign += 1
         self._first_foreign = self._first_foreign or line
 
-    def misfit(self, line: int, cause: str) -> None:
-        """Count a line that was meant to be a row, but does not fit because of `cause`."""
+    def misfit(self, line: int, cause: str, *, may_be_cut: bool) -> None:
+        """Count a row that does not fit because of `cause`, unless it may just be cut off."""
+        if may_be_cut:
+            self.cut = line
+            return
         if self._misfits and line == self._last_misfit + 1:
             self._in_a_row += 1
         else:
@@ -142,7 +145,7 @@ class _Part:
 
 
 class Table:
-    """Takes rows one by one, and gives the runs so far.
+    """Takes rows one by one, and gives the runs so far. A subclass finds the rows in a format.
 
     `title` is the tag for a column that is only called "value", and `prefix` goes before all
     others. `unit` is what the number of a row counts, for messages.
@@ -185,7 +188,7 @@ class Table:
         if self._cells > _SPILL_CELLS:
             self._spill()
 
-    def runs(self, name: str, scratch: IO[bytes], *, growing: bool = False) -> list[Run]:
+    def runs(self, name: str, scratch: IO[bytes], *, growing: bool) -> list[Run]:
         """The runs so far. What has to be copied goes into `scratch`."""
         columns = self._columns or (self._settle() if self._head else None)
         self._spill()
@@ -263,10 +266,8 @@ class Table:
             step = self._step_of(columns, row, part)
             values = self._numbers(row, split, part, number)
         except _TornRow as error:
-            if may_be_cut:
-                self.skipped.cut = number
-            else:
-                self.skipped.misfit(number, f"{self.skipped.unit} {number}: {error}")
+            cause = f"{self.skipped.unit} {number}: {error}"
+            self.skipped.misfit(number, cause, may_be_cut=may_be_cut)
             return
         if ends_in_step and step < part.step:
             self.skipped.cut = number

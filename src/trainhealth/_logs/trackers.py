@@ -46,13 +46,13 @@ _MLFLOW_QUERY = """
 """
 
 
-class WandbLog:
+class WandbLog(Table):
     """The history in a `run-ID.wandb`. Damage loses the rest of its block, and no more."""
 
     def __init__(self, start: bytes, watched: Globs, scratch: IO[bytes]) -> None:
         if version := start[len(WANDB_SIGNATURE) : _PIECE.size].strip(b"\0"):
             raise InputError(f"it is a W&B run file of version {version[0]}, and only 0 is known")
-        self._table = Table(watched, scratch, unit="row")
+        super().__init__(watched, scratch, unit="row")
         #: What has been fed but not read, and where in the file it starts.
         self._data, self._offset = b"", 0
         self._next = _PIECE.size
@@ -69,7 +69,7 @@ class WandbLog:
                 continue
             if row:
                 self._rows += 1
-                self._table.add(row, self._rows)
+                self.add(row, self._rows)
         done = min(self._next - self._offset, len(self._data))
         self._data, self._offset = self._data[done:], self._offset + done
 
@@ -77,7 +77,7 @@ class WandbLog:
         """Ignore a last record that is cut off: its run was killed."""
 
     def runs(self, name: str, scratch: IO[bytes], *, growing: bool) -> list[Run]:
-        runs = self._table.runs(name, scratch, growing=growing)
+        runs = super().runs(name, scratch, growing=growing)
         if self._damaged and not runs:
             raise InputError("it is a W&B run file, but is damaged")
         for run in runs if self._damaged else ():
@@ -198,34 +198,24 @@ def is_mlflow(lines: Sequence[Line]) -> bool:
     return 2 * fitting > len(lines[:100])
 
 
-class MlflowLog:
+class MlflowLog(Table):
     """One metric of MLflow's file store, in lines of `milliseconds value step`."""
-
-    def __init__(self, tag: str, watched: Globs, scratch: IO[bytes]) -> None:
-        self._table = Table(watched, scratch, title=tag)
 
     def take(self, line: Line) -> None:
         found = _MLFLOW_LINE.fullmatch(line.text)
-        if line.may_be_cut and not (found and found[2]):
-            self._table.skipped.cut = line.number
-        elif not found:
-            self._table.skipped.misfit(
-                line.number, f"line {line.number} is not as MLflow writes it"
-            )
+        if found and (found[2] or not line.may_be_cut):
+            self.add({"value": found[1], "step": found[2]}, line.number, may_be_cut=line.may_be_cut)
         else:
-            row: Row = {"value": found[1], "step": found[2]}
-            self._table.add(row, line.number, may_be_cut=line.may_be_cut)
-
-    def runs(self, name: str, scratch: IO[bytes], *, growing: bool) -> list[Run]:
-        return self._table.runs(name, scratch, growing=growing)
+            cause = f"line {line.number} is not as MLflow writes it"
+            self.skipped.misfit(line.number, cause, may_be_cut=line.may_be_cut)
 
 
-class MlflowDatabase:
+class MlflowDatabase(Table):
     """MLflow's SQLite store. A copy is read, since a lock on the file would hold up a live run."""
 
     def __init__(self, file: File, watched: Globs, scratch: IO[bytes]) -> None:
         self._is_named = file.named
-        self._table = Table(watched, scratch, unit="row")
+        super().__init__(watched, scratch, unit="row")
         self._folder = tempfile.TemporaryDirectory()
         self._copy = Path(self._folder.name, "mlflow.db")
 
@@ -249,7 +239,4 @@ class MlflowDatabase:
             if value in (sys.float_info.max, -sys.float_info.max):  # how it stores an infinity
                 value *= math.inf
             row = {"run": run, "tag": tag, "step": step, "value": math.nan if is_nan else value}
-            self._table.add(row, number)
-
-    def runs(self, name: str, scratch: IO[bytes], *, growing: bool) -> list[Run]:
-        return self._table.runs(name, scratch, growing=growing)
+            self.add(row, number)
