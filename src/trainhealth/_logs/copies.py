@@ -11,7 +11,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from itertools import chain, dropwhile, islice, takewhile
 from pathlib import PurePath
@@ -39,7 +39,7 @@ class LogKind(IntEnum):
     CONSOLE = 5
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Log:
     """One run, as one file or one directory of event files tells it."""
 
@@ -62,34 +62,28 @@ class Log:
 
 
 def without_copies(logs: list[Log], watched: Globs) -> list[Log]:
-    """One log for each run, in the order given. The runs of `logs` stay as they are."""
-    kept: dict[int, Log] = {}
-    copies: dict[int, list[str]] = defaultdict(list)
+    """One log for each run, in the order given. Each is completed from its copies."""
+    copies: dict[Log, list[str]] = {}  # their paths, for each log that is kept
     folders = _Folders()
-    for number, log in sorted(enumerate(logs), key=lambda item: _precedence(item[1])):
-        originals = [
-            index for index in folders.near(log.folder) if _is_copy(log, kept[index], watched)
-        ]
+    for log in sorted(logs, key=_precedence):
+        originals = [kept for kept in folders.near(log.folder) if _is_copy(log, kept, watched)]
         # A run that branched off from the one above it shares that one's first values.
-        below = [index for index in originals if kept[index].folder.is_relative_to(log.folder)]
+        below = [kept for kept in originals if kept.folder.is_relative_to(log.folder)]
         originals = below or originals
         if not originals:
-            kept[number] = log
-            folders.add(log.folder, number)
+            copies[log] = []
+            folders.add(log)
         # A resumed Trainer opens another directory of events, and its state spans them all.
         elif len(originals) == 1 and log.source is not LogKind.CONSOLE:
-            kept[originals[0]] = _completed(kept[originals[0]], log)
+            _complete(originals[0], log)
         for original in originals:
             copies[original].append(log.path)
             if (ending := log.run.ending) and ending.kind != "finished":  # a console sees more
-                kept[original] = replace(
-                    kept[original], run=replace(kept[original].run, ending=ending)
-                )
-    for number, paths in copies.items():
-        run = kept[number].run
-        note = f"The same run is also in {listed(paths, 5)}."
-        kept[number] = replace(kept[number], run=replace(run, notes=[*run.notes, note]))
-    return [kept[number] for number in sorted(kept)]
+                original.run.ending = ending
+    for log, paths in copies.items():
+        if paths:
+            log.run.notes.append(f"The same run is also in {listed(paths, 5)}.")
+    return [log for log in logs if log in copies]
 
 
 def _precedence(log: Log) -> tuple[int, ...]:
@@ -105,15 +99,15 @@ class _Folders:
     """Finds the logs that are in a folder, above it or below it."""
 
     def __init__(self) -> None:
-        self._in: dict[PurePath, list[int]] = defaultdict(list)
-        self._below: dict[PurePath, list[int]] = defaultdict(list)
+        self._in: dict[PurePath, list[Log]] = defaultdict(list)
+        self._below: dict[PurePath, list[Log]] = defaultdict(list)
 
-    def add(self, folder: PurePath, number: int) -> None:
-        self._in[folder].append(number)
-        for parent in folder.parents:
-            self._below[parent].append(number)
+    def add(self, log: Log) -> None:
+        self._in[log.folder].append(log)
+        for parent in log.folder.parents:
+            self._below[parent].append(log)
 
-    def near(self, folder: PurePath) -> list[int]:
+    def near(self, folder: PurePath) -> list[Log]:
         above = (self._in[place] for place in (folder, *folder.parents))
         return [*chain.from_iterable(above), *self._below[folder]]
 
@@ -126,24 +120,19 @@ def _is_copy(copy: Log, original: Log, watched: Globs) -> bool:
     tags = [tag for tag in copy.run.series if watched.match(tag)]
     if is_saved and not tags:
         return _has_counted_values(original, copy)
-    pairs = _paired(copy.run, original.run)
+    names = _paired(copy.run, original.run)
+    ours, theirs = copy.run.series, original.run.series
+    pairs = [(ours[tag], theirs[names[tag]]) for tag in tags if tag in names]
+    if not pairs:
+        return False
     if copy.source is LogKind.CONSOLE:
-        tag = max(
-            filter(pairs.__contains__, tags),
-            key=lambda name: len(copy.run.series[name]),
-            default="",
-        )
-        return bool(tag) and _is_printed_from(copy.run.series[tag], original.run.series[pairs[tag]])
-    agreements = chain.from_iterable(
-        _agreements(copy.run.series[tag], original.run.series[pairs[tag]], skip_bad=is_saved)
-        for tag in tags
-        if tag in pairs
-    )
+        return _is_printed_from(*max(pairs, key=lambda pair: len(pair[0])))
+    agreements = chain.from_iterable(_agreements(*pair, skip_bad=is_saved) for pair in pairs)
     if not (is_saved and has_events):
         return next(agreements, False) and all(agreements)
     # The state may be from a checkpoint that a resume has left behind.
     votes = list(agreements)
-    return 2 * sum(votes) > len(votes) if votes else any(tag in pairs for tag in tags)
+    return not votes or 2 * sum(votes) > len(votes)
 
 
 def _may_repeat(copy: Log, original: Log) -> bool:
@@ -185,12 +174,11 @@ def _paired(copy: Run, original: Run) -> dict[str, str]:
     pairs = {}
     for tag in copy.series:
         plain = plain_name(tag)
-        if name := names.get(f"train{plain}") if "/" not in tag else None:
-            pairs[tag] = name
-        if plain in names and (names[plain] == tag or tag not in pairs):
-            pairs[tag] = names[plain]
-        elif tag not in pairs and (name := names.get(f"{plain}train")):
-            pairs[tag] = name
+        spellings = [plain, f"{plain}train"]
+        if "/" not in tag and names.get(plain) != tag:
+            spellings.insert(0, f"train{plain}")
+        if found := [names[spelling] for spelling in spellings if spelling in names]:
+            pairs[tag] = found[0]
     return pairs
 
 
@@ -240,22 +228,22 @@ def _is_same(a: float, b: float, *, relative: float = 1e-3, absolute: float = 6e
     return (is_bad(a) and is_bad(b)) or math.isclose(a, b, rel_tol=relative, abs_tol=absolute)
 
 
-def _completed(original: Log, copy: Log) -> Log:
-    """`original`, with the tags and the steps that only `copy` has."""
+def _complete(original: Log, copy: Log) -> None:
+    """Give `original` the tags and the steps that only `copy` has."""
     run, pairs = original.run, _paired(copy.run, original.run)
-    series = dict(run.series)
     for tag, values in copy.run.series.items():
         if tag in pairs:
-            series[pairs[tag]] = _extended(series[pairs[tag]], values, run)
+            run.series[pairs[tag]] = _extended(run.series[pairs[tag]], values, run)
         else:
-            series[tag] = values
+            run.series[tag] = values
     counts = {
         tag: tally
         for tag, tally in copy.run.counts.items()
         if original.source is LogKind.SAVED_STATE and _first_bad_step(tally) is not None
     }
-    counts = {tag: tally for tag, tally in (counts | run.counts).items() if tag not in series}
-    return replace(original, run=replace(run, series=series, counts=counts))
+    run.counts = {
+        tag: tally for tag, tally in (counts | run.counts).items() if tag not in run.series
+    }
 
 
 def _extended(series: Series, copy: Series, run: Run) -> Series:

@@ -11,7 +11,7 @@ from .._globs import Globs
 from .copies import Log, LogKind, without_copies
 from .events import EventLog, joined
 from .files import File, InputError, Pipe, Scratch, explain, files_at, natural_order
-from .passes import runs_of
+from .passes import numbered, passes_of
 from .series import Progress, Run
 
 if TYPE_CHECKING:
@@ -185,7 +185,7 @@ class LogFinder:
         return [
             Log(part, run.name, LogKind.EVENTS)
             for run in joined(logs, self._copies)
-            for part in runs_of(run, self._watched)
+            for part in numbered(passes_of(run, self._watched))
         ]
 
     def _read_others(

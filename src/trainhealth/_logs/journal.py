@@ -42,8 +42,8 @@ def _take(run: Run, entry: dict[str, Any], step: int) -> None:
     if "skipped" in entry:
         run.skipped, run.last_skipped_step = int(entry["skipped"]), step
     if entry.get("ending") in get_args(EndingKind):
-        checkpoint, ends = entry["checkpoint"] and str(entry["checkpoint"]), run.ends().items()
-        run.ending = Ending(entry["ending"], str(entry["text"]), checkpoint, tuple(ends))
+        checkpoint = entry["checkpoint"] and str(entry["checkpoint"])
+        run.ending = Ending(entry["ending"], str(entry["text"]), checkpoint, run.ends())
     if "detection" in entry:
         detection = Detection.from_dict(entry["detection"])
         if "stop" in entry:

@@ -24,7 +24,6 @@ from .._rules.roles import GAUGES, guess
 from .._text import counted, quoted
 from .series import UNNAMED, Point, Run, Series, is_bad
 
-_SORTED = "The rows are not in the order of their steps, and were sorted."
 _SORTED_AT_ONCE = 2**16
 #: Passes that are shorter than this are told apart by their values alone.
 _SHORTEST_RUN = 3
@@ -91,7 +90,7 @@ def _length(last_step: int, spacing: int, next_step: int) -> int:
 
 
 class Track(Series):
-    """A tag's values in the order of the file. None is taken back until `runs_of` knows why."""
+    """A tag's values in the order of the file. None is taken back until `passes_of` knows why."""
 
     def __init__(self, scratch: IO[bytes]) -> None:
         super().__init__(scratch)
@@ -118,63 +117,59 @@ class _Pass:
         return 1 if self.second_step is None else self.second_step - self.first_step
 
 
-def runs_of(
-    run: Run, watched: Globs, *, counts_whole_run: bool = False, may_be_sorted: bool = False
-) -> list[Run]:
-    """`passes_of`, each with a name of its own."""
-    return numbered(
-        passes_of(run, watched, counts_whole_run=counts_whole_run, may_be_sorted=may_be_sorted)
-    )
-
-
 def numbered(runs: list[Run]) -> list[Run]:
-    """The passes of one file, each with its number in its name."""
-    if len(runs) < 2:
-        return runs
-    first, *later = runs
-    note = f"The steps begin again, so this is the first of {len(runs):,} runs in the file."
-    renamed = (replace(run, name=f"{run.name} [pass {n}]") for n, run in enumerate(later, 2))
-    return [replace(first, notes=[*first.notes, note]), *renamed]
+    """Give each pass of one file, after the first, its number in its name."""
+    if len(runs) > 1:
+        note = f"The steps begin again, so this is the first of {len(runs):,} runs in the file."
+        runs[0].notes.append(note)
+    for number, run in enumerate(runs[1:], 2):
+        run.name += f" [pass {number}]"
+    return runs
 
 
 def passes_of(
     run: Run, watched: Globs, *, counts_whole_run: bool = False, may_be_sorted: bool = False
 ) -> list[Run]:
-    """One run for each pass of `run`, whose series may be `Track`s. They stay as they are.
+    """Split `run` into one run for each pass. Its `Track`s are replaced, but never changed.
 
     With `counts_whole_run`, the steps are known not to restart with each epoch.
     """
+    logged_ends = run.ends()
     tracks = {
         tag: values
         for tag, values in run.series.items()
         if isinstance(values, Track) and values.descents
     }
-    if not tracks:
-        return [run]
+    shuffled = [tag for tag, track in tracks.items() if 3 * track.descents >= len(track)]
+    if may_be_sorted and shuffled:
+        run.notes.append("The rows are not in the order of their steps, and were sorted.")
+        for tag in shuffled:
+            run.series[tag] = Series.of(_sorted(tracks.pop(tag), run.scratch), run.scratch)
+
     judged = [tag for tag in run.series if is_watched(tag, watched)] or list(run.series)
-    series, notes = dict(run.series), list(run.notes)
-    for tag, track in list(tracks.items()):
-        if may_be_sorted and 3 * track.descents >= len(track):
-            series[tag] = Series.of(_sorted(tracks.pop(tag), run.scratch), run.scratch)
-            notes += [_SORTED] * (_SORTED not in notes)
-    leads = [tracks[tag] for tag in judged if tag in tracks]
-    if not leads:
+    if not (leads := [tracks[tag] for tag in judged if tag in tracks]):
         # Rows of another kind, with a count of their own, have a column in common with the rest.
         for tag, track in tracks.items():
-            series[tag] = Series.of(_held(track), run.scratch)
-            series[tag].is_scalar = track.is_scalar
-        return [replace(run, series=series, notes=notes)]
+            run.series[tag] = Series.of(_held(track), run.scratch)
+            run.series[tag].is_scalar = track.is_scalar
+        return [run]
+
     passes = _passes(max(leads, key=len))
     fresh = _fresh_starts(passes, counts_whole_run)
-    runs = [replace(run, series=series, notes=notes + _notes(fresh))]
-    runs += [replace(run, series={}, notes=list(notes)) for _ in range(1, sum(fresh))]
+    runs = [replace(run, series={}, notes=list(run.notes)) for _ in range(sum(fresh))]
+    if epochs := fresh.count(False):
+        runs[0].notes.append(
+            f"The steps return to their start {counted(epochs, 'time')} while the loss goes on, "
+            "as they do if each epoch counts its own. They were counted on."
+        )
+    for tag, values in run.series.items():
+        if tag in tracks:
+            _distribute(tag, tracks[tag], passes, fresh, runs)
+        else:
+            runs[0].series[tag] = values
     for earlier in runs[:-1]:  # what the watchdog wrote is about the last
         earlier.stop, earlier.updates, earlier.events, earlier.ending = None, {}, [], None
-    for tag, track in tracks.items():
-        del series[tag]
-        _distribute(tag, track, passes, fresh, runs)
-    runs[0].series = {tag: series[tag] for tag in run.series if tag in series}
-    _renumber_ends(runs[-1], run.ends())
+    _renumber_ends(runs[-1], logged_ends)
     return runs
 
 
@@ -182,19 +177,17 @@ def _renumber_ends(run: Run, logged: dict[str, int]) -> None:
     """Keep the run's stop and ending at its end, if they were there among the `logged` steps."""
 
     def renumbered(ends: dict[str, int]) -> dict[str, int]:
-        known = (each for each in run.ends().items() if each[0] in ends)
+        known = ((tag, step) for tag, step in run.ends().items() if tag in ends)
         return {tag: step if ends[tag] == logged[tag] else -STEP_LIMIT for tag, step in known}
 
     run.stop = run.stop and replace(run.stop, ends=renumbered(run.stop.ends))
-    if run.ending:
-        run.ending = run.ending._replace(ends=tuple(renumbered(dict(run.ending.ends)).items()))
+    run.ending = run.ending and replace(run.ending, ends=renumbered(run.ending.ends))
 
 
 def is_return(series: Series, step: int) -> bool:
     """Whether `step` goes back to where `series` began, or nearly."""
-    steps = (earlier for earlier, _ in series)
-    first = next(steps)
-    return step < next((later for later in steps if later > first), first + 1)
+    first = series.first_step
+    return step < next((later for later, _ in series if later > first), first + 1)
 
 
 def _sorted(track: Track, scratch: IO[bytes]) -> Iterator[Point]:
@@ -240,15 +233,6 @@ def _starts_over(start: float, before: _Pass, value: float) -> bool:
     end = median_low(before.last_values)
     has_moved = abs(end - start) > max(abs(start), abs(end)) / 4
     return has_moved and 3 * abs(value - start) < abs(value - end)
-
-
-def _notes(fresh: list[bool]) -> list[str]:
-    if not (epochs := fresh.count(False)):
-        return []
-    return [
-        f"The steps return to their start {counted(epochs, 'time')} while the loss goes on, "
-        "as they do if each epoch counts its own. They were counted on."
-    ]
 
 
 def _distribute(

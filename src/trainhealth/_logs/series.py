@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from math import isfinite
-from typing import IO, NamedTuple, TypeAlias
+from typing import IO, TypeAlias
 
 from .._counts import FLOAT32_OVERFLOW, STEP_LIMIT, Counts
 from .._rules.detection import Detection
@@ -44,7 +44,7 @@ class Series:
 
     def __init__(self, scratch: IO[bytes]) -> None:
         self._scratch = scratch
-        self._offsets, self._sizes = array("q"), array("H")  # of the blocks in the buffer
+        self._offsets, self._sizes = array("q"), array("H")  # of the blocks in `scratch`
         self._spilled = 0  # the points in them
         self._steps, self._values = array("q"), array("d")  # the points after those
         self.last_step = -STEP_LIMIT
@@ -67,6 +67,10 @@ class Series:
 
     def __iter__(self) -> Iterator[Point]:
         return chain.from_iterable(zip(*block, strict=True) for block in self.blocks())
+
+    @property
+    def first_step(self) -> int:
+        return next(iter(self))[0]
 
     def add(self, step: int, value: float) -> None:
         """Append a value. A step that goes back is a resume, as in TensorBoard; a repeat is not."""
@@ -93,7 +97,7 @@ class Series:
             self.last_step = self._steps[-1] if self._refill() else -STEP_LIMIT
 
     def spill(self) -> None:
-        """Move the points that are in memory to the buffer."""
+        """Move the points that are in memory to `scratch`."""
         if self._steps:
             self._offsets.append(self._scratch.seek(0, io.SEEK_END))
             self._sizes.append(len(self._steps))
@@ -142,13 +146,14 @@ class LoggedStop:
     was_raised: bool = True
 
 
-class Ending(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Ending:
     kind: EndingKind
     #: The line that shows it.
     text: str
     checkpoint: str | None = None
     #: In a journal, each tag's last step at that moment. Later values mean that training went on.
-    ends: tuple[tuple[str, int], ...] = ()
+    ends: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

@@ -7,6 +7,7 @@ guessed in silence: a doubt becomes a note, or a refusal if the tag is watched.
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
@@ -17,7 +18,7 @@ from .._globs import Globs
 from .._text import counted, quoted, shortened
 from .cells import Notation
 from .files import InputError
-from .passes import StepCounter, Track, is_loss, is_watched, runs_of, with_blanks_as_nan
+from .passes import StepCounter, Track, is_loss, is_watched, numbered, passes_of, with_blanks_as_nan
 from .series import UNNAMED, Run
 
 # Each in order of preference, and spelled as `plain_name` leaves it.
@@ -136,12 +137,17 @@ class _Part:
 
     #: By split and by column or label. The flag says whether the tag is a loss.
     tracks: dict[tuple[str, str], tuple[Track, bool]] = field(default_factory=dict)
-    counters: dict[str, StepCounter] = field(default_factory=dict)
+    #: By split.
+    counters: dict[str, StepCounter] = field(default_factory=lambda: defaultdict(StepCounter))
     rows: int = 0
     step: int = 0
     epoch: int | None = None
-    position: int = 0
     blanks: _Blanks = field(default_factory=_Blanks)
+
+    @property
+    def restarts(self) -> bool:
+        """Whether its steps begin again with each epoch."""
+        return any(counter.restarts for counter in self.counters.values())
 
 
 class Table:
@@ -208,12 +214,13 @@ class Table:
             run = Run(f"{name} [{label}]" if label else name, scratch, notes=list(notes))
             self._fill(run, part, columns)
             if run.series:
-                restarts = any(counter.restarts for counter in part.counters.values())
-                whole = restarts or self._epochs_are_steps
-                found += runs_of(run, self._watched, counts_whole_run=whole, may_be_sorted=True)
+                whole = part.restarts or self._epochs_are_steps
+                passes = passes_of(run, self._watched, counts_whole_run=whole, may_be_sorted=True)
+                found += numbered(passes)
         return found
 
     def _settle(self) -> _Columns:
+        """Decide from the first rows what each column is, and then take those rows."""
         rows = [row for row, _, _ in self._head]
         names = dict.fromkeys(chain.from_iterable(rows))
         step, epoch = self._step_column(rows, names), find_name(names, EPOCH_NAMES)
@@ -224,9 +231,8 @@ class Table:
             self._step_notation = self._notation.for_steps(steps)
         elif epoch:
             epochs = [self._epoch_in(row[epoch]) for row in rows if not _is_blank(row.get(epoch))]
-            self._epochs_are_steps = {
-                epoch is not None and epoch.is_integer() for epoch in epochs
-            } == {True}
+            are_whole = [number is not None and number.is_integer() for number in epochs]
+            self._epochs_are_steps = bool(epochs) and all(are_whole)
         dividers = [name for name in [find_name(names, RUN_NAMES)] if name]
         dividers += [
             name
@@ -274,8 +280,7 @@ class Table:
             return
         part.step = step
         if columns.step and part.epoch is not None:
-            counter = part.counters.get(split) or part.counters.setdefault(split, StepCounter())
-            step = counter.place(step, part.epoch)
+            step = part.counters[split].place(step, part.epoch)
         part.rows += 1
         has_watched = False
         for (track, watched), value in values:
@@ -331,7 +336,7 @@ class Table:
             try:
                 value = read(cell)
             except ValueError:
-                self._meet_text(self._tag(split, name), cell, number, (split, name) in tracks)
+                self._check_text(self._tag(split, name), cell, number, (split, name) in tracks)
                 continue
             if value is not None:
                 values.append((tracks.get((split, name)) or self._begin(part, split, name), value))
@@ -346,8 +351,8 @@ class Table:
         entry = part.tracks[split, name] = Track(self._scratch), is_loss(tag, self._watched)
         return entry
 
-    def _meet_text(self, tag: str, cell: object, number: int, has_numbers: bool) -> None:
-        """Handle text in a watched column. It may be a name, but not among numbers."""
+    def _check_text(self, tag: str, cell: object, number: int, has_numbers: bool) -> None:
+        """Refuse text among the numbers of a watched column. Text alone may be names."""
         if not is_watched(tag, self._watched):
             return
         cause = f"{quoted(tag)} is {_shown(cell)}, which is no number"
@@ -400,7 +405,7 @@ class Table:
                 with_blanks_as_nan(run, tag, (step for step, _ in blanks.steps))
         if not has_watched:
             return
-        if any(counter.restarts for counter in part.counters.values()):
+        if part.restarts:
             run.notes.append("The steps restart each epoch, so they were counted on.")
         elif self._epochs_are_steps:
             run.notes.append("There are no steps, so epochs stand in for them.")

@@ -206,7 +206,7 @@ def diagnose(run: Run, overrides: Overrides, progress: Progress) -> Diagnosis:
 
 def _final_ending(run: Run, judged: list[str]) -> Ending | None:
     """The run's ending, unless training went on after it."""
-    then = dict(run.ending.ends) if run.ending else {}
+    then = run.ending.ends if run.ending else {}
     went_on = any(tag in then and then[tag] != run.series[tag].last_step for tag in judged)
     return None if went_on else run.ending
 
