@@ -23,23 +23,13 @@ from typing import IO
 from .._counts import STEP_LIMIT
 from .._globs import Globs
 from .cells import MULTIPLES
-from .console_lines import (
-    NUMBER,
-    Counter,
-    Layout,
-    heading_in,
-    is_evaluation,
-    layout_of,
-)
+from .console_lines import NUMBER, Counter, Layout, heading_in, is_evaluation, layout_of
 from .console_ranks import UNNAMED_TAGS, LinePosition, PrintedSeries, Rank, SeriesKey
 from .console_runs import RunBuilder
 from .console_text import as_pairs, header_in, prints_in
 from .endings import CHATTER, STEP, TICK, EndingReader
 from .lines import Line
-from .passes import (
-    is_loss,
-    numbered,
-)
+from .passes import is_loss, numbered
 from .series import Run
 
 _MAX_LAYOUTS = 2000
@@ -47,7 +37,6 @@ _MAX_LAYOUTS = 2000
 _MAX_TAGS = 2000
 #: Those after it are told apart by their steps alone.
 _MAX_JOBS = 100
-
 
 _DRAWING = re.compile(r"[\s#=>.━─╸╺█-▏]+")
 _CODE = re.compile(
@@ -85,7 +74,7 @@ class ConsoleLog:
 
     def __init__(self, watched: Globs, scratch: IO[bytes], *, guesses: bool) -> None:
         self._watched, self._scratch, self._guesses = watched, scratch, guesses
-        self._layouts: dict[str, tuple[Layout | None, bool, bool]] = {}
+        self._layouts: dict[str, Layout] = {}
         self._endings = EndingReader()
         self._has_progressed = False
         #: Where the last line with numbers was, and each rollback since the start.
@@ -110,43 +99,39 @@ class ConsoleLog:
             self._heading = ""
         *earlier, last = prints_in(line.text)
         for text in earlier:
-            self._take_text(text, Line(line.number, text))
-        self._take_text(last, line._replace(text=last) if earlier else line)
+            self._take_print(Line(line.number, text))
+        self._take_print(Line(line.number, last, line.may_be_cut))
 
-    def _take_text(self, text: str, line: Line) -> None:
+    def _take_print(self, line: Line) -> None:
+        text = line.text
         if line.number < self._last_code_line + _PROSE_WITHIN and _PROSE.match(text):
             return
         if self._header and (pairs := as_pairs(text, self._header)):
             text = pairs
         parts = NUMBER.split(text)
         shape = _DRAWING.sub("", "\0".join(parts[::2]))
-        if shape not in self._layouts:
-            if len(self._layouts) >= _MAX_LAYOUTS:
-                self._layouts.clear()
-            self._layouts[shape] = *self._layout_of(text), True
-        layout, has_loss, may_end = self._layouts[shape]
-        if may_end and (rollback := _ROLLBACK.search(text)):
+        layout = self._layouts.get(shape) or self._learn_layout(shape, text)
+        if layout.may_end and (rollback := _ROLLBACK.search(text)):
             self._rollbacks.setdefault(rollback[0], (self._place, bool(rollback["kept"])))
             return
-        if may_end and not (may_end := self._endings.take(text)):
-            self._layouts[shape] = layout, has_loss, False
-        if layout is None:
+        layout.may_end = layout.may_end and self._endings.take(text)
+        if layout.is_code:
             self._last_code_line = line.number
             return
         if not self._has_progressed:  # the steps may be printed to another file
             self._endings.note_progress(CHATTER)
         if line.number <= self._last_loss_line + _HEADING_WITHIN and not layout.values:
             self._heading = layout.heading or self._heading
-        if not has_loss and _RESUME.search(text):
+        if not layout.has_loss and _RESUME.search(text):
             self._is_resuming = self._last_layout is not None
         if layout.values or layout.unnamed or layout.counter or layout.epoch is not None:
-            self._take_numbers(parts[1::2], layout, has_loss, line)
-            if not may_end:
-                self._note_progress(parts[1::2], layout, has_loss)
+            self._take_numbers(parts[1::2], layout, line)
+            if not layout.may_end:
+                self._note_progress(parts[1::2], layout)
         elif header := header_in(text):
             self._header = header
 
-    def _note_progress(self, numbers: list[str], layout: Layout, has_loss: bool) -> None:
+    def _note_progress(self, numbers: list[str], layout: Layout) -> None:
         """Count a line as progress if an earlier one of its shape had another step or loss.
 
         The summaries and messages at a job's exit have steps too, but each comes only once.
@@ -155,25 +140,32 @@ class ConsoleLog:
         is_counted = (
             layout.is_bar or layout.epoch is not None or (layout.counter or 0) > Counter.FRACTION
         )
-        if has_loss or is_counted:
+        if layout.has_loss or is_counted:
             mark = [numbers[place] for place in places or (place for place, _ in layout.values)]
             if layout.last_mark not in (None, mark):
                 self._has_progressed = True
-                self._endings.note_progress(STEP if has_loss and not layout.is_bar else TICK)
+                self._endings.note_progress(STEP if layout.has_loss and not layout.is_bar else TICK)
             layout.last_mark = mark
 
-    def _layout_of(self, text: str) -> tuple[Layout | None, bool]:
-        """The line's layout, or None for source code, and whether it has a training loss."""
+    def _learn_layout(self, shape: str, text: str) -> Layout:
+        """Work out the layout of a line, and keep it for others of its shape."""
         if _CODE.match(text):
-            return None, False
-        is_settings = len(_NO_NUMBER.findall(text)) > 3
-        layout = Layout() if is_settings or _OUR_MESSAGE.search(text) else layout_of(text)
-        layout.heading = heading_in(text)
-        layout.values = [pair for pair in layout.values if not _SUMMARY.search(pair[1])]
-        tags = [tag for _, tag in layout.values if not is_evaluation(tag)]
-        return layout, any(map(self._watched.match, tags))
+            layout = Layout(is_code=True)
+        else:
+            is_settings = len(_NO_NUMBER.findall(text)) > 3
+            layout = Layout() if is_settings or _OUR_MESSAGE.search(text) else layout_of(text)
+            layout.heading = heading_in(text)
+            layout.values = [pair for pair in layout.values if not _SUMMARY.search(pair[1])]
+            tags = [tag for _, tag in layout.values if not is_evaluation(tag)]
+            layout.has_loss = any(map(self._watched.match, tags))
+        if len(self._layouts) >= _MAX_LAYOUTS:
+            self._layouts.clear()
+        self._layouts[shape] = layout
+        return layout
 
-    def _take_numbers(self, numbers: list[str], layout: Layout, has_loss: bool, line: Line) -> None:
+    def _take_numbers(self, numbers: list[str], layout: Layout, line: Line) -> None:
+        """Move the line's rank to the step that it shows, and add its values there."""
+        has_loss = layout.has_loss
         if layout.total is not None and layout.epoch is None:
             _notice_epoch_over_step(layout, numbers)
         step, epoch = _whole(numbers, layout.step), _whole(numbers, layout.epoch)
@@ -182,7 +174,7 @@ class ConsoleLog:
         if has_loss:
             held, self._held = self._held, None
             if held and layout is self._last_layout:  # it began a job that prints in another way
-                self._take_numbers(held[0], layout, has_loss, held[1])
+                self._take_numbers(held[0], layout, held[1])
             if self._is_about_earlier_step(layout, epoch, step):
                 self._held = numbers, line
                 return

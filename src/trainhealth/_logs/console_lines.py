@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from .cells import MULTIPLES
+from .series import unused_tag
 
 _MAX_NUMBERS = 400
 #: A number that is no part of a name, as it is in `top1`, `Acc@5`, `top-1` and `3d_loss`.
@@ -143,6 +144,14 @@ class Layout:
     has_second_count: bool = False
     #: What the line would say of those after it, if it had no values.
     heading: str = ""
+    is_code: bool = False
+    #: Whether one of its values is a training loss.
+    has_loss: bool = False
+
+    # The rest is learned from the lines of this shape.
+
+    #: False once such a line has said nothing about the job's ending.
+    may_end: bool = True
     #: Whether a line of this shape has ever been ahead of the line with a loss before it.
     has_led: bool = False
     #: The step and the epoch in the last line of this shape, or else its values.
@@ -275,10 +284,8 @@ class _LayoutFinder:
         is_apart = is_last and re.search(r"[)|\]] +$", fraction.before) is not None
         return not (name or self._bare) and (is_apart or fraction.before.rstrip().endswith("["))
 
-    def _first_value(self) -> int:
-        return self.layout.values[0][0] if self.layout.values else _MAX_NUMBERS
-
     def _takes_as_counter(self, number: _Number, phrase: str, total: int | None) -> bool:
+        """Record the number as the epoch or the step, and return True, if its name says so."""
         # ESPnet writes 3epoch and 1-100batch, and tqdm 201it.
         suffix = re.match(r"(?:th |st |nd |rd )?(epoch|batch|it|step|iter)\b", number.after)
         name = suffix[1] if suffix and number.is_whole else phrase
@@ -293,17 +300,15 @@ class _LayoutFinder:
         return True
 
     def _name_from_elsewhere(self, number: _Number, phrase: str) -> str:
+        """The name of a number that has none before it: one that is waiting, or one after it."""
         waiting, self._waiting = self._waiting, ""
         if phrase or waiting:
             return "" if phrase else waiting
         is_last = number is self._numbers[-1]
         found = _NAME_AFTER.match(number.after if is_last else number.after + "0")
         is_word = found and number.text[-1].isalpha() and not number.place  # as in "NaN loss"
-        return (
-            found[1]
-            if found and not is_word and not _UNIT.match(number.after.removeprefix("LR"))
-            else ""
-        )
+        is_unit = _UNIT.match(number.after.removeprefix("LR"))
+        return found[1] if found and not (is_word or is_unit) else ""
 
     def _add_value(self, number: _Number, name: str) -> None:
         layout = self.layout
@@ -314,10 +319,7 @@ class _LayoutFinder:
             split = self._split or (self._last_split if name in taken else "")
             name = f"{split}/{name}" if split else name
         layout.is_evaluation |= bool(self._split) and not layout.values
-        names = [name, *(f"{name} ({count})" for count in range(2, len(taken) + 2))]
-        layout.values.append(
-            (number.place, next(candidate for candidate in names if candidate not in taken))
-        )
+        layout.values.append((number.place, unused_tag(name, taken)))
         self._has_values |= not number.is_whole or "loss" in name.lower()
 
     def _notice_split(self, text: str) -> None:
@@ -333,7 +335,8 @@ class _LayoutFinder:
         layout, bare = self.layout, self._bare
         layout.is_evaluation |= bool(self._split) and not layout.values
         fractions = [index for index, (_, total) in enumerate(bare) if total is not None]
-        if len(fractions) == 1 < fractions[0] and bare[-1][0].place > self._first_value():
+        ends_after_value = layout.values and bare and bare[-1][0].place > layout.values[0][0]
+        if len(fractions) == 1 and fractions[0] > 1 and ends_after_value:
             bare = bare[:-1]  # the text before a bar gives the epoch and the step
         elif fractions and bare[-1][0].before.strip() != "][":
             bare = bare[: fractions[-1] + 1]

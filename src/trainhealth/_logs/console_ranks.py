@@ -5,15 +5,9 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import IO, NamedTuple
 
-from .console_lines import (
-    Counter,
-    Layout,
-)
+from .console_lines import Counter, Layout
 from .lines import Line
-from .passes import (
-    StepCounter,
-    Track,
-)
+from .passes import StepCounter, Track
 
 _MAX_LOOPS = 8
 _SETTLED_VALUES = 256

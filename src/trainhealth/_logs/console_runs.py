@@ -14,15 +14,8 @@ from .._globs import Globs
 from .._rules.detection import Detection
 from .._text import counted, listed, quoted, shortened
 from .console_ranks import UNNAMED_TAGS, Axis, LinePosition, PrintedSeries, Rank, SeriesKey
-from .console_text import without_escapes
 from .lines import Line
-from .passes import (
-    Track,
-    is_loss,
-    is_watched,
-    passes_of,
-    with_blanks_as_nan,
-)
+from .passes import Track, is_loss, is_watched, passes_of, with_blanks_as_nan
 from .series import UNNAMED, Point, Run, Series
 
 _KINDS_IN_NOTE = 3
@@ -200,7 +193,7 @@ def _notes(judged: dict[str, PrintedSeries], main: PrintedSeries, axis: Axis) ->
         by_line.setdefault(values.first_line, []).append(tag)
     for line, tags in list(by_line.items())[:_KINDS_IN_NOTE]:
         size = len(main.tracks[axis]) if judged[tags[0]] is main else judged[tags[0]].size
-        text = quoted(shortened(" ".join(without_escapes(line.text).split()), 120))
+        text = quoted(shortened(" ".join(line.text.split()), 120))
         what = f"{counted(size, 'value')} of {listed(tags, 4)}"
         yield f"Read {what} from lines such as line {line.number}: {text}."
     if axis is Axis.ORDER:

@@ -22,13 +22,9 @@ _FIRST_WORD = re.compile(r"[^\d\s]{3,40}")
 _CELL = re.compile(r"[-+]?(?:[\d.]+(?:e[-+]?\d+)?|nan|inf)(?:/\d+|[%GMKs:])?|-+|n/a|#na#", re.I)
 
 
-def without_escapes(line: str) -> str:
-    return _ESCAPES.sub("", line)
-
-
 def prints_in(line: str) -> list[str]:
     """Split a line into prints: a bar's carriage returns get lost, and ranks write at once."""
-    line = without_escapes(line)
+    line = _ESCAPES.sub("", line)
     if not (starts := sorted(_starts_of_prints(line))):
         return [line[:_MAX_PRINT_CHARS]]
     bounds = pairwise([0, *starts, len(line)])

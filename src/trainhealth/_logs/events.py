@@ -18,7 +18,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import PurePath
@@ -92,13 +91,13 @@ class EventLog:
             for batch in reader.batches(stream):
                 for payload in self._shortcut.take(batch):
                     self._take_event(payload)
-                self._time(batch)
+                self._check_pace(batch)
                 progress(reader.offset - done)
                 done = reader.offset
         for series in self.run.as_judged().values():
             series.spill()
 
-    def _time(self, payloads: list[bytes]) -> None:
+    def _check_pace(self, payloads: list[bytes]) -> None:
         """Look for a slowdown in a sample, whose stride is prime so that it meets every tag."""
         with suppress(DecodeError):
             for event in map(Event.FromString, payloads[:: 1 if len(payloads) < 2000 else 31]):
@@ -200,7 +199,6 @@ class _TagSeries(Series):
     def __init__(self, scratch: IO[bytes]) -> None:
         super().__init__(scratch)
         self._earlier: Track | None = None
-        self._new_track = partial(Track, scratch)
         self._size_at_resume = 0
 
     def expect_resume(self) -> None:
@@ -209,7 +207,7 @@ class _TagSeries(Series):
 
     def abandon(self, step: int) -> None:
         if len(self) > self._size_at_resume and is_return(self, step):
-            self._earlier = self._earlier or self._new_track()
+            self._earlier = self._earlier or Track(self._scratch)
             for point in self:
                 self._earlier.add(*point)
             resumed = self.resumed_at, self.abandoned, self.abandoned_bad

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, chain, count
+from itertools import accumulate
 from typing import IO, Any
 
 from .._counts import KINDS, STATE_VERSION, Counts
@@ -22,7 +22,7 @@ from .csv_logs import title_of
 from .files import JSON_SUFFIXES, File, InputError, check_fits_memory
 from .lines import Line
 from .passes import is_watched
-from .series import TOO_LARGE, Run
+from .series import TOO_LARGE, Run, unused_tag
 from .table import DIVIDER_NAMES, EPOCH_NAMES, RUN_NAMES, STEP_NAMES, Table, find_name, plain_name
 
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
@@ -149,8 +149,7 @@ class JsonLines(Table):
             else:
                 self.skipped.foreign(line.number)
         else:
-            row = value if isinstance(value, dict) else {"value": value}
-            self.add(dict(flattened(row)), line.number)
+            self.add(dict(flattened(_as_row(value))), line.number)
 
 
 class JsonDocument:
@@ -210,15 +209,11 @@ class JsonDocument:
             self._search(members.get("writer"), "")
             return
         self.is_saved_state |= "log_history" in members
-        if members and all(re.fullmatch("[0-9]+", key) for key in members):
-            by_step = sorted(members.items(), key=lambda item: (len(item[0]), item[0]))
-            rows = [
-                (member if isinstance(member, dict) else {"value": member}, key)
-                for key, member in by_step
-            ]
-            if not any(isinstance(member, list) for member in members.values()):
-                self._add_rows([{"step": step} | row for row, step in rows], path)
-                return
+        is_by_step = members and all(re.fullmatch("[0-9]+", key) for key in members)
+        if is_by_step and not any(isinstance(member, list) for member in members.values()):
+            steps = sorted(members, key=lambda step: (len(step), step))
+            self._add_rows([{"step": step} | _as_row(members[step]) for step in steps], path)
+            return
         lists = {
             key: member
             for key, member in members.items()
@@ -275,8 +270,7 @@ class JsonDocument:
             run.notes += [note for note in part.notes if note not in run.notes]
             for tag, series in part.series.items():
                 # Two parts of one file may use the same name.
-                tags = chain([tag], (f"{tag} ({number})" for number in count(2)))
-                run.series[next(tag for tag in tags if tag not in run.series)] = series
+                run.series[unused_tag(tag, run.series)] = series
 
     def _run(self, name: str) -> Run:
         return self._runs.setdefault(name, Run(name, self._scratch))
@@ -342,6 +336,10 @@ def flattened(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
             yield from flattened(cell, f"{prefix}{key}/")
         else:
             yield prefix + key, cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
+
+
+def _as_row(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {"value": value}
 
 
 def _is_flat(items: list[Any]) -> bool:

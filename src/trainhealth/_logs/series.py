@@ -7,9 +7,9 @@ read to its end. Until then the values wait on disk.
 import io
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, count
 from math import isfinite
 from typing import IO, TypeAlias
 
@@ -131,6 +131,12 @@ class Series:
 
 #: The tag of a file's only series when the file gives it no name. It is always watched.
 UNNAMED = "(values)"
+
+
+def unused_tag(tag: str, taken: Container[str]) -> str:
+    """`tag`, or if that is taken, the first of `tag (2)`, `tag (3)` and so on that is not."""
+    tags = chain([tag], (f"{tag} ({number})" for number in count(2)))
+    return next(candidate for candidate in tags if candidate not in taken)
 
 
 @dataclass(frozen=True, slots=True)
