@@ -1,6 +1,7 @@
 """The commands, their options and their exit status."""
 
 import argparse
+import contextlib
 import math
 import os
 import re
@@ -39,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _report(options: argparse.Namespace) -> int:
     from .._report.diagnosis import Overrides
-    from .report import follow, present, reporting
+    from .report import follow, present, reports_on
 
     if options.webhook and not options.follow:
         raise InputError("--webhook alerts on a live run, so it needs --follow")
@@ -47,10 +48,11 @@ def _report(options: argparse.Namespace) -> int:
         raise InputError("--max-silence alerts on a live run, so it needs --follow")
     webhook = _webhook(options.webhook) if options.follow else None
     overrides = Overrides(tuple(_patterns(options)), options.patience, options.sensitivity)
-    with reporting(options.paths, overrides, growing=options.follow, html=options.html) as reporter:
+    reports = reports_on(options.paths, overrides, growing=options.follow, html=options.html)
+    with contextlib.closing(reports):
         if options.follow:
-            return follow(reporter, webhook, as_json=options.json, max_silence=options.max_silence)
-        report = reporter.report()
+            return follow(reports, webhook, as_json=options.json, max_silence=options.max_silence)
+        report = next(reports)
         present(report, as_json=options.json)
         return report.status
 

@@ -3,19 +3,20 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from .._alerts.alert import AlertKind, Sink, signed_alert
 from .._globs import Globs
-from .._logs.discover import LogFinder, Problem
+from .._logs.discover import FoundLogs, LogFinder, Problem
 from .._logs.files import ScratchError, explain
-from .._logs.series import Run
 from .._report.as_html import save_html
 from .._report.as_json import to_json
 from .._report.as_text import describe, describe_alert, describe_all, resume_advice
 from .._report.diagnosis import Diagnosis, Overrides, diagnose
 from .._report.terminal import complain, progress_bar, show
+from .._rules.analyzer import Health
 from .._rules.detection import Detection
 from .._rules.roles import DEFAULT_TAGS
 from .._rules.wording import alert_text
@@ -28,96 +29,74 @@ _KIND_OF_CAUSE: dict[object, AlertKind] = {"reward": "collapse", "crash": "crash
 
 @dataclass(frozen=True, slots=True)
 class Report:
+    logs: FoundLogs
+    #: One for each of their runs.
     diagnoses: list[Diagnosis]
-    problems: list[Problem]
-    #: Whether each path that the user gave led to a run.
-    is_complete: bool
-    #: The runs that can no longer be read, with the cause.
-    lost: dict[str, str] = field(default_factory=dict)
-    #: How many values each run has, and its last step. They change while it logs.
-    extents: dict[str, tuple[int, int]] = field(default_factory=dict)
-    #: Whether no more can come.
-    has_ended: bool = False
 
     @property
     def status(self) -> int:
         """The exit status. 0 needs a run that was read and judged, so a wrong path cannot pass."""
         if any(diagnosis.failed for diagnosis in self.diagnoses):
             return 1
-        is_read = self.is_complete and not any(problem.may_hide_values for problem in self.problems)
+        may_hide_values = any(problem.may_hide_values for problem in self.logs.problems)
+        is_read = self.logs.is_complete and not may_hide_values
         return 0 if is_read and any(run.curves for run in self.diagnoses) else 2
 
-
-class Reporter:
-    """Makes a report whenever the logs have changed, and keeps the page at `html` up to date."""
-
-    def __init__(self, finder: LogFinder, overrides: Overrides, html: str | None) -> None:
-        self._html = html
-        self._finder = finder
-        self._overrides = overrides
-        self._report = Report([], [], is_complete=False)
-
-    def report(self) -> Report:
-        """The current report. It is the same object as last time if no file has changed."""
-        if logs := self._finder.look(progress_bar):
-            total = sum(map(self._count_watched_values, logs.runs))
-            with progress_bar(total, "Judging", " values") as progress:
-                found = [diagnose(run, self._overrides, progress) for run in logs.runs]
-            extents = {run.name: _extent(run) for run in logs.runs}
-            self._report = Report(
-                found, logs.problems, logs.is_complete, logs.lost, extents, logs.has_ended
-            )
-            if self._html:
-                save_html(found, logs.problems, self._html)
-        return self._report
-
-    def _count_watched_values(self, run: Run) -> int:
-        series = run.as_judged()
-        return sum(len(series.get(tag, ())) for tag in self._overrides.watched_tags(run))
+    @property
+    def is_final(self) -> bool:
+        """Whether the input has ended, or all watched runs are dead for good."""
+        healths = {diagnosis.health for diagnosis in self.diagnoses} - {"unwatched"}
+        # Training may outlive a traceback or a hang, or be restarted.
+        may_go_on = any(run.summary.cause in ("crash", "hang") for run in self.diagnoses)
+        all_dead = self.logs.is_complete and healths == {"dead"} and not may_go_on
+        return all_dead or self.logs.has_ended
 
 
-def _extent(run: Run) -> tuple[int, int]:
-    return sum(map(len, run.as_judged().values())), max(run.ends().values(), default=0)
+def reports_on(
+    paths: Sequence[str], overrides: Overrides, *, growing: bool, html: str | None
+) -> Generator[Report, None, None]:
+    """The current report, whenever one is asked for. It keeps the page at `html` up to date.
 
-
-@contextlib.contextmanager
-def reporting(
-    paths: Sequence[str], overrides: Overrides, *, growing: bool, html: str | None = None
-) -> Iterator[Reporter]:
+    A report is the same object as the last one if no file has changed.
+    """
     watched = Globs(overrides.tags or DEFAULT_TAGS, "--tags")
     with contextlib.closing(LogFinder(paths, watched, growing=growing)) as finder:
-        yield Reporter(finder, overrides, html)
+        while True:
+            if logs := finder.look(progress_bar):
+                total = sum(map(overrides.count_judged_values, logs.runs))
+                with progress_bar(total, "Judging", " values") as progress:
+                    report = Report(logs, [diagnose(run, overrides, progress) for run in logs.runs])
+                if html:
+                    save_html(report.diagnoses, logs.problems, html)
+            yield report
 
 
 def present(report: Report, *, as_json: bool) -> None:
     if as_json:
-        show(to_json(report.diagnoses, report.problems, indent=2))
+        show(to_json(report.diagnoses, report.logs.problems, indent=2))
     elif report.diagnoses:
         show(describe_all(report.diagnoses))
-    for problem in report.problems:
+    for problem in report.logs.problems:
         complain(f"cannot read {problem.path}: {problem.message}")
-    if report.diagnoses and not any(each.curves or each.ending for each in report.diagnoses):
+    if report.diagnoses and not any(run.curves or run.ending for run in report.diagnoses):
         complain("no tag was watched, so there is no verdict: see --tags")
 
 
 def follow(
-    reporter: Reporter, sink: Sink | None, *, as_json: bool, max_silence: float | None
+    reports: Iterator[Report], sink: Sink | None, *, as_json: bool, max_silence: float | None
 ) -> int:
-    """Go on until all watched runs are dead, the input ends or the user interrupts.
-
-    Returns the exit status.
-    """
+    """Go on until the report is final or the user interrupts, and return the exit status."""
     notifier = _Notifier(sink, as_json)
-    report = reporter.report()
+    report = next(reports)
     try:
         notifier.tell_first(report)
         rest = _POLL_SECONDS
-        while not (_all_dead(report) or report.has_ended):
+        while not report.is_final:
             if max_silence:
                 notifier.tell_silence(report, max_silence)
             time.sleep(rest)
             start = time.monotonic()
-            if (latest := reporter.report()) is not report:
+            if (latest := next(reports)) is not report:
                 notifier.tell_news(report := latest)
             rest = max(_POLL_SECONDS, _REST * (time.monotonic() - start))
     except KeyboardInterrupt:
@@ -128,11 +107,31 @@ def follow(
     return report.status
 
 
-def _all_dead(report: Report) -> bool:
-    healths = {diagnosis.health for diagnosis in report.diagnoses} - {"unwatched"}
-    # Training may outlive a traceback or a hang, or be restarted.
-    may_go_on = any(each.summary.cause in ("crash", "hang") for each in report.diagnoses)
-    return report.is_complete and healths == {"dead"} and not may_go_on
+@dataclass(slots=True)
+class _FollowedRun:
+    """What the last report said of a run."""
+
+    health: Health | None = None
+    alerts: set[tuple[str, str, int]] = field(default_factory=set)
+    #: The number of its values and its last step, which change while it logs.
+    size: int = -1
+    last_step: int = 0
+    #: When they last changed. Infinity once the silence has been reported.
+    changed_at: float = 0.0
+
+    @property
+    def is_watched(self) -> bool:
+        return self.health not in ("dead", "unwatched")
+
+    def update(self, diagnosis: Diagnosis) -> list[Detection]:
+        """Take a newer diagnosis, and return its alerts that are new."""
+        size = sum(map(len, diagnosis.series.values()))
+        last_step = max((series.last_step for series in diagnosis.series.values()), default=0)
+        if (size, last_step) != (self.size, self.last_step):
+            self.size, self.last_step, self.changed_at = size, last_step, time.monotonic()
+        alerts = {(alert.kind, alert.tag, alert.step): alert for alert in diagnosis.alerts}
+        known, self.alerts, self.health = self.alerts, set(alerts), diagnosis.health
+        return [alert for key, alert in alerts.items() if key not in known]
 
 
 class _Notifier:
@@ -141,36 +140,31 @@ class _Notifier:
     def __init__(self, sink: Sink | None, as_json: bool) -> None:
         self._sink = sink
         self._as_json = as_json
-        self._told: dict[str, set[tuple[str, str, int]]] = {}
-        self._healths: dict[str, str] = {}
+        self._runs: defaultdict[str, _FollowedRun] = defaultdict(_FollowedRun)
         self._problems: set[Problem] = set()
-        self._extents: dict[str, tuple[int, int]] = {}
-        #: Each run's extent, and when it was first seen. Infinity once its silence has been told.
-        self._heard: dict[str, tuple[tuple[int, int], float]] = {}
 
     def tell_first(self, report: Report) -> None:
         """Print the first report. Of earlier trouble, only a standing failure is posted."""
         if self._as_json:
-            show(to_json(report.diagnoses, report.problems, indent=None))
+            show(to_json(report.diagnoses, report.logs.problems, indent=None))
         else:
             present(report, as_json=False)
-        self._problems, self._extents = set(report.problems), dict(report.extents)
+        self._problems = set(report.logs.problems)
         for diagnosis in report.diagnoses:
-            self._new_alerts(diagnosis)
-            self._healths[diagnosis.name] = diagnosis.health
+            self._runs[diagnosis.name].update(diagnosis)
             if diagnosis.failed:
-                self._send(diagnosis, _failure(diagnosis))
-        if not (_all_dead(report) or report.has_ended):
+                self._post(diagnosis.name, _failure(diagnosis))
+        if not report.is_final:
             complain("following; press Ctrl-C to stop")
 
     def tell_news(self, report: Report) -> None:
-        is_news = bool(report.lost) or report.has_ended
-        self.tell_lost(report.lost)
-        self._extents |= report.extents
+        logs = report.logs
+        is_news = bool(logs.lost) or logs.has_ended
+        self.tell_lost(logs.lost)
         for diagnosis in report.diagnoses:
-            has_turned = self._healths.get(diagnosis.name) != diagnosis.health
-            self._healths[diagnosis.name] = diagnosis.health
-            alerts = self._new_alerts(diagnosis)
+            run = self._runs[diagnosis.name]
+            has_turned = run.health != diagnosis.health
+            alerts = run.update(diagnosis)
             is_news |= has_turned or bool(alerts)
             for alert in alerts:
                 self._show(describe_alert(diagnosis.name, alert))
@@ -182,54 +176,46 @@ class _Notifier:
                 ]
                 alerts.append(failure)
             for alert in alerts:
-                self._send(diagnosis, alert)
-            if (has_turned and diagnosis.failed) or report.has_ended:
+                self._post(diagnosis.name, alert)
+            if (has_turned and diagnosis.failed) or logs.has_ended:
                 self._show(f"\n{describe(diagnosis)}\n")
-        for problem in set(report.problems) - self._problems:
+        for problem in set(logs.problems) - self._problems:
             complain(f"cannot read {problem.path}: {problem.message}")
-        self._problems = set(report.problems)
+        self._problems = set(logs.problems)
         if self._as_json and is_news:
-            show(to_json(report.diagnoses, report.problems, indent=None))
+            show(to_json(report.diagnoses, logs.problems, indent=None))
 
     def tell_lost(self, causes: dict[str, str]) -> None:
         for name, cause in causes.items():
-            if self._healths.get(name) not in ("dead", "unwatched"):
+            if self._runs[name].is_watched:
                 text = f"The run can no longer be read, so nothing watches it: {cause}"
                 self._tell_about_log("unreadable", name, text.removesuffix(".") + ".")
 
     def tell_silence(self, report: Report, max_silence: float) -> None:
         now = time.monotonic()
-        for name, extent in report.extents.items():
-            last_extent, since = self._heard.get(name, (None, now))
-            if extent != last_extent:
-                self._heard[name] = extent, now
-            elif now - since >= max_silence and self._healths[name] not in ("dead", "unwatched"):
-                self._heard[name] = extent, math.inf
+        for diagnosis in report.diagnoses:
+            run = self._runs[diagnosis.name]
+            if run.is_watched and (seconds := now - run.changed_at) >= max_silence:
+                run.changed_at = math.inf
                 text = (
-                    f"Nothing has been logged for {now - since:,.0f} s, since step {extent[1]}. "
+                    f"Nothing has been logged for {seconds:,.0f} s, since step {run.last_step}. "
                     "The job has finished, hangs or was killed."
                 )
-                self._tell_about_log("silent", name, text)
+                self._tell_about_log("silent", diagnosis.name, text)
 
     def _tell_about_log(self, kind: AlertKind, name: str, text: str) -> None:
         complain(f"{name}: {text}")
         if self._sink:
-            self._sink(signed_alert(kind, "", self._extents[name][1], text, name))
-
-    def _new_alerts(self, diagnosis: Diagnosis) -> list[Detection]:
-        alerts = {(alert.kind, alert.tag, alert.step): alert for alert in diagnosis.alerts}
-        told = self._told.get(diagnosis.name, set())
-        self._told[diagnosis.name] = set(alerts)
-        return [alert for key, alert in alerts.items() if key not in told]
+            self._sink(signed_alert(kind, "", self._runs[name].last_step, text, name))
 
     def _show(self, text: str) -> None:
         if not self._as_json:
             show(text)
 
-    def _send(self, diagnosis: Diagnosis, alert: Detection) -> None:
+    def _post(self, name: str, alert: Detection) -> None:
         if self._sink:
             step = alert.step_for(alert.kind)
-            self._sink(signed_alert(alert.kind, alert.tag, step, alert_text(alert), diagnosis.name))
+            self._sink(signed_alert(alert.kind, alert.tag, step, alert_text(alert), name))
 
 
 def _failure(diagnosis: Diagnosis) -> Detection:

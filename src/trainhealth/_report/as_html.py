@@ -16,7 +16,7 @@ from .._rules.layer_figures import CHART_GROUPS
 from .._rules.wording import alert_text
 from .._text import counted, printable, shortened
 from .as_text import account, overview
-from .chart import Chart, Mark, StepAxis, chart, overlay
+from .chart import Chart, Mark, RunLoss, StepAxis, chart, overlay
 from .diagnosis import Diagnosis
 
 _LOSS_HEIGHT, _SMALL_HEIGHT = 280, 130
@@ -77,65 +77,53 @@ def _page(diagnoses: Sequence[Diagnosis], problems: Sequence[Problem]) -> Iterat
 def _index(diagnoses: Sequence[Diagnosis]) -> str:
     """A row for each run, and their losses in one chart."""
     rows = []
-    losses: list[tuple[Series, str, str, int | None]] = []
+    losses: list[RunLoss] = []
     for number, run in enumerate(diagnoses):
         loss = run.curves[0].series if run.curves else None
         step, value = next(loss.backwards(loss.last_step)) if loss else (None, None)
-        rollbacks = sum(alert.kind == "rollback" for alert in run.alerts)
+        rollbacks = len(run.alerts_of("rollback"))
         cells = [run.ending, step, value and f"{value:.4g}", run.skipped, rollbacks or None]
         cells += [run.summary.onset if run.curves else None, run.summary.resume_before_step]
         link = f'<a href="#run-{number}">{_escaped(run.name)}</a>'
         if loss and len(losses) < _RUNS_OVERLAID:
             colour = f"hsl({(210 + 137 * len(losses)) % 360} 70% 48%)"  # each far from the last
-            losses.append((loss, _title(run.name), colour, run.summary.onset))
+            losses.append(RunLoss(loss, _title(run.name), colour, run.summary.onset))
             link = f'<i style="color: {colour}">●</i> {link}'
-        rows.append([_badge(run), link, *("" if cell is None else str(cell) for cell in cells)])
+        rows.append([_badge(run), link, *("" if cell is None else cell for cell in cells)])
     head = "Verdict,Run,Ending,Last step,Last loss,Skips,Rollbacks,Trouble since,Resume before"
     drawing = overlay(losses, _LOSS_HEIGHT) if len(losses) > 1 else ""
     return f'<div class="index">{_table(head.split(","), rows, len(rows))}</div>\n{drawing}'
 
 
 def _run(diagnosis: Diagnosis) -> str:
-    def alerts(found: Iterable[Detection]) -> str:
-        rows = [
-            (str(alert.step_for(alert.kind)), alert.kind, _lines(alert_text(alert)))
-            for alert in found
-        ]
-        table = _table(("Step", "Kind", "Message"), rows)
-        return table and f'<div class="alerts">{table}</div>'
-
-    def of_kind(kind: str) -> list[Detection]:
-        return [alert for alert in diagnosis.alerts if alert.kind == kind]
-
-    bad_tags = [
-        (
-            _escaped(bad.tag),
-            KINDS[bad.kind],
-            str(bad.first_step),
-            str(bad.last_step),
-            f"{bad.values:,}",
-        )
-        for bad in diagnosis.bad_tags
-    ]
-    steps = _steps(diagnosis)
+    steps = StepAxis.over([curve.series for curve in diagnosis.curves if curve.series])
+    layers = _alerts(diagnosis.alerts_of("layer")) + _layer_charts(diagnosis, steps)
     others = (alert for alert in diagnosis.alerts if alert.kind not in ("layer", "finding"))
     return "".join(
         [
             _paragraphs(account(diagnosis)),
             _charts(diagnosis, steps),
-            _section("Layers", alerts(of_kind("layer")) + _layer_charts(diagnosis, steps)),
-            _section("Findings", alerts(of_kind("finding"))),
-            _section("Alerts", alerts(others)),
-            _section("Non-finite values", _table(("Tag", "Kind", "From", "To", "Count"), bad_tags)),
+            _section("Layers", layers),
+            _section("Findings", _alerts(diagnosis.alerts_of("finding"))),
+            _section("Alerts", _alerts(others)),
+            _section("Non-finite values", _bad_tags(diagnosis)),
             _section("Notes", _paragraphs(diagnosis.notes)),
         ]
     )
 
 
-def _steps(diagnosis: Diagnosis) -> StepAxis:
-    drawn = [curve.series for curve in diagnosis.curves if curve.series]
-    first = min((next(iter(curve))[0] for curve in drawn), default=0)
-    return StepAxis(first, max((curve.last_step for curve in drawn), default=0))
+def _alerts(alerts: Iterable[Detection]) -> str:
+    rows = [(alert.step_for(alert.kind), alert.kind, _lines(alert_text(alert))) for alert in alerts]
+    table = _table(("Step", "Kind", "Message"), rows)
+    return table and f'<div class="alerts">{table}</div>'
+
+
+def _bad_tags(diagnosis: Diagnosis) -> str:
+    rows = [
+        (_escaped(bad.tag), KINDS[bad.kind], bad.first_step, bad.last_step, f"{bad.values:,}")
+        for bad in diagnosis.bad_tags
+    ]
+    return _table(("Tag", "Kind", "From", "To", "Count"), rows)
 
 
 def _charts(diagnosis: Diagnosis, steps: StepAxis) -> str:
@@ -161,10 +149,7 @@ def _charts(diagnosis: Diagnosis, steps: StepAxis) -> str:
 
 def _layer_charts(diagnosis: Diagnosis, steps: StepAxis) -> str:
     """Charts of the layers that alerts named first, or else of the whole model."""
-    alerts = sorted(
-        (alert for alert in diagnosis.alerts if alert.kind == "layer"),
-        key=lambda alert: alert.onset,
-    )
+    alerts = sorted(diagnosis.alerts_of("layer"), key=lambda alert: alert.onset)
     charts = []
     for name in list(dict.fromkeys(alert.tag for alert in alerts))[:_LAYERS_SHOWN] or ["all"]:
         marks = [_mark(alert) for alert in alerts if alert.tag == name]
@@ -217,7 +202,7 @@ def _section(heading: str, body: str) -> str:
     return f"<h3>{heading}</h3>\n{body}\n" if body else ""
 
 
-def _table(head: Sequence[str], rows: Sequence[Sequence[str]], limit: int = _ROWS_SHOWN) -> str:
+def _table(head: Sequence[str], rows: Sequence[Sequence[object]], limit: int = _ROWS_SHOWN) -> str:
     """An HTML table. The cells must already be escaped."""
     lines = ["".join(f"<th>{name}</th>" for name in head)]
     lines += ["".join(f"<td>{cell}</td>" for cell in row) for row in rows[:limit]]

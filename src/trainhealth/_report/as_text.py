@@ -36,7 +36,7 @@ def overview(diagnoses: list[Diagnosis]) -> str:
 def account(diagnosis: Diagnosis) -> list[str]:
     """What happened and what to do, in paragraphs."""
     failing = [curve.reason for curve in diagnosis.curves[1:] if curve.summary.health != "healthy"]
-    rollbacks = sum(alert.kind == "rollback" for alert in diagnosis.alerts)
+    rollbacks = len(diagnosis.alerts_of("rollback"))
     repairs = [f"It was rolled back {counted(rollbacks, 'time')}."] if rollbacks else []
     return [*diagnosis.reason.split("\n"), *failing[:_SHOWN], *repairs, *_advice(diagnosis)]
 
@@ -87,10 +87,8 @@ def _plot(diagnosis: Diagnosis) -> list[str]:
     if not diagnosis.curves or not (curve := diagnosis.curves[0]).series:
         return []
     tag = curve.summary.tag
-    return [
-        quoted(tag),
-        *plot(curve.series, [alert for alert in diagnosis.alerts if alert.tag == tag]),
-    ]
+    alerts = [alert for alert in diagnosis.alerts if alert.tag == tag]
+    return [quoted(tag), *plot(curve.series, alerts)]
 
 
 def _bad_tags(diagnosis: Diagnosis) -> list[str]:
@@ -108,14 +106,11 @@ def _alerts(diagnosis: Diagnosis) -> list[str]:
         for curve in diagnosis.curves
         if (trouble := curve.summary.trouble) and curve.summary.health != "healthy"
     }
-    lines = [
-        _wrapped(
-            f"  {alert.kind}: {_one_line(' '.join([alert.message, *wording.context(alert)]))}",
-            "    ",
-        )
-        for alert in diagnosis.alerts
-        if (alert.tag, alert.first_step, alert.step) not in told
-    ]
+    lines = []
+    for alert in diagnosis.alerts:
+        if (alert.tag, alert.first_step, alert.step) not in told:
+            text = _one_line(" ".join([alert.message, *wording.context(alert)]))
+            lines.append(_wrapped(f"  {alert.kind}: {text}", "    "))
     return _list("Along the way:", lines)
 
 

@@ -41,6 +41,11 @@ class StepAxis:
     first: int
     last: int
 
+    @classmethod
+    def over(cls, drawn: Sequence[Series]) -> "StepAxis":
+        first = min((series.first_step for series in drawn), default=0)
+        return cls(first, max((series.last_step for series in drawn), default=0))
+
     def x(self, step: int) -> float:
         step = min(max(step, self.first), self.last)
         return _LEFT + (step - self.first) * (_COLUMNS - 1) / max(1, self.last - self.first)
@@ -131,30 +136,32 @@ def chart(
         if scale.has_top_band or scale.has_bottom_band:
             shown.add("band")
         parts += _value_axis(scale, bottom)
-        parts += _curve(columns, scale, bottom)
+        parts.append(_curve(columns, scale, bottom))
     parts += _step_axis(steps, bottom)
     parts += _bad_values(columns, bottom)
     parts += _marks(marks, steps, bottom)
     return Chart(_svg(title, parts, height), shown.union(mark.kind for mark in marks))
 
 
-def overlay(losses: Sequence[tuple[Series, str, str, int | None]], height: int) -> str:
-    """Several runs on one scale. Each comes with its name, its colour and its onset."""
-    ends = [step for series, *_ in losses for step in (next(iter(series))[0], series.last_step)]
-    steps, bottom = StepAxis(min(ends), max(ends)), height - _BOTTOM
-    runs = [thinned(series, steps.first, steps.last, _COLUMNS) for series, *_ in losses]
-    if not (filled := [column for columns in runs for column in columns if column.good]):
+class RunLoss(NamedTuple):
+    series: Series
+    name: str
+    colour: str
+    onset: int | None
+
+
+def overlay(losses: Sequence[RunLoss], height: int) -> str:
+    """Draw the losses of several runs on one scale."""
+    steps, bottom = StepAxis.over([loss.series for loss in losses]), height - _BOTTOM
+    runs = [(loss, thinned(loss.series, steps.first, steps.last, _COLUMNS)) for loss in losses]
+    if not (filled := [column for _, columns in runs for column in columns if column.good]):
         return ""
-    usual = [
-        column
-        for columns, (*_, onset) in zip(runs, losses, strict=True)
-        for column in _before(columns, steps, onset)
-    ]
+    usual = [column for loss, columns in runs for column in _before(columns, steps, loss.onset)]
     scale = ValueAxis(filled, usual or filled)
     parts = [*_value_axis(scale, bottom), *_step_axis(steps, bottom)]
-    for columns, (_, name, colour, _) in zip(runs, losses, strict=True):
-        curve = "".join(_curve(columns, scale, bottom))
-        parts.append(f'<a style="--line: {colour}"><title>{escape(name)}</title>{curve}</a>')
+    for loss, columns in runs:
+        title, curve = f"<title>{escape(loss.name)}</title>", _curve(columns, scale, bottom)
+        parts.append(f'<a style="--line: {loss.colour}">{title}{curve}</a>')
     return _svg("the runs' losses", parts, height)
 
 
@@ -194,7 +201,7 @@ def _step_axis(steps: StepAxis, bottom: int) -> Iterator[str]:
         yield f'<text x="{steps.x(step):.1f}" y="{bottom + 16}" text-anchor="middle">{step}</text>'
 
 
-def _curve(columns: Sequence[Column], scale: ValueAxis, bottom: int) -> Iterator[str]:
+def _curve(columns: Sequence[Column], scale: ValueAxis, bottom: int) -> str:
     """The mean as a line, over the range as a lighter one. Only bad values make a gap."""
 
     def y(value: float) -> str:
@@ -211,7 +218,7 @@ def _curve(columns: Sequence[Column], scale: ValueAxis, bottom: int) -> Iterator
     line = "".join(
         f"M{' '.join(f'{x} {y(c.mean)}' for x, c in stretch)}h0" for stretch in stretches
     )
-    yield f'<path class="range" d="{ranges}"/><path class="line" d="{line}"/>'
+    return f'<path class="range" d="{ranges}"/><path class="line" d="{line}"/>'
 
 
 def _bad_values(columns: Sequence[Column], bottom: int) -> Iterator[str]:

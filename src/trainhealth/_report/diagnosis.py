@@ -79,11 +79,12 @@ class Overrides:
             analyzer.follows(tag)
         return analyzer
 
-    def watched_tags(self, run: Run) -> list[str]:
-        """The tags whose values are replayed."""
-        return list(filter(self.analyzer_for(run).follows, run.tags()))
+    def count_judged_values(self, run: Run) -> int:
+        series, follows = run.as_judged(), self.analyzer_for(run).follows
+        return sum(len(series.get(tag, ())) for tag in run.tags() if follows(tag))
 
     def overrule(self, stop: LoggedStop) -> bool:
+        """Whether a flag changes the rule by which the run's own watchdog stopped it."""
         diverged = stop.reason and stop.reason.cause == "divergence"
         return bool(self.sensitivity if diverged else self.patience)
 
@@ -140,6 +141,9 @@ class Diagnosis:
     def failed(self) -> bool:
         return self.health in ("dead", "diverged")
 
+    def alerts_of(self, kind: str) -> list[Detection]:
+        return [alert for alert in self.alerts if alert.kind == kind]
+
 
 def diagnose(run: Run, overrides: Overrides, progress: Progress) -> Diagnosis:
     run = replace(run, series=run.as_judged(), events=run.events or _counted_rollbacks(run))
@@ -172,20 +176,11 @@ def diagnose(run: Run, overrides: Overrides, progress: Progress) -> Diagnosis:
         reason = f"{quoted(summary.tag)} has no finite value at all."
         curves[0] = replace(curves[0], summary=summary, reason=reason)
 
-    notes = [*_hidden_notes(curves), *_resume_notes(run), *_role_notes(curves)]
-    if analyzer.settings.roles and not run.settings:
-        taken = listed([tag for tag, _ in analyzer.settings.roles])
-        notes.append(f"Nothing is called a loss, so these were taken for it: {taken}. See --tags.")
-    if analyzer.reward and analyzer.reward.last_finite and not analyzer.reward.troubles:
-        reward, (_, value) = quoted(analyzer.reward.tag), analyzer.reward.last_finite
-        notes.append(f"The reward, {reward}, has not collapsed. It ends at {value:.4g}.")
-    spikes = sum(detector.alerts.spikes for detector in analyzer.detectors.values())
-    if spikes > sum(alert.kind == "spike" for alert in alerts):
-        notes.append(f"It had {counted(spikes, 'spike')} in all.")
-    notes += [*_alert_notes(run), *run.notes]
     bad_tags.sort(key=lambda bad: bad.first_step)
-    if summary.health == "healthy" and bad_tags:
-        notes[:0] = _survival_notes(run, bad_tags, curves)
+    notes = _survival_notes(run, bad_tags, curves) if summary.health == "healthy" else []
+    notes += [*_hidden_notes(curves), *_resume_notes(run), *_role_notes(curves)]
+    notes += [*_analyzer_notes(run, analyzer, alerts), *_alert_notes(run), *run.notes]
+
     last_healthy = _last_healthy_step(curves[0].series, summary.trouble) if curves else None
     checkpoint = stop.checkpoint if stop else None
     ending = _final_ending(run, tags or run.tags())
@@ -423,7 +418,7 @@ def _survival_notes(run: Run, bad_tags: list[BadTag], curves: list[Curve]) -> li
     ]
     if unjudged := [tag for tag in still_bad if tag not in watched]:
         return [f"Non-finite at the end, but not judged: {listed(unjudged)}. See --tags."]
-    return [] if still_bad else ["The run went on after its non-finite values."]
+    return [] if still_bad or not bad_tags else ["The run went on after its non-finite values."]
 
 
 def _role_notes(curves: list[Curve]) -> list[str]:
@@ -453,6 +448,19 @@ def _role_note(summary: Summary, trouble: Detection) -> str:
         if summary.role == "evaluation" and not trouble.is_runaway:
             what += ", as in overfitting"
     return f"{what}. It was taken for {role}, which does not decide the verdict: see --tags."
+
+
+def _analyzer_notes(run: Run, analyzer: RunAnalyzer, alerts: list[Detection]) -> Iterator[str]:
+    """Notes on what the analyzer knows, and no verdict or alert shows."""
+    if analyzer.settings.roles and not run.settings:
+        taken = listed([tag for tag, _ in analyzer.settings.roles])
+        yield f"Nothing is called a loss, so these were taken for it: {taken}. See --tags."
+    if analyzer.reward and analyzer.reward.last_finite and not analyzer.reward.troubles:
+        reward, (_, value) = quoted(analyzer.reward.tag), analyzer.reward.last_finite
+        yield f"The reward, {reward}, has not collapsed. It ends at {value:.4g}."
+    spikes = sum(detector.alerts.spikes for detector in analyzer.detectors.values())
+    if spikes > sum(alert.kind == "spike" for alert in alerts):
+        yield f"It had {counted(spikes, 'spike')} in all."
 
 
 def _hidden_notes(curves: list[Curve]) -> list[str]:

@@ -66,7 +66,7 @@ def is_logarithmic(low: float, high: float) -> bool:
 
 
 def plot(series: Series, alerts: list[Detection]) -> list[str]:
-    first_step, last_step = next(iter(series))[0], series.last_step
+    first_step, last_step = series.first_step, series.last_step
     columns = thinned(series, first_step, last_step, WIDTH)
     marks = ["x" if column.bad else " " for column in columns]
     for alert in alerts:
