@@ -9,7 +9,6 @@ import os
 import stat
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from .._fs import OWNER_ONLY, local_path, replacing
 from .._logs.files import JSON_SUFFIXES, File, InputError, explain, files_at
@@ -25,9 +24,6 @@ from .._logs.lines import Line, why_not_text
 from .._logs.series import Progress
 from .._report.terminal import complain, progress_bar, show
 from .._text import counted, printable
-
-if TYPE_CHECKING:
-    from .repair_events import Totals
 
 _CHANGES_SHOWN = 40
 
@@ -47,7 +43,7 @@ def repair(path: str, output: str, *, force: bool) -> int:
     targets = [_target(file, path, out) for file in logs]
     _check_targets(path, out, files, targets, force)
 
-    totals: dict[str, Totals] = {}  # counters go on from one file of a run to the next
+    totals: dict[str, Counter[str]] = {}  # counters go on from one file of a run to the next
     for file, target in zip(logs, targets, strict=True):
         try:
             with progress_bar(file.size, "Repairing") as progress:
@@ -56,7 +52,7 @@ def repair(path: str, output: str, *, force: bool) -> int:
         except (InputError, OSError) as error:
             failures.append(f"{getattr(error, 'filename', None) or file.path}: {explain(error)}")
         else:
-            _tell(file, target, changes)
+            _show_changes(file, target, changes)
     if others := len(files) - len(logs):
         show(f"Not copied: {counted(others, 'file')} other than event files and JSON.")
     for failure in failures:
@@ -120,7 +116,7 @@ def _mode(file: File, root: str) -> int:
 
 
 def _repair_file(
-    file: File, target: str, mode: int, totals: "Totals", progress: Progress
+    file: File, target: str, mode: int, totals: Counter[str], progress: Progress
 ) -> list[str]:
     if file.holds_events():
         from .repair_events import repair_events  # imports numpy
@@ -159,7 +155,7 @@ def _is_whole(line: Line, changes: list[str]) -> bool:
     return True
 
 
-def _tell(file: File, target: str, changes: list[str]) -> None:
+def _show_changes(file: File, target: str, changes: list[str]) -> None:
     if len(changes) > _CHANGES_SHOWN + 1:
         changes = [*changes[:_CHANGES_SHOWN], f"and {len(changes) - _CHANGES_SHOWN:,} more changes"]
     lines = [

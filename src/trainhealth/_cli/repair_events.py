@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
@@ -22,21 +22,17 @@ from .._logs.files import File, InputError
 from .._logs.series import Progress
 from .._text import counted, quoted, span
 
-#: The value of each counter of a run, by its tag.
-Totals: TypeAlias = Counter[str]
-
 
 def repair_events(
-    file: File, target: str, mode: int, totals: Totals, progress: Progress
+    file: File, target: str, mode: int, totals: Counter[str], progress: Progress
 ) -> list[str]:
-    """Write the copy, and return what was changed."""
+    """Write the copy, and return what was changed. `totals` has the run's counters, by tag."""
     repairer, reader = _Repairer(totals, _counted_tags(file)), RecordReader()
     with file.open() as stream, replacing(target, mode) as copy:
         done = 0
         for batch in reader.batches(stream):
-            copy.write(
-                b"".join(record for payload in batch for record in repairer.records_for(payload))
-            )
+            for payload in batch:
+                copy.writelines(repairer.records_for(payload))
             progress(reader.offset - done)
             done = reader.offset
         if file.named and not reader.offset:
@@ -71,7 +67,7 @@ class _Change:
 
 
 class _Repairer:
-    def __init__(self, totals: Totals, counted_tags: set[str]) -> None:
+    def __init__(self, totals: Counter[str], counted_tags: set[str]) -> None:
         self._totals = totals
         self._counted_tags = counted_tags
         #: By tag, and by whether the value was kept.
