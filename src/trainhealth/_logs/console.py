@@ -33,9 +33,9 @@ from .passes import is_loss, numbered
 from .series import Run
 
 _MAX_LAYOUTS = 2000
-#: Free text makes up names without end.
+#: The limit on names for each rank, since free text gives ever new ones.
 _MAX_TAGS = 2000
-#: Those after it are told apart by their steps alone.
+#: Any further jobs in one file are told apart by their steps alone.
 _MAX_JOBS = 100
 
 _DRAWING = re.compile(r"[\s#=>.━─╸╺█-▏]+")
@@ -78,7 +78,7 @@ class ConsoleLog:
         self._endings = EndingReader()
         self._has_progressed = False
         #: Where the last line with numbers was, and each rollback since the start.
-        self._place = LinePosition(-1, -1, -1)
+        self._place = LinePosition(-1, -1, 0)
         self._rollbacks: dict[str, tuple[LinePosition, bool]] = {}
         #: One for each job that has written to the file.
         self._ranks: dict[str, list[Rank]] = {}
@@ -87,10 +87,9 @@ class ConsoleLog:
         #: The last line with a loss, and the last epoch and step that such lines gave.
         self._last_layout: Layout | None = None
         self._last_count = (-1, -1)
-        #: That line, if it is a remark unless the next is like it.
+        #: That line, if its step went back. It is only a remark, unless the next has its shape.
         self._held: tuple[list[str], Line] | None = None
         self._last_code_line = self._last_loss_line = -math.inf
-        self._order = 0
         self._is_resuming = False
         self._cut: int | None = None
 
@@ -201,8 +200,8 @@ class ConsoleLog:
         values = layout.values
         if layout.unnamed and self._guesses:
             values = [*zip(layout.unnamed, UNNAMED_TAGS, strict=False), *values]
-        self._order += 1
-        place = LinePosition(position, -1 if rank.epoch is None else rank.epoch, self._order)
+        order = self._place.order + 1
+        place = LinePosition(position, -1 if rank.epoch is None else rank.epoch, order)
         self._place = place
         if self._is_resuming and has_loss:
             self._is_resuming, rank.resumes = False, (*rank.resumes[-_MAX_JOBS:], place)
@@ -214,7 +213,7 @@ class ConsoleLog:
             series = rank.values.get(key)
             is_message = not (series or counter or has_epoch or math.isfinite(value))
             if is_message and (series := _series_with_steps(rank, tag)):
-                series.add_again(value, self._order)  # as in "Loss is nan, stopping training"
+                series.add_again(value, order)  # as in "Loss is nan, stopping training"
             elif series := series or self._begin(rank, key, line):
                 is_old = layout.is_bar and series.is_left_over(value, place.epoch)
                 if not (is_old and is_evaluation(tag) and not layout.is_evaluation):
@@ -245,6 +244,7 @@ class ConsoleLog:
         return False
 
     def _rank_of(self, numbers: list[str], layout: Layout, may_start_job: bool) -> Rank:
+        """The state of the rank that printed the line: a new one if the line begins another job."""
         name = "" if layout.rank is None else numbers[layout.rank]
         if name not in self._ranks and len(self._ranks) >= _MAX_TAGS:
             name = ""

@@ -70,6 +70,7 @@ class PrintedSeries:
     def add(
         self, value: float, place: LinePosition, *, once_a_step: bool, is_bar: bool = False
     ) -> None:
+        """Add a value. With `once_a_step`, a step that is printed again keeps one value."""
         self.has_bad = self.has_bad or not math.isfinite(value)
         self.varies = self.varies or (self.size > 0 and value != self.last)
         self.is_measured = self.is_measured or _has_three_digits(value)
@@ -126,6 +127,7 @@ class PrintedSeries:
         return self.size > 0 and (value == self.last or (both_bad and epoch <= self.place.epoch))
 
     def goes_by(self, axis: Axis) -> bool:
+        """Whether most values came at a new position on this axis."""
         if len(self.tracks) == 1:
             return axis in self.tracks
         # A count that never moves is that of a loop which is run again and again.

@@ -140,6 +140,7 @@ def _may_be_preamble(key: SeriesKey, values: PrintedSeries) -> bool:
 
 
 def _is_series(key: SeriesKey, values: PrintedSeries) -> bool:
+    """Whether the values were measured as the run went, and are no setting or stray number."""
     if key.loop or key.has_epoch:
         return values.size > 1 or not _SETTING.search(key.tag)
     if _SETTING.search(key.tag) and not (values.goes_by(Axis.STEP) and values.size > 2):

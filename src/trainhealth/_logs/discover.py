@@ -17,7 +17,7 @@ from .series import Progress, Run
 if TYPE_CHECKING:
     from .formats import FileLog
 
-#: Source code, documents, settings, weights and media. Any other file gets a glance.
+#: Source code, documents, settings, weights and media. Any other file is sampled.
 _NO_LOG = re.compile(
     r"\.(?:py[ci]?|ipynb|sh|c|cc|cpp|cu|h|js|md|rst|tex|html?|xml|svg|ya?ml|toml|ini|cfg|patch|diff"
     r"|pt|pth|ckpt|distcp|bin|safetensors|onnx|h5|pb|pkl|np[yz]|arrow|parquet|tar|zip|so|pdf"
@@ -39,7 +39,7 @@ class Problem(NamedTuple):
 
 @dataclass(slots=True)
 class FoundLogs:
-    """The result of one search. Its runs can be read until the next search."""
+    """The result of one look. Its runs can be read until the next look."""
 
     runs: list[Run]
     problems: list[Problem]

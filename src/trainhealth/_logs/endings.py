@@ -67,7 +67,7 @@ _ROUTINE = 3
 
 
 class EndingReader:
-    """Is given the lines of a log in order, and told which of them show progress."""
+    """Finds the ending in the lines of a log. The caller says which of them show progress."""
 
     def __init__(self) -> None:
         self._outlived: Counter[str] = Counter()

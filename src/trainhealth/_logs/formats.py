@@ -67,7 +67,7 @@ class FileLog:
         self._is_cut = False
 
     def read(self, file: File, progress: Progress) -> None:
-        """Take in what is new."""
+        """Read what is new. A file that was refused is refused again until it changes."""
         if self._version != (file.version, file.has_ended):
             self._version, self._error = None, None
             try:
@@ -103,6 +103,7 @@ class FileLog:
         return [Log(run, name, source) for run in runs]
 
     def _is_wanted(self, run: Run, file: File, source: LogKind) -> bool:
+        """Whether to report a run from a file that the user did not name."""
         tags = [
             tag for tag in run.tags() if self._watched.match(file.name if tag == UNNAMED else tag)
         ]

@@ -18,7 +18,7 @@ from .._rules.detection import Detection
 from .._rules.journal import EndingKind
 from .._rules.roles import Settings
 
-#: Is told each number of bytes that has been dealt with.
+#: Advances a progress bar by a number of bytes or values.
 Progress = Callable[[int], object]
 Point: TypeAlias = tuple[int, float]
 #: Steps, and the values at them.

@@ -91,7 +91,7 @@ class Overrides:
 
 @dataclass(frozen=True, slots=True)
 class Curve:
-    """A watched tag."""
+    """The verdict on one watched tag."""
 
     summary: Summary
     reason: str
