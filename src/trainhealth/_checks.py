@@ -1,4 +1,4 @@
-"""Checks of the numbers that a writer, a watchdog or a webhook is set up with."""
+"""Checks of the numbers that a writer, a watchdog or a webhook is set up with, and of states."""
 
 import math
 import operator
@@ -30,6 +30,6 @@ def loading(what: str, state: Mapping[str, Any], version: int) -> Iterator[None]
         if state["version"] > version:
             raise ValueError(f"its version, {state['version']}, needs a newer trainhealth")
         yield
-    except (LookupError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"it has no key {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"Cannot load {what}: {cause}.") from None

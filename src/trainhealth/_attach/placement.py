@@ -25,9 +25,8 @@ from .._guard.injected import (
     as_far_as_possible,
     is_guarded_by_program,
 )
-from .._layers.model import steps_taken
 from .._model.modules import walk
-from .._model.optimizers import parameters_of, trained_parameters
+from .._model.optimizers import parameters_of, steps_taken, trained_parameters
 from .._rollback.settings import Rollback
 from . import models
 from .job import Job, Run, describe_guard, numbered

@@ -33,11 +33,10 @@ from .._diagnose.passes import Pass, PassInput
 from .._diagnose.replay import LossFn
 from .._errors import TrainingHealthError
 from .._hooks import Hooks
-from .._layers.model import steps_taken
 from .._log import log
 from .._model.buffers import running_statistics
 from .._model.context import ContextSaver
-from .._model.optimizers import Stepper
+from .._model.optimizers import Stepper, steps_taken
 from .._model.ranks import Ranks
 from .._rollback.controller import RollbackController, Votes
 from .._rollback.policy import Attempt

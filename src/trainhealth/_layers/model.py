@@ -107,11 +107,3 @@ def groups_of(optimizer: Optimizer) -> dict[int, dict[str, Any]]:
     return {
         id(parameter): group for group in optimizer.param_groups for parameter in group["params"]
     }
-
-
-def steps_taken(optimizer: Optimizer) -> int:
-    """An optimizer's own count of steps, which survives a checkpoint. 0 for SGD."""
-    counts = [state["step"] for state in optimizer.state.values() if "step" in state]
-    # Each count on a GPU is a wait, so the first stands for all.
-    on_host = [count for count in counts if getattr(count, "is_cpu", True)]
-    return max(map(int, on_host or counts[:1]), default=0)

@@ -17,12 +17,13 @@ from torch.optim import Optimizer
 from .._checks import positive_integer
 from .._hooks import Handle
 from .._log import log
-from .._values.tensors import eager, explain, require
+from .._model.optimizers import steps_taken
+from .._values.tensors import eager, explain, is_capturing, require
 from .._watchdog.watchdog import Watchdog
 from .._writer.writer import SummaryWriter
 from .discovery import BackwardSteps, on_any_step
 from .measure import Measurement, Memory
-from .model import groups_of, optimizers_of, steps_taken
+from .model import groups_of, optimizers_of
 from .publisher import Publisher
 
 #: A measurement waits at most this many steps for an optimizer that steps less often.
@@ -162,7 +163,7 @@ class LayerWatcher:
         if optimizer in self._stepped:
             self._step += 1
             self._stepped.clear()
-        if self._step < self._due or _is_capturing():
+        if self._step < self._due or is_capturing():
             return
         with self._harmless():
             measurement = self._open_measurement(hooks=False)
@@ -185,7 +186,7 @@ class LayerWatcher:
             return
         self._is_stepping = False
         self._stepped.add(optimizer)
-        if (self._step + 1 < self._due and not self._publisher.is_waiting) or _is_capturing():
+        if (self._step + 1 < self._due and not self._publisher.is_waiting) or is_capturing():
             return
         with self._harmless():
             if self._measurement and self._measurement.begun:
@@ -289,7 +290,3 @@ class LayerWatcher:
                 self._stop()
         finally:
             self._is_busy = False
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

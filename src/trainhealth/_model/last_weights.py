@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from .._lifecycle import failed_exit
-from .._values.tensors import elements, holds_nan_or_posinf
+from .._values.tensors import elements, holds_nan_or_posinf, is_capturing
 from .modules import joined
 
 
@@ -51,7 +51,6 @@ def bad_last_weight(modules: Iterable[tuple[str, nn.Module]]) -> str | None:
     """The name of a weight that is not finite, if they can still be read. Never raises."""
     # After a crash, the device may be waiting for a rank that is gone.
     has_crashed = sys.exception() or hasattr(sys, "last_value") or failed_exit()
-    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     bad = (
         joined(name, key)
         for name, module in modules
@@ -59,7 +58,7 @@ def bad_last_weight(modules: Iterable[tuple[str, nn.Module]]) -> str | None:
         if _is_bad(weight)
     )
     with suppress(Exception):  # the script may have left its weights in any state
-        return None if has_crashed or is_capturing else next(bad, None)
+        return None if has_crashed or is_capturing() else next(bad, None)
     return None
 
 

@@ -159,6 +159,14 @@ def trained_parameters(optimizer: Optimizer) -> list[torch.Tensor]:
     return [each for each in parameters_of(optimizer) if each.requires_grad and not is_lazy(each)]
 
 
+def steps_taken(optimizer: Optimizer) -> int:
+    """An optimizer's own count of steps, which survives a checkpoint. 0 for SGD."""
+    counts = [state["step"] for state in optimizer.state.values() if "step" in state]
+    # Each count on a GPU is a wait, so the first stands for all.
+    on_host = [count for count in counts if getattr(count, "is_cpu", True)]
+    return max(map(int, on_host or counts[:1]), default=0)
+
+
 def gradients_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [gradient for each in parameters_of(optimizer) if (gradient := each.grad) is not None]
 

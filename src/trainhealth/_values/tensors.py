@@ -177,6 +177,11 @@ def eager(function: _Function) -> _Function:
     return function
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, which would record our work and forbids a wait."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def is_plain_float(tensor: torch.Tensor) -> bool:
     """Whether it is an ordinary dense float tensor, which every operation accepts."""
     is_dense = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from .._checks import loading
 from .._counts import KINDS, STATE_VERSION, Counts, Kind
 from .._events.sanitize import ValueCounts
 from .._json.convert import members
@@ -109,9 +110,7 @@ class Counters:
 
 def read_state(state: Mapping[str, Any]) -> Counters:
     """Undo `Counters.state_dict`, or raise ValueError."""
-    try:
-        if state["version"] > STATE_VERSION:
-            raise ValueError(f"its version, {state['version']}, needs a newer trainhealth")
+    with loading("this as a SummaryWriter's state", state, STATE_VERSION):
         return Counters(
             {tag: _counter(tag, saved) for tag, saved in state["counts"].items()},
             {
@@ -119,9 +118,6 @@ def read_state(state: Mapping[str, Any]) -> Counters:
                 for tag, kept in state["histories"].items()
             },
         )
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        cause = f"it has no key {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"Cannot load this as a SummaryWriter's state: {cause}.") from None
 
 
 def _counter(tag: str, saved: Mapping[str, Any]) -> TagCounter:
