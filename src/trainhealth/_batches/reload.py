@@ -219,6 +219,10 @@ class Refetcher:
         """A batch, or the `Failure` that prevented it."""
         return self.run(partial(Recipe.build, keys=keys, seed=seed))
 
+    def failure_of(self, keys: Keys, seed: int = 0) -> Failure | None:
+        """Why these samples cannot be made into a batch, or None if they can."""
+        return result if isinstance(result := self.build(keys, seed), Failure) else None
+
     def run(self, job: Callable[[Recipe], _Result]) -> _Result | Failure:
         """The job's result, or a `Failure` if the worker dies or hangs."""
         # Twice, because the death of another loader's worker is raised here just the same.

@@ -70,6 +70,17 @@ def as_index(key: Any) -> Any:
         return key
 
 
+def without_repeats(keys: Iterable[Any]) -> list[Any]:
+    """One key for each sample. A key need not be hashable."""
+    return list({repr(as_index(key)): key for key in keys}.values())
+
+
+def distinct(keys: Iterable[Any]) -> tuple[Any, ...]:
+    """Indices, each once, and in order if they are integers."""
+    indices = list(map(as_index, without_repeats(keys)))
+    return tuple(sorted(indices) if all(isinstance(i, int) for i in indices) else indices)
+
+
 def key_like(key: Any, index: int) -> Any:
     return Member(index, key.container) if isinstance(key, Member) else index
 
@@ -105,7 +116,7 @@ def as_draw(members: Sequence[Member]) -> Any:
     if issubclass(container, torch.Tensor | np.ndarray):
         return torch.tensor(items) if issubclass(container, torch.Tensor) else np.array(items)
     # Each once: lhotse's datasets refuse a CutSet in which an id is repeated.
-    return container(list({repr(as_index(member)): member.item for member in members}.values()))
+    return container([member.item for member in without_repeats(members)])
 
 
 def why_untrackable(loader: object) -> str:
@@ -275,9 +286,8 @@ class _PreparedPass:
 def _break_cycle(error: Exception) -> None:
     """Free the frame from which torch has raised a worker's error.
 
-    torch relays a worker's error from a frame that refers to it, which keeps the workers alive.
-
-    The garbage collector then ends them slowly, or tries to from within a later fork.
+    That frame refers to the error, and the cycle keeps the workers alive. The garbage collector
+    then ends them slowly, or tries to from within a later fork.
     """
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     if frame.f_code is ExceptionWrapper.reraise.__code__:

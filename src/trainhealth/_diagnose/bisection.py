@@ -8,6 +8,7 @@ A sample is named only if stand-ins that pass by themselves fail once it joins t
 one among n in 2 log2(n) trials, and finds several as surely as one.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -39,21 +40,15 @@ class Isolation:
 
 def isolate(size: int, fails: Callable[[Trial], bool], outsiders: Sequence[Trial]) -> Isolation:
     """Find the guilty samples. `outsiders` are groups of samples that may be healthy."""
-    known: dict[Trial, bool] = {}
-
-    def remembered(trial: Trial) -> bool:
-        if trial not in known:
-            known[trial] = fails(trial)
-        return known[trial]
-
-    result = Isolation()
-    tried: set[int] = set()
+    fails = functools.cache(fails)
+    result, tried, has_passed = Isolation(), set[int](), False
     for stand_ins in _candidates(size, outsiders):
-        search = _Bisection(size, remembered, stand_ins)
+        search = _Bisection(size, fails, stand_ins)
         try:
-            if remembered(search.trial(())):
+            if fails(search.trial(())):
                 tried.update(stand_ins)
                 continue
+            has_passed = True
             search.run(result)
         except Unbuildable:
             continue
@@ -63,8 +58,7 @@ def isolate(size: int, fails: Callable[[Trial], bool], outsiders: Sequence[Trial
             break
         if result.rest:
             break
-    if all(known.values()):
-        result.all_failed = len(tried)
+    result.all_failed = 0 if has_passed else len(tried)
     return result
 
 

@@ -29,16 +29,16 @@ from .._batches.tree import spelled, tensors
 from .._model.context import ForwardContext
 from .._model.modules import Names, place
 from .._values.tensors import largest_finite
-from .bisection import Isolation, Trial, Unbuildable
+from .bisection import Trial, Unbuildable
 from .calls import ModelCall
 from .causes import WEIGHT_FACTORS, KnownCause, bfloat16_for_float16, float16_range, other_weights
-from .finding import Finding, Verdict, only_suspected
+from .finding import Finding, Verdict, accusing, only_suspected, opening
 from .own_loss import LossSettings
 from .replay import Replayer, ReplayResult
-from .retries import cleared_if_random, passes_in_other_batches
+from .retries import cleared_if_random
 from .tracing import Source
 from .tracked_batch import TrackedBatch
-from .trial_batches import Search, TrialBatches, distinct
+from .trial_batches import Search, TrialBatches
 from .weights import DIVERGED, blame, enormous, largest, nonfinite_weights
 
 _OTHER_SEEDS = 4
@@ -118,19 +118,6 @@ class FailedBatch:
         return replace(finding, verdict=verdict, module=spoiled[0].module, _reason=reason)
 
 
-def opening(failure: Failure, reason: str = "") -> Finding:
-    """Make the finding that holds before any experiment."""
-    is_placed = failure.kind == "error" and failure.module is not None
-    return Finding(
-        "inconclusive",
-        module=failure.module,
-        _symptom=failure.symptom,
-        _message=failure.message,
-        _source=f"It was raised in {place(failure.module)}." if is_placed else "",
-        _reason=reason,
-    )
-
-
 def device_lost(failure: Failure, pending: Sequence[TrackedBatch]) -> Finding:
     """List the batches that may have caused a device-side assert, which surfaces late."""
     finding = opening(replace(failure, module=None), _DEVICE_LOST)
@@ -194,7 +181,7 @@ class Diagnoser:
         self.finding = opening(failed.failure)
         self._failed = failed
         self._replayer = replayer
-        self._trials = TrialBatches(failed.tracked_batch, failed.good, refetcher, self.fails)
+        self._trials = TrialBatches(failed.tracked_batch, failed.good, refetcher)
         self._backward = backward or failed.failure.needs_backward
         self._replays_left = replays
         self._is_model_alone = is_model_alone
@@ -221,10 +208,10 @@ class Diagnoser:
     def each_sample(self, finding: Finding) -> Iterator[Finding]:
         """Split the finding of `run`, since samples of one batch may fail for different reasons."""
         search = self._search
-        if finding.verdict != "sample" or not search or len(search.isolation.proofs) < 2:
+        if finding.verdict != "sample" or not search or len(search.proofs) < 2:
             yield finding
             return
-        for member, trial in search.isolation.proofs.items():
+        for member, trial in search.proofs.items():
             outcome = self._trace(search.build(trial))
             yield self._naming(traced(outcome) if outcome.failure else finding, search, [member])
 
@@ -261,14 +248,14 @@ class Diagnoser:
         """Search the batch for guilty samples."""
         failed, trials = self._failed, self._trials
         is_empty = self.cause is not None and self.cause.name == "no labels"
-        if is_empty and trials.passes_when_loaded_anew(lambda batch: not self.fails(batch)):
+        if is_empty and trials.passes_when_loaded_anew(self.fails):
             return self._conclude("rng", UNLUCKY_MASK)
-        search = self._search = trials.search()
-        if has_control and not (search and search.isolation.proofs):
+        search = self._search = trials.search(self.fails)
+        if has_control and not (search and search.proofs):
             search = self._search = self._sole_sample() or search
         if by_chance and not (search and self._raises_the_rate(search)):
             return self._blame_chance()
-        if search and search.isolation.proofs:
+        if search and search.proofs:
             if failed.divergence and not self.cause:
                 return failed.blame_weights(self.finding, failed.divergence)
             if self._is_commonplace(search):
@@ -276,18 +263,14 @@ class Diagnoser:
             return self._blame_samples(search)
         if search and is_empty:
             return self._blame_all(search, has_control=has_control)
-        if trials.fails_at_this_size_only():
+        if trials.fails_at_this_size_only(self.fails):
             size = len(failed.tracked_batch.origin.indices)
             reason = f"Healthy samples fail too in a batch of {size}: consider drop_last=True."
             return self._conclude("model", reason)
         in_batch = outcome.source is not None and outcome.source.nature == "batch"
-        if (
-            search
-            and search.isolation.all_failed >= _MANY_SAMPLES
-            and not (has_control or in_batch)
-        ):
+        if search and search.all_failed >= _MANY_SAMPLES and not (has_control or in_batch):
             return self._blame_model(outcome, passed=False)
-        if search and outcome.source and outcome.source.edge and not search.isolation.all_failed:
+        if search and outcome.source and outcome.source.edge and not search.all_failed:
             return self._conclude("model", "No single sample causes it, so fix the formula.")
         return self._conclude("inconclusive", "No single sample could be shown to cause it.")
 
@@ -319,8 +302,8 @@ class Diagnoser:
         self.finding = replace(self.finding, _source=source)
         if finding := self._blame_growth(self._replay(failed.good.batch).loss):
             return finding
-        search = self._trials.search()
-        if not (search and search.isolation.proofs):
+        search = self._trials.search(self.fails)
+        if not (search and search.proofs):
             search = self._sole_sample()
         if search and (search := self._with_margin(search)):
             return self._blame_samples(search)
@@ -350,7 +333,7 @@ class Diagnoser:
 
     def _with_margin(self, search: Search) -> Search | None:
         """Keep the culprits that clear the bar by far, since any hard sample may just reach it."""
-        proofs, rest = search.isolation.proofs, search.isolation.rest
+        proofs, rest = search.proofs, search.rest
         if rest is None:
             return None
         level = self._size(self._replay(search.build(rest))) + (self._bar - self._usual) / 2
@@ -359,8 +342,7 @@ class Diagnoser:
             for member, trial in proofs.items()
             if self._size(self._replay(search.build(trial))) > level
         }
-        isolation = Isolation(clear, rest if clear == proofs else None)
-        return replace(search, isolation=isolation) if clear else None
+        return search.narrowed_to(clear) if clear else None
 
     def _size(self, outcome: ReplayResult) -> float:
         return outcome.loss if self._failed.failure.is_of_loss else outcome.gradient_norm
@@ -424,13 +406,11 @@ class Diagnoser:
 
         One label is enough for a batch to pass, so none of them makes healthy samples fail.
         """
-        if search.isolation.all_failed and not has_control:
+        if search.all_failed and not has_control:
             return self._conclude("model", "All samples tried fail.")
         members = list(range(search.size))
         is_by_chance = search.keys is None and bool(self._failed.tracked_batch.origin.keys)
-        if is_by_chance or not all(
-            self.fails(search.build((member,) * search.size)) for member in members
-        ):
+        if is_by_chance or not all(self.fails(search.filled_with([member])) for member in members):
             return self._conclude("inconclusive", "No single sample could be shown to cause it.")
         reason = "Each fails by itself, and other samples pass."
         return self._naming(self._conclude("sample", reason), search, members)
@@ -439,7 +419,7 @@ class Diagnoser:
         return self._conclude("rng", "It depends on chance: the batch passes under other seeds.")
 
     def _blame_samples(self, search: Search) -> Finding:
-        members, origin = list(search.isolation.proofs), self._failed.tracked_batch.origin
+        members, origin = list(search.proofs), self._failed.tracked_batch.origin
         if self._source and self._source.edge and self._source.edge.name == "mask":
             finding = self._naming(self.finding, search, members)
             return only_suspected(finding, "model", "The mask is at fault, not the data.")
@@ -447,10 +427,9 @@ class Diagnoser:
         if not proofs:
             verdict: Verdict = "inconclusive" if self._failed.failure.kind == "spike" else "model"
             return only_suspected(self._naming(self.finding, search, members), verdict, _SOUND)
-        if len(proofs) < len(members):
-            search = self._search = replace(search, isolation=Isolation(proofs))
+        search = self._search = search.narrowed_to(proofs)
         them = "it" if len(proofs) == 1 else "them"
-        if search.isolation.rest is not None:
+        if search.rest is not None:
             reason = f"The batch passes without {them}."
         else:
             reason = f"Healthy samples fail along with {them}. There may be more culprits."
@@ -469,7 +448,7 @@ class Diagnoser:
         """The proofs against the culprits that are not sound, as far as the budget reaches."""
         proofs: dict[int, Trial] = {}
         try:
-            for member, trial in search.isolation.proofs.items():
+            for member, trial in search.proofs.items():
                 if not self._is_sound(search, member):
                     proofs[member] = trial
         except OutOfBudget:
@@ -482,20 +461,20 @@ class Diagnoser:
         holds_nan = self._source and self._source.nature == "batch"
         if holds_nan or (self.cause and self.cause.name != "float16"):
             return True
-        good, rest = self._failed.good, search.isolation.rest
-        batch = search.build(search.isolation.proofs[member])
+        good, rest = self._failed.good, search.rest
+        batch = search.build(search.proofs[member])
         return bool(extremes(batch, good.batch if good else rest and search.build(rest), UNUSUAL))
 
     def _is_sound(self, search: Search, member: int) -> bool:
         """Whether a sample that fails has merely met the wrong weights or the wrong samples."""
         if self._is_data_bad(search, member):
             return False
-        trial, rest = search.isolation.proofs[member], search.isolation.rest
+        trial, rest = search.proofs[member], search.rest
         others = [other for other in trial if other != member]
         alone = self._failing_copies(search, member)
         fails_by_itself = alone is not None and not self._do_copies_fail(search, others)
         may_need_others = search.keys and not fails_by_itself
-        if may_need_others and passes_in_other_batches(member, self._trials, self.fails):
+        if may_need_others and self._trials.passes_among_others(member, self.fails):
             return True
         batch = search.build(trial) if alone is None else alone  # other weights may not suit others
         for draw in range(len(WEIGHT_FACTORS)):
@@ -515,7 +494,7 @@ class Diagnoser:
     def _failing_copies(self, search: Search, member: int) -> Any:
         """A batch of copies of one sample, if that fails, and else None."""
         with contextlib.suppress(Unbuildable):
-            if self.fails(batch := search.build((member,) * search.size)):
+            if self.fails(batch := search.filled_with([member])):
                 return batch
         return None
 
@@ -526,8 +505,7 @@ class Diagnoser:
             return False
 
         def fails_alike(members: Sequence[int]) -> bool:
-            batch = search.build(tuple(members[row % len(members)] for row in range(search.size)))
-            again = self._replay(batch, trace=True).source
+            again = self._replay(search.filled_with(members), trace=True).source
             return again is not None and (again.op, again.module) == (source.op, source.module)
 
         with contextlib.suppress(Unbuildable):
@@ -539,21 +517,18 @@ class Diagnoser:
         return False
 
     def _is_commonplace(self, search: Search) -> bool:
+        """Whether most samples fail in company as the accused do."""
         if search.keys is not None:
             with contextlib.suppress(OutOfBudget):  # the proofs stand
-                return self._trials.fails_for_most_pairs(
-                    [search.keys[i] for i in search.isolation.proofs]
-                )
+                accused = [search.keys[member] for member in search.proofs]
+                return self._trials.fails_for_most_pairs(accused, self.fails)
         return False
 
     def _naming(self, finding: Finding, search: Search, members: list[int]) -> Finding:
-        if search.keys is not None:
-            samples = distinct(search.keys[member] for member in members)
-            return replace(finding, verdict="sample", samples=samples)
-        tracked_batch = self._failed.tracked_batch
-        positions = tuple((tracked_batch.origin.position, row) for row in members)
-        descriptions = tracked_batch.describe_rows(members)
-        return replace(finding, verdict="sample", positions=positions, descriptions=descriptions)
+        """Accuse these members, by their dataset indices if those are known."""
+        if search.keys is None:
+            return self._failed.tracked_batch.accusing_rows(finding, members)
+        return accusing(finding, (search.keys[member] for member in members))
 
     def _sole_sample(self) -> Search | None:
         """Accuse the sample of a batch of one, if another batch of one has passed."""
@@ -562,13 +537,13 @@ class Diagnoser:
             return None
         batches = tracked_batch.batch, good.batch
         keys = tracked_batch.origin.keys if tracked_batch.is_faithful() else None
-        return Search(Isolation({0: (0,)}, (1,)), lambda trial: batches[trial[0]], 1, keys)
+        return Search({0: (0,)}, (1,), build=lambda trial: batches[trial[0]], size=1, keys=keys)
 
     def _raises_the_rate(self, search: Search) -> bool:
-        if search.isolation.rest is None:
+        if search.rest is None:
             return False
         seeds = range(_PAIRED_SEEDS)
-        rest = search.build(search.isolation.rest)
+        rest = search.build(search.rest)
         if any(self.fails(rest, seed) for seed in seeds):
             return False
         failures = sum(self.fails(self._failed.tracked_batch.batch, seed) for seed in seeds)

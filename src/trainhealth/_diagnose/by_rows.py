@@ -46,17 +46,16 @@ from .by_replay import (
     FailedBatch,
     explained,
     extremes,
-    opening,
 )
 from .calls import ModelCall
 from .causes import IGNORE_INDEX, no_labels
 from .edges import edge_of
-from .finding import Doubt, Finding, only_suspected, with_remark
+from .finding import Doubt, Finding, accusing, only_suspected, opening, with_remark
 from .own_loss import unscored_labels
 from .replay import LossFn, Replayer, ReplayResult, Unsafe
 from .retries import cleared_if_random
 from .tracked_batch import TrackedBatch
-from .trial_batches import TrialBatches, distinct
+from .trial_batches import TrialBatches
 from .weights import enormous
 
 Rows = frozenset[int]
@@ -102,8 +101,7 @@ class BatchEvidence:
     def __init__(self, failed: FailedBatch, refetcher: Refetcher | None) -> None:
         self._failed, self._tracked_batch = failed, failed.tracked_batch
         self.finding = self._opening()
-        self._keys = failed.tracked_batch.origin.keys or ()
-        self.trials = TrialBatches(failed.tracked_batch, None, refetcher, _is_never_replayed)
+        self.trials = TrialBatches(failed.tracked_batch, None, refetcher)
 
     def by_values(self) -> Finding | None:
         """Name the rows with bad values, where no call of the model was seen."""
@@ -152,7 +150,7 @@ class BatchEvidence:
         if masked := self.blame_masking(finding, _ignored_label(self._failed)):
             return masked
         reason = "The evidence is the batch's labels, which are the same when loaded again."
-        return replace(finding, verdict="sample", samples=distinct(self._keys), _reason=reason)
+        return accusing(replace(finding, _reason=reason), self._tracked_batch.keys)
 
     def blame_masking(
         self, finding: Finding, ignored: int, rows: Rows | None = None
@@ -169,7 +167,7 @@ class BatchEvidence:
         finding = replace(finding, positions=(), descriptions=())
         if not is_empty(self._tracked_batch.batch):
             return replace(finding, verdict="inconclusive", _reason=_LOOPS_LABELS)
-        if self.trials.passes_when_loaded_anew(lambda batch: not is_empty(batch)):
+        if self.trials.passes_when_loaded_anew(is_empty):
             return replace(finding, verdict="rng", _reason=UNLUCKY_MASK)
         return None
 
@@ -230,23 +228,19 @@ class BatchEvidence:
         return rows <= set().union(*unusual.values(), *only_here, *self.bad_rows().values())
 
     def naming(self, finding: Finding, rows: Rows) -> Finding:
+        """Accuse these rows of the loader's batch, by their dataset indices if those are known."""
         if keys := self.trials.keys_of_rows(sorted(rows), self.loaded()):
-            return replace(finding, verdict="sample", samples=distinct(keys), positions=())
-        if self._keys:
+            return accusing(finding, keys)
+        if self._tracked_batch.keys:
             remark = "This is no dataset index: collate_fn may have changed the order of the rows."
             finding = with_remark(finding, remark)
-        descriptions = self._tracked_batch.describe_rows(sorted(rows))
-        return replace(self.at_positions(finding, rows), descriptions=descriptions)
-
-    def at_positions(self, finding: Finding, rows: Rows) -> Finding:
-        positions = tuple((self._tracked_batch.origin.position, row) for row in sorted(rows))
-        return replace(finding, verdict="sample", positions=positions)
+        return self._tracked_batch.accusing_rows(finding, sorted(rows))
 
     def loaded(self) -> Any:
         """The batch as the loader made it, or made anew if that is gone or has been changed."""
         if self._tracked_batch.is_faithful():
             return self._tracked_batch.batch
-        return self.trials.anew(self._keys, 0)
+        return self.trials.anew(self._tracked_batch.keys)
 
 
 class CallDiagnoser:
@@ -509,7 +503,8 @@ class CallDiagnoser:
         if sources:
             return evidence.naming(finding, sources), evidence.holds_bad_values(sources)
         remark = "That is a row of the model's input, which could not be matched to the loader's."
-        return with_remark(evidence.at_positions(finding, rows), remark), False
+        finding = self._failed.tracked_batch.at_positions(finding, sorted(rows))
+        return with_remark(finding, remark), False
 
     def _has_all_rows(self) -> bool:
         return self._size == self._failed.tracked_batch.size
@@ -561,10 +556,6 @@ def _extreme_rows(
 
 def _nonfinite_fields(batch: Any) -> set[Path]:
     return {path for path, field in tensors(batch).items() if bad_kinds(field)}
-
-
-def _is_never_replayed(batch: Any) -> bool:
-    raise Unsafe("there is no loss_fn")
 
 
 def _is_bad(norms: torch.Tensor, counts_inf: bool) -> torch.Tensor:

@@ -17,16 +17,19 @@ import functools
 import os
 import sys
 from collections import UserDict
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 import torch
 
+from .._batches.failure import Failure
+from .._batches.tracking import distinct
 from .._batches.tree import Path, children
 from .._fs import OWNER_ONLY, StrPath, local_path, remote_filesystem, replacing
 from .._model.context import ForwardContext, RandomState
+from .._model.modules import place
 from .._text import joined, listed_indices, printable, shortened
 
 Verdict: TypeAlias = Literal[
@@ -145,16 +148,34 @@ class Finding:
         return _replay(self.path, loss_fn)
 
 
+def opening(failure: Failure, reason: str = "") -> Finding:
+    """Make the finding that holds before any experiment."""
+    is_placed = failure.kind == "error" and failure.module is not None
+    return Finding(
+        "inconclusive",
+        module=failure.module,
+        _symptom=failure.symptom,
+        _message=failure.message,
+        _source=f"It was raised in {place(failure.module)}." if is_placed else "",
+        _reason=reason,
+    )
+
+
+def accusing(finding: Finding, keys: Iterable[Any]) -> Finding:
+    """Give the verdict against the samples with these keys."""
+    return replace(finding, verdict="sample", samples=distinct(keys), positions=())
+
+
 def with_remark(finding: Finding, sentence: str) -> Finding:
-    return dataclasses.replace(finding, _reason=f"{finding._reason} {sentence}".strip())
+    return replace(finding, _reason=f"{finding._reason} {sentence}".strip())
 
 
 def only_suspected(finding: Finding, verdict: Verdict, reason: str) -> Finding:
     """Turn the samples or positions that a finding accuses into suspects."""
     if rows := tuple(row for _, row in finding.positions):
         reason = f"It shows in row{'s' * (len(rows) > 1)} {listed_indices(rows)}. {reason}"
-    finding = dataclasses.replace(finding, suspects=finding.samples, _suspect_rows=rows)
-    return dataclasses.replace(
+    finding = replace(finding, suspects=finding.samples, _suspect_rows=rows)
+    return replace(
         finding, verdict=verdict, samples=(), positions=(), descriptions=(), _reason=reason
     )
 

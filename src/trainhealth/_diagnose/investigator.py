@@ -29,10 +29,10 @@ from .._model.modules import Names
 from .._model.optimizers import PROBE_SCALE, Stepper
 from .._values.tensors import bad_kinds, explain
 from .._watchdog.distributed import timeout_of
-from .by_replay import OUT_OF_BUDGET, Diagnoser, FailedBatch, device_lost, extremes, opening
+from .by_replay import OUT_OF_BUDGET, Diagnoser, FailedBatch, device_lost, extremes
 from .by_rows import BatchEvidence, CallDiagnoser, looks_empty
 from .calls import ModelCall
-from .finding import Finding, rows_of, with_remark
+from .finding import Finding, opening, rows_of, with_remark
 from .loads import Loads
 from .passes import Pass
 from .replay import LossFn, Replayer, Unsafe

@@ -1,18 +1,18 @@
-"""Trying accused samples again: loaded anew, and among other samples.
+"""Loading accused samples again and again, to see whether they fail only by chance.
 
-A search of the real batch shows whose rows make it fail. But a random transform, or a loss over the
-whole batch, may fail in the row of any sample.
+A search of the real batch shows whose rows make it fail. But a random transform may spoil the row
+of any sample.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 from .._batches.failure import OutOfBudget
 from .._batches.tracking import as_index
 from .finding import Finding, only_suspected, with_remark
-from .trial_batches import TrialBatches
+from .trial_batches import Fails, TrialBatches
 
 #: A crop that is bad once in ten times recurs in 97% of so many reloads.
 _RELOADS = 32
@@ -20,7 +20,6 @@ _RELOADS = 32
 _FIRST_RELOADS = 6
 #: Two groups of up to so many other samples must both fail, since one may hold a bad sample.
 _GROUP_SIZE = 8
-_OTHER_BATCHES = 4
 
 _ANY_SAMPLE = (
     "It depends on chance: other samples sometimes fail too when reloaded. Look at the random "
@@ -30,7 +29,7 @@ _NOT_AGAIN = "It did not recur on reloading, so look at random transforms and at
 
 
 def cleared_if_random(
-    finding: Finding, trials: TrialBatches, fails: Callable[[Any], bool], *, is_data_bad: bool
+    finding: Finding, trials: TrialBatches, fails: Fails, *, is_data_bad: bool
 ) -> Finding:
     """Clear the accused samples if a random draw of the loader's may hit any sample.
 
@@ -46,7 +45,7 @@ def cleared_if_random(
         return batch is not None and fails(batch)
 
     def recurrences(seeds: range) -> Iterator[int]:
-        """Under one seed, collate_fn draws the same numbers for any samples."""
+        """The seeds under which the accused fail, and not collate_fn's draw for any sample."""
         return (
             seed
             for seed in seeds
@@ -70,9 +69,3 @@ def cleared_if_random(
             return with_remark(finding, _NOT_AGAIN)
         return only_suspected(finding, "inconclusive", _NOT_AGAIN)
     return finding
-
-
-def passes_in_other_batches(row: int, trials: TrialBatches, fails: Callable[[Any], bool]) -> bool:
-    """Whether a row's sample passes in at least half of a few batches of random samples."""
-    batches = trials.among_others(row, _OTHER_BATCHES) if trials.is_repeatable else []
-    return 2 * sum(not fails(batch) for batch in batches) >= len(batches) > 0

@@ -18,17 +18,17 @@ from tqdm.auto import tqdm
 
 from .._batches.failure import Failure, is_device_lost, is_out_of_memory, is_worker_lost
 from .._batches.reload import Keys, Refetcher, job_loader, layers, stop_workers
-from .._batches.tracking import Batches, Origin, as_index, why_untrackable
+from .._batches.tracking import Batches, Origin, as_index, distinct, why_untrackable
 from .._batches.tree import moved, row_count, take_rows
 from .._log import log
 from .._model.context import ForwardContext, OwnGenerators, RandomState
 from .._values.tensors import require
-from .by_replay import Diagnoser, FailedBatch, device_lost, opening, traced
-from .finding import Describe, Finding, cause_of, described
+from .by_replay import Diagnoser, FailedBatch, device_lost, traced
+from .finding import Describe, Finding, accusing, cause_of, described, opening
 from .replay import LossFn, Replayer, Unsafe
 from .sample_checks import Loaded, expendable, flaw_in, load, whole_dataset
 from .tracked_batch import TrackedBatch
-from .trial_batches import distinct, outsiders, unloadable
+from .trial_batches import outsiders, unloadable
 from .weights import FROM_THE_START
 
 #: After this many batches in a row that fail through no fault of the data, the model is set aside.
@@ -58,11 +58,11 @@ class FindingGroups:
         self.count = 0
 
     def has(self, sample: Any) -> bool:
-        return repr(distinct([sample])[0]) in self._named
+        return repr(as_index(sample)) in self._named
 
-    def add_fault(self, key: Any, failure: Failure) -> None:
-        samples = distinct([key])
-        self.add(Finding("sample", samples, _symptom=failure.symptom, _message=failure.message))
+    def add_faults(self, faults: Iterable[tuple[Any, Failure]]) -> None:
+        for key, failure in faults:
+            self.add(accusing(opening(failure), [key]))
 
     def add(self, finding: Finding) -> None:
         """Merge a finding into its group. A sample is listed once, under its first cause."""
@@ -141,7 +141,7 @@ class BatchChecker:
             )
         else:
             self._good, self._strikes = tracked_batch, 0
-        keys, suspects = tracked_batch.origin.keys or (), distinct(odd)
+        keys, suspects = tracked_batch.keys, distinct(odd)
         usual = (key for key in keys if as_index(key) not in suspects and not self._groups.has(key))
         self._usual = list(itertools.islice(usual, 1)) or self._usual
         for key in odd:
@@ -168,7 +168,7 @@ class BatchChecker:
         run, backward = self._replayer.run, self._backward
         outcome = run(batches[0], context, backward=backward, trace=True)
         if outcome.failure and not run(batches[1], context, backward=backward).failure:
-            self._groups.add(replace(traced(outcome), verdict="sample", samples=distinct([key])))
+            self._groups.add(accusing(traced(outcome), [key]))
 
     def _set_aside(self, why: str) -> None:
         self._strikes = _PATIENCE
@@ -218,8 +218,7 @@ class DatasetPass:
 
     def _take(self, loaded: Loaded, size: int) -> None:
         """Record a loaded batch's faults, and examine it. `size` samples were asked for."""
-        for key, failure in loaded.faults:
-            self._groups.add_fault(key, failure)
+        self._groups.add_faults(loaded.faults)
         if isinstance(loaded.batch, Failure):
             loaded = self._rebuilt(loaded.keys)
         if self._checker and len(loaded.keys) == 1 < size:
@@ -240,21 +239,19 @@ class DatasetPass:
         return survivor
 
     def _others(self, keys: Keys) -> list[Any]:
-        return [key for group in outsiders(self._tracked_batch(None, keys), None) for key in group]
+        return [key for group in outsiders(self._tracked_batch(None, keys)) for key in group]
 
     def _rebuilt(self, keys: Keys) -> Loaded:
         """Name the samples that keep a batch from being made, and make it of the others."""
-        for key, failure in unloadable(keys, self._others(keys), self._refetcher):
-            self._groups.add_fault(key, failure)
+        self._groups.add_faults(unloadable(keys, self._others(keys), self._refetcher.failure_of))
         self._refetcher.forget()
         rest = [key for key in keys if not self._groups.has(key)]
         job = partial(load, keys=rest, for_model=self._checker is not None)
         loaded = self._refetcher.run(job) if rest else Loaded([])
         if isinstance(loaded, Failure):
             return Loaded(rest, loaded)
-        for key, failure in loaded.faults:
-            self._groups.add_fault(key, failure)
-        return replace(loaded, faults=[])
+        self._groups.add_faults(loaded.faults)
+        return loaded
 
     def _tracked_batch(self, batch: Any, keys: Keys) -> TrackedBatch:
         return TrackedBatch(batch, Origin(0, tuple(keys)), self._loader)
@@ -287,9 +284,7 @@ def stream_pass(
             size = row_count(batch) or 1
             for row in range(size):
                 if flaw := flaw_in(take_rows(batch, [row], size)):
-                    position = ((batches.origin.position, row),)
-                    said = tracked_batch.describe_rows([row])
-                    finding = Finding("sample", (), said, positions=position, _symptom=flaw.symptom)
+                    finding = tracked_batch.accusing_rows(opening(flaw), [row])
                     groups.add(tracked_batch.annotate(finding))
         yield 1
     if errors:

@@ -1,6 +1,6 @@
 """A batch as evidence: its tensors, where it came from, and how to load its samples again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -29,9 +29,14 @@ class TrackedBatch:
     earlier: tuple["TrackedBatch", ...] = ()
 
     @property
+    def keys(self) -> tuple[Any, ...]:
+        """The keys of its samples, or () if they are unknown."""
+        return self.origin.keys or ()
+
+    @property
     def size(self) -> int:
         """How many samples it holds, or 0 if that is unknown."""
-        return self.rows or len(self.origin.keys or ()) or row_count(self.batch) or 0
+        return self.rows or len(self.keys) or row_count(self.batch) or 0
 
     def is_faithful(self) -> bool:
         """Whether the batch's tensors hold what the loader gave, row for row."""
@@ -49,19 +54,22 @@ class TrackedBatch:
         """This batch, unless the call's input was copied from an earlier one. Waits for a GPU."""
         if not (call and self.earlier):
             return self
-        sources = (
-            tracked
-            for tracked in (self, *self.earlier)
-            if is_taken_from(call.inputs, tracked.batch)
-        )
+        batches = self, *self.earlier
+        sources = (tracked for tracked in batches if is_taken_from(call.inputs, tracked.batch))
         return next(sources, self)
 
-    def describe_rows(self, rows: Sequence[int]) -> tuple[str, ...]:
-        """Call `describe` on the loader's rows, for a batch that has no indices."""
-        if self.origin.keys is not None or not (self.describe and self.is_faithful()):
-            return ()
+    def at_positions(self, finding: Finding, rows: Iterable[int]) -> Finding:
+        """Give the verdict against rows whose dataset indices are unknown."""
+        positions = tuple((self.origin.position, row) for row in rows)
+        return replace(finding, verdict="sample", positions=positions)
+
+    def accusing_rows(self, finding: Finding, rows: Sequence[int]) -> Finding:
+        """As `at_positions`, for the loader's own rows: without indices, `describe` gets those."""
         batch = self.batch if self.loaded is None else self.loaded
-        return described([row_of(batch, row, self.size) for row in rows], self.describe)
+        can_describe = self.describe and self.origin.keys is None and self.is_faithful()
+        samples = [row_of(batch, row, self.size) for row in rows] if can_describe else []
+        finding = replace(finding, descriptions=described(samples, self.describe))
+        return self.at_positions(finding, rows)
 
     def annotate(self, finding: Finding) -> Finding:
         """Add what is known about the batch without any experiment."""
