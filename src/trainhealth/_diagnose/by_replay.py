@@ -31,7 +31,7 @@ from .._model.modules import Names, place
 from .._values.tensors import largest_finite
 from .bisection import Trial, Unbuildable
 from .calls import ModelCall
-from .causes import WEIGHT_FACTORS, KnownCause, bfloat16_for_float16, float16_range, other_weights
+from .causes import KnownCause, bfloat16_for_float16, float16_range, under_other_weights
 from .finding import Finding, Verdict, accusing, only_suspected, opening
 from .own_loss import LossSettings
 from .replay import Replayer, ReplayResult
@@ -41,6 +41,7 @@ from .tracked_batch import TrackedBatch
 from .trial_batches import Search, TrialBatches
 from .weights import DIVERGED, blame, enormous, largest, nonfinite_weights
 
+_REPLAYS = 200
 _OTHER_SEEDS = 4
 #: A device that fails at random fails in some replays too, and would get any sample accused.
 _REPEATS = 2
@@ -63,6 +64,7 @@ NOT_REPEATED = 100
 
 OUT_OF_BUDGET = "The search for samples ran out of budget."
 UNLUCKY_MASK = "It depends on chance: loaded again, the same samples have labels."
+_NO_SINGLE_SAMPLE = "No single sample could be shown to cause it."
 _IN_COMPANY = (
     "Samples pass by themselves and most pairs of them fail, so look at how padding is treated."
 )
@@ -107,6 +109,13 @@ class FailedBatch:
     advice: str = ""
     loss_settings: LossSettings = LossSettings()  # noqa: RUF009 (it is a tuple)
 
+    @property
+    def good_batch(self) -> Any:
+        return self.good.batch if self.good else None
+
+    def extremes(self) -> str:
+        return extremes(self.tracked_batch.batch, self.good_batch)
+
     def blame_weights(self, finding: Finding, fact: str) -> Finding:
         """Give the verdict against weights that are finite."""
         return replace(finding, verdict="weights", _reason=f"{fact} {self.advice or DIVERGED}")
@@ -129,17 +138,15 @@ def device_lost(failure: Failure, pending: Sequence[TrackedBatch]) -> Finding:
 def traced(outcome: ReplayResult) -> Finding:
     """Make a finding from the place and the cause that a traced replay has shown."""
     assert outcome.failure is not None
-    finding, source = opening(outcome.failure), outcome.source
+    finding, source, cause = opening(outcome.failure), outcome.source, outcome.cause
     if outcome.failure.kind == "error":
         op = outcome.raising_op
         sentence = f"It was raised in {place(finding.module)}{f' ({op})' if op else ''}."
         finding = replace(finding, op=op, _source=sentence)
     elif source is not None:
         finding = replace(finding, module=source.module, op=source.op, _source=str(source))
-        finding = replace(finding, _cause=source.holder)
-        if source.edge and not outcome.cause:
-            return explained(finding, source.edge)
-    return explained(finding, outcome.cause) if outcome.cause else finding
+        finding, cause = replace(finding, _cause=source.holder), cause or source.edge
+    return explained(finding, cause) if cause else finding
 
 
 def explained(finding: Finding, cause: KnownCause) -> Finding:
@@ -175,11 +182,11 @@ class Diagnoser:
         refetcher: Refetcher | None,
         *,
         backward: bool = False,
-        replays: float = math.inf,
+        replays: float = _REPLAYS,
         is_model_alone: bool = False,
     ) -> None:
         self.finding = opening(failed.failure)
-        self._failed = failed
+        self._failed, self._batch = failed, failed.tracked_batch.batch
         self._replayer = replayer
         self._trials = TrialBatches(failed.tracked_batch, failed.good, refetcher)
         self._backward = backward or failed.failure.needs_backward
@@ -203,7 +210,7 @@ class Diagnoser:
         """Whether the batch fails again as it did. It takes two replays at most."""
         if self._failed.failure.kind == "spike":
             return self._set_bar() > self._bar
-        return self._is_alike(self._replay(self._failed.tracked_batch.batch))
+        return self._is_alike(self._replay(self._batch))
 
     def each_sample(self, finding: Finding) -> Iterator[Finding]:
         """Split the finding of `run`, since samples of one batch may fail for different reasons."""
@@ -218,41 +225,39 @@ class Diagnoser:
     def _decide(self) -> Finding:
         """Repeat the failure with a trace, and rule out the weights."""
         failed = self._failed
-        outcome = self._trace(failed.tracked_batch.batch)
+        outcome = self._trace(self._batch)
         if not self._is_alike(outcome):  # some kernels refuse to be traced
-            outcome = replace(self._replay(failed.tracked_batch.batch), was_random=True)
+            outcome = replace(self._replay(self._batch), was_random=True)
         if not (outcome.failure and self._is_alike(outcome)):
             return self._not_repeated(outcome.failure)
         module = outcome.failure.module if failed.failure.kind == "error" else failed.failure.module
         self.finding = traced(replace(outcome, failure=replace(failed.failure, module=module)))
         self.cause, self._source = outcome.cause, outcome.source
-        if finding := self._blame_weights(outcome):
+        if finding := self._blame_weights():
             return finding
-        if not all(self.fails(failed.tracked_batch.batch) for _ in range(_REPEATS)):
-            return self._not_repeated(None)
-        return self._compare_with_good(outcome)
+        if not self._fails_each_time():
+            return self._not_repeated()
+        return self._compare_with_good(was_random=outcome.was_random)
 
-    def _compare_with_good(self, outcome: ReplayResult) -> Finding:
+    def _compare_with_good(self, *, was_random: bool) -> Finding:
         """Rule out chance and the model, with other seeds and a batch that passed before."""
-        failed = self._failed
-        seeds = range(_OTHER_SEEDS if outcome.was_random else 0)
-        by_chance = not all(self.fails(failed.tracked_batch.batch, seed) for seed in seeds)
-        control = self._replay(failed.good.batch) if failed.good else None
-        if control and control.failure:
-            return self._blame_chance() if by_chance else self._blame_model(outcome, passed=True)
-        if control and (finding := self._blame_growth(control.loss)):
-            return finding
-        return self._isolate(outcome, has_control=control is not None, by_chance=by_chance)
+        seeds = range(_OTHER_SEEDS if was_random else 0)
+        by_chance = not all(self.fails(self._batch, seed) for seed in seeds)
+        if good := self._failed.good:
+            control = self._replay(good.batch)
+            if control.failure:
+                return self._blame_chance() if by_chance else self._blame_model()
+            if finding := self._blame_growth(control.loss):
+                return finding
+        return self._isolate(by_chance=by_chance)
 
-    def _isolate(self, outcome: ReplayResult, *, has_control: bool, by_chance: bool) -> Finding:
+    def _isolate(self, *, by_chance: bool) -> Finding:
         """Search the batch for guilty samples."""
-        failed, trials = self._failed, self._trials
+        failed, trials, source = self._failed, self._trials, self._source
         is_empty = self.cause is not None and self.cause.name == "no labels"
         if is_empty and trials.passes_when_loaded_anew(self.fails):
             return self._conclude("rng", UNLUCKY_MASK)
-        search = self._search = trials.search(self.fails)
-        if has_control and not (search and search.proofs):
-            search = self._search = self._sole_sample() or search
+        search = self._search = self._find_culprits()
         if by_chance and not (search and self._raises_the_rate(search)):
             return self._blame_chance()
         if search and search.proofs:
@@ -262,19 +267,30 @@ class Diagnoser:
                 return self._conclude("model", _IN_COMPANY)
             return self._blame_samples(search)
         if search and is_empty:
-            return self._blame_all(search, has_control=has_control)
+            return self._blame_all(search)
         if trials.fails_at_this_size_only(self.fails):
-            size = len(failed.tracked_batch.origin.indices)
+            size = len(trials.keys)
             reason = f"Healthy samples fail too in a batch of {size}: consider drop_last=True."
             return self._conclude("model", reason)
-        in_batch = outcome.source is not None and outcome.source.nature == "batch"
-        if search and search.all_failed >= _MANY_SAMPLES and not (has_control or in_batch):
-            return self._blame_model(outcome, passed=False)
-        if search and outcome.source and outcome.source.edge and not search.all_failed:
+        in_batch = source is not None and source.nature == "batch"
+        if search and search.all_failed >= _MANY_SAMPLES and not (failed.good or in_batch):
+            return self._blame_model()
+        if search and source and source.edge and not search.all_failed:
             return self._conclude("model", "No single sample causes it, so fix the formula.")
-        return self._conclude("inconclusive", "No single sample could be shown to cause it.")
+        return self._conclude("inconclusive", _NO_SINGLE_SAMPLE)
+
+    def _find_culprits(self) -> Search | None:
+        """Search the batch. A batch of one is guilty if another batch of one has passed."""
+        search = self._trials.search(self.fails)
+        tracked_batch, good = self._failed.tracked_batch, self._failed.good
+        if (search and search.proofs) or not (good and tracked_batch.size == good.size == 1):
+            return search
+        batches = tracked_batch.batch, good.batch
+        keys = tracked_batch.origin.keys if tracked_batch.is_faithful() else None
+        return Search({0: (0,)}, (1,), build=lambda trial: batches[trial[0]], size=1, keys=keys)
 
     def _decide_spike(self) -> Finding:
+        """Rule out the weights and chance, and search for the samples that clear the bar."""
         failed = self._failed
         if reason := failed.divergence or enormous(self._replayer.names):
             return failed.blame_weights(self.finding, reason)
@@ -282,8 +298,8 @@ class Diagnoser:
             return self._conclude("inconclusive", "There is no good batch to compare it with.")
         size = self._set_bar()
         if self._was_far_larger(size):
-            return self._not_repeated(None)
-        others = (self._replay(failed.tracked_batch.batch, seed=n) for n in range(_OTHER_SEEDS))
+            return self._not_repeated()
+        others = (self._replay(self._batch, seed=n) for n in range(_OTHER_SEEDS))
         if all(0 <= self._size(outcome) < size / UNUSUAL for outcome in others):
             return self._blame_chance()
         if self._usual > UNUSUAL * self._size(self._replay(failed.good.batch, seed=0)) >= 0:
@@ -294,17 +310,13 @@ class Diagnoser:
                 f"Replayed, it gives {size:,.3g} and a batch that passed {self._usual:,.3g}, so no "
                 "sample stands out. Look at the last updates and the learning rate.",
             )
-        if not all(self.fails(failed.tracked_batch.batch) for _ in range(_REPEATS)):
-            return self._not_repeated(None)
-        source = (
-            "" if self._is_model_alone else extremes(failed.tracked_batch.batch, failed.good.batch)
-        )
-        self.finding = replace(self.finding, _source=source)
+        if not self._fails_each_time():
+            return self._not_repeated()
+        if not self._is_model_alone:
+            self.finding = replace(self.finding, _source=failed.extremes())
         if finding := self._blame_growth(self._replay(failed.good.batch).loss):
             return finding
-        search = self._trials.search(self.fails)
-        if not (search and search.proofs):
-            search = self._sole_sample()
+        search = self._find_culprits()
         if search and (search := self._with_margin(search)):
             return self._blame_samples(search)
         return self._conclude("inconclusive", "No single sample makes the batch extreme.")
@@ -318,28 +330,22 @@ class Diagnoser:
 
     def _set_bar(self) -> float:
         """Set the level above which a replay counts as a spike, and return the batch's own."""
-        failed = self._failed
-        size = self._size(self._replay(failed.tracked_batch.batch))
-        usual = self._usual = (
-            self._size(self._replay(failed.good.batch)) if failed.good else math.nan
-        )
-        least = usual + abs(usual) * (
-            _LOSS_EXCESS if failed.failure.is_of_loss else _GRADIENT_EXCESS
-        )
+        good, size = self._failed.good, self._size(self._replay(self._batch))
+        usual = self._usual = self._size(self._replay(good.batch)) if good else math.nan
+        excess = _LOSS_EXCESS if self._failed.failure.is_of_loss else _GRADIENT_EXCESS
         # Far from both, on whichever scale: halfway, or for a large ratio a hundredth of the way.
         halfway = math.sqrt(size * usual) if size > usual > 0 else (size + usual) / 2
-        self._bar = max(least, halfway, usual + (size - usual) / 100)
+        self._bar = max(usual + excess * abs(usual), halfway, usual + (size - usual) / 100)
         return size
 
     def _with_margin(self, search: Search) -> Search | None:
         """Keep the culprits that clear the bar by far, since any hard sample may just reach it."""
-        proofs, rest = search.proofs, search.rest
-        if rest is None:
+        if search.rest is None:
             return None
-        level = self._size(self._replay(search.build(rest))) + (self._bar - self._usual) / 2
+        level = self._size(self._replay(search.build(search.rest))) + (self._bar - self._usual) / 2
         clear = {
             member: trial
-            for member, trial in proofs.items()
+            for member, trial in search.proofs.items()
             if self._size(self._replay(search.build(trial))) > level
         }
         return search.narrowed_to(clear) if clear else None
@@ -347,11 +353,12 @@ class Diagnoser:
     def _size(self, outcome: ReplayResult) -> float:
         return outcome.loss if self._failed.failure.is_of_loss else outcome.gradient_norm
 
-    def _not_repeated(self, other: Failure | None) -> Finding:
+    def _not_repeated(self, other: Failure | None = None) -> Finding:
+        """Conclude from a replay that passed, or that failed in some `other` way."""
         failed, self.finding = self._failed, opening(self._failed.failure)
         if finding := failed.blame_nonfinite_weights(self.finding, self._replayer.names):
             return finding
-        losses = [self._replay(failed.tracked_batch.batch).loss for _ in range(3)]
+        losses = [self._replay(self._batch).loss for _ in range(3)]
         if all(abs(one - two) > abs(one) / 100 for one, two in combinations(losses, 2)):
             return self._conclude("rng", "It depends on chance: no two replays are alike.")
         if self._replayer.own_generators.have_advanced():
@@ -364,8 +371,9 @@ class Diagnoser:
         is_open = not other and failed.failure.kind in ("loss", "gradient", "spike")
         return replace(self.finding, _reason=reason, _doubt="passed" if is_open else "")
 
-    def _blame_weights(self, outcome: ReplayResult) -> Finding | None:
-        failed, source, names = self._failed, outcome.source, self._replayer.names
+    def _blame_weights(self) -> Finding | None:
+        """Blame weights that the trace leads to, or that are non-finite or enormous."""
+        failed, source, names = self._failed, self._source, self._replayer.names
         if source and source.nature == "weights":
             self.finding = replace(self.finding, module=source.module, op=source.op)
             spoiled = nonfinite_weights(names, did_harm=True)
@@ -383,10 +391,12 @@ class Diagnoser:
         fact = f"A batch that passed has a loss of {loss:.3g}; the run began at {first:.3g}."
         return self._failed.blame_weights(self.finding, fact)
 
-    def _blame_model(self, outcome: ReplayResult, *, passed: bool) -> Finding:
-        fact = "A batch that passed before now fails too." if passed else "All samples tried fail."
+    def _blame_model(self) -> Finding:
+        """Choose between weights and code, when the good batch fails too, or else all samples."""
         failed, (size, weight) = self._failed, largest(self._replayer.names)
-        source = outcome.source if failed.failure.kind != "error" else None
+        passed = failed.good is not None
+        fact = "A batch that passed before now fails too." if passed else "All samples tried fail."
+        source = self._source if failed.failure.kind != "error" else None
         overflowed = source and source.has_overflowed
         if size > _LARGE or (passed and overflowed and weight and not self.cause):
             return failed.blame_weights(self.finding, f"{fact} {weight} reaches {size:.3g}.")
@@ -401,17 +411,17 @@ class Diagnoser:
         reason = f"{fact} The weights are finite, so look at the code of the model or the loss."
         return self._conclude("model", reason)
 
-    def _blame_all(self, search: Search, *, has_control: bool) -> Finding:
+    def _blame_all(self, search: Search) -> Finding:
         """Accuse all samples of a batch with no labels, if each fails by itself.
 
         One label is enough for a batch to pass, so none of them makes healthy samples fail.
         """
-        if search.all_failed and not has_control:
+        if search.all_failed and not self._failed.good:
             return self._conclude("model", "All samples tried fail.")
         members = list(range(search.size))
-        is_by_chance = search.keys is None and bool(self._failed.tracked_batch.origin.keys)
+        is_by_chance = search.keys is None and bool(self._trials.keys)
         if is_by_chance or not all(self.fails(search.filled_with([member])) for member in members):
-            return self._conclude("inconclusive", "No single sample could be shown to cause it.")
+            return self._conclude("inconclusive", _NO_SINGLE_SAMPLE)
         reason = "Each fails by itself, and other samples pass."
         return self._naming(self._conclude("sample", reason), search, members)
 
@@ -419,7 +429,8 @@ class Diagnoser:
         return self._conclude("rng", "It depends on chance: the batch passes under other seeds.")
 
     def _blame_samples(self, search: Search) -> Finding:
-        members, origin = list(search.proofs), self._failed.tracked_batch.origin
+        """Accuse the culprits of a search, unless they are cleared by further trials."""
+        members = list(search.proofs)
         if self._source and self._source.edge and self._source.edge.name == "mask":
             finding = self._naming(self.finding, search, members)
             return only_suspected(finding, "model", "The mask is at fault, not the data.")
@@ -435,7 +446,7 @@ class Diagnoser:
             reason = f"Healthy samples fail along with {them}. There may be more culprits."
         if search.is_indirect:
             reason += " (Shown on the samples loaded again, which differ from the real batch.)"
-        if search.keys is None and origin.keys:
+        if search.keys is None and self._trials.keys:
             reason += (
                 " This is no dataset index: collate_fn, or the code between track() and loss(),"
                 " may have changed the order of the rows."
@@ -477,10 +488,8 @@ class Diagnoser:
         if may_need_others and self._trials.passes_among_others(member, self.fails):
             return True
         batch = search.build(trial) if alone is None else alone  # other weights may not suit others
-        for draw in range(len(WEIGHT_FACTORS)):
-            with other_weights(self._replayer.trained(), draw):
-                if not self.fails(batch):
-                    return True
+        if under_other_weights(self._replayer.trained(), lambda: not self.fails(batch)):
+            return True
         if self._is_fragile is None:
             self._is_fragile = self._fails_on_healthy(search, others or rest or ())
         return self._is_fragile
@@ -509,11 +518,8 @@ class Diagnoser:
             return again is not None and (again.op, again.module) == (source.op, source.module)
 
         with contextlib.suppress(Unbuildable):
-            for draw in range(len(WEIGHT_FACTORS)):
-                with other_weights(self._replayer.trained(), draw):
-                    if fails_alike(healthy):
-                        return True
-            return fails_alike(healthy[:1])
+            is_reached = under_other_weights(self._replayer.trained(), lambda: fails_alike(healthy))
+            return is_reached or fails_alike(healthy[:1])
         return False
 
     def _is_commonplace(self, search: Search) -> bool:
@@ -530,24 +536,19 @@ class Diagnoser:
             return self._failed.tracked_batch.accusing_rows(finding, members)
         return accusing(finding, (search.keys[member] for member in members))
 
-    def _sole_sample(self) -> Search | None:
-        """Accuse the sample of a batch of one, if another batch of one has passed."""
-        tracked_batch, good = self._failed.tracked_batch, self._failed.good
-        if not good or (tracked_batch.size, good.size) != (1, 1):
-            return None
-        batches = tracked_batch.batch, good.batch
-        keys = tracked_batch.origin.keys if tracked_batch.is_faithful() else None
-        return Search({0: (0,)}, (1,), build=lambda trial: batches[trial[0]], size=1, keys=keys)
-
     def _raises_the_rate(self, search: Search) -> bool:
+        """Whether the batch fails under several seeds, and without its culprits under none."""
         if search.rest is None:
             return False
         seeds = range(_PAIRED_SEEDS)
         rest = search.build(search.rest)
         if any(self.fails(rest, seed) for seed in seeds):
             return False
-        failures = sum(self.fails(self._failed.tracked_batch.batch, seed) for seed in seeds)
+        failures = sum(self.fails(self._batch, seed) for seed in seeds)
         return failures >= _PAIRED_FAILURES
+
+    def _fails_each_time(self) -> bool:
+        return all(self.fails(self._batch) for _ in range(_REPEATS))
 
     def fails(self, batch: Any, seed: int | None = None) -> bool:
         outcome = self._replay(batch, seed=seed)

@@ -8,6 +8,7 @@ A row of the model's input becomes a dataset index only if it is shown to be the
 that to be one sample's.
 """
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -100,59 +101,57 @@ class BatchEvidence:
 
     def __init__(self, failed: FailedBatch, refetcher: Refetcher | None) -> None:
         self._failed, self._tracked_batch = failed, failed.tracked_batch
-        self.finding = self._opening()
-        self.trials = TrialBatches(failed.tracked_batch, None, refetcher)
+        self._trials = TrialBatches(failed.tracked_batch, None, refetcher)
+        self.finding = opening(failed.failure)
+        if failed.failure.kind == "spike":
+            self.finding = replace(self.finding, _source=failed.extremes())
+        elif failed.failure.kind == "loss" and (cause := failed.loss_settings.ctc_cause()):
+            self.finding = explained(self.finding, cause)
 
-    def by_values(self) -> Finding | None:
-        """Name the rows with bad values, where no call of the model was seen."""
-        corrupt, kind = self.bad_rows(), self._failed.failure.kind
+    def by_rows(self) -> Finding | None:
+        """Name the rows that hold bad values."""
+        corrupt, kind = self._bad_rows(), self._failed.failure.kind
         if corrupt and self._failed.good and kind in ("loss", "gradient", "spike"):
-            return self.by_data(*next(iter(corrupt.items())))
+            return self._by_data(*next(iter(corrupt.items())), are_extreme=kind == "spike")
         return None
 
     def undecided(self) -> Finding:
+        """What is known so far, with the reason why it is no more."""
         if self._failed.can_call_loss_fn or self.finding._cause:  # a replay was refused, or traced
             return self.finding
         return with_remark(self.finding, _NO_ROWS if self._failed.call else _NO_CALL)
 
-    def _opening(self) -> Finding:
-        failure, good = self._failed.failure, self._failed.good
-        finding = opening(failure)
-        if good and failure.kind == "spike":
-            return replace(finding, _source=extremes(self._tracked_batch.batch, good.batch))
-        if failure.kind == "loss" and (cause := self._failed.loss_settings.ctc_cause()):
-            return explained(finding, cause)
-        return finding
-
     def by_labels(self) -> Finding | None:
         """Name the rows whose label is out of range, for an error that nobody has seen raised."""
         failed, size = self._failed, self._tracked_batch.size
-        batch, good = batch_first(self.loaded(), size), failed.good and failed.good.batch
+        batch, good = batch_first(self._loaded(), size), failed.good_batch
         ignored = failed.loss_settings.ignore_index
         if not (found := failed.call and unscored_labels(batch, size, good, failed.call, ignored)):
             return None
-        finding = explained(Finding("inconclusive", _symptom=failed.failure.symptom), found.cause)
-        return self.naming(with_remark(finding, _BY_SHAPE), found.rows)
+        rows, cause = found
+        finding = Finding("inconclusive", _symptom=failed.failure.symptom, _reason=_BY_SHAPE)
+        return self._naming(explained(finding, cause), rows)
 
     def by_state(self, names: Names) -> Finding | None:
         """Give the verdict if the batch has no labels, or the weights are plainly at fault."""
         failed, finding = self._failed, self.finding
-        if failed.failure.kind == "loss" and looks_empty(failed):
-            return self._empty(explained(finding, no_labels(_ignored_label(failed))))
+        if looks_empty(failed):
+            return self._blame_empty(explained(finding, no_labels(_ignored_label(failed))))
         if blamed := failed.blame_nonfinite_weights(finding, names):
             return blamed
         fact = enormous(names) or failed.divergence
         return failed.blame_weights(finding, fact) if fact else None
 
-    def _empty(self, finding: Finding) -> Finding:
-        if not (self._failed.good and self.trials.can_load()):
+    def _blame_empty(self, finding: Finding) -> Finding:
+        """Accuse all samples of a batch with no labels, if they never have any."""
+        if not (self._failed.good and self._trials.can_load()):
             return finding
-        if masked := self.blame_masking(finding, _ignored_label(self._failed)):
+        if masked := self._blame_masking(finding, _ignored_label(self._failed)):
             return masked
         reason = "The evidence is the batch's labels, which are the same when loaded again."
         return accusing(replace(finding, _reason=reason), self._tracked_batch.keys)
 
-    def blame_masking(
+    def _blame_masking(
         self, finding: Finding, ignored: int, rows: Rows | None = None
     ) -> Finding | None:
         """Blame the masking for missing labels, unless these rows never have any."""
@@ -167,47 +166,39 @@ class BatchEvidence:
         finding = replace(finding, positions=(), descriptions=())
         if not is_empty(self._tracked_batch.batch):
             return replace(finding, verdict="inconclusive", _reason=_LOOPS_LABELS)
-        if self.trials.passes_when_loaded_anew(is_empty):
+        if self._trials.passes_when_loaded_anew(is_empty):
             return replace(finding, verdict="rng", _reason=UNLUCKY_MASK)
         return None
 
-    def bad_rows(self) -> dict[Path, Rows]:
+    def _bad_rows(self) -> dict[Path, Rows]:
         """By field, the few rows with unintended NaN or Inf, or in a spike extreme values."""
-        tracked_batch, good = self._tracked_batch, self._failed.good
-        if not tracked_batch.is_faithful():
+        if not self._tracked_batch.is_faithful():
             return {}
-        size = tracked_batch.size
-        batch = batch_first(tracked_batch.batch, size)
+        size, good = self._tracked_batch.size, self._failed.good
+        batch = batch_first(self._tracked_batch.batch, size)
         if self._failed.failure.kind == "spike":
-            found = _extreme_rows(batch, size, good.batch) if good else {}
-        else:
-            allowed = nonfinite_rows(good.batch, good.size or None) if good else {}
-            found = {
-                key: rows for key, rows in nonfinite_rows(batch, size).items() if key not in allowed
-            }
-        return {key: frozenset(rows) for key, rows in found.items() if 0 < len(rows) < max(size, 2)}
+            return _few(_extreme_rows(batch, size, self._failed.good_batch), size)
+        allowed = nonfinite_rows(good.batch, good.size or None) if good else {}
+        found = _few(nonfinite_rows(batch, size), size)
+        return {field: rows for field, rows in found.items() if field not in allowed}
 
-    def by_data(self, field: Path, rows: Rows) -> Finding:
-        what = "extreme values" if self._failed.failure.kind == "spike" else "NaN or Inf"
-        remark = _BY_DATA.format(what, spelled("batch", field))
-        return self.checked_by_reloading(self.naming(with_remark(self.finding, remark), rows))
-
-    def by_overflow(self) -> Finding | None:
+    def _by_overflow(self) -> Finding | None:
         """Name the rows with values whose square is no longer finite."""
-        batch, good = self._tracked_batch, self._failed.good
-        if not (good and batch.is_faithful()):
-            return None
-        found = _extreme_rows(batch.batch, batch.size, good.batch, _OVERFLOWING)
-        for field, rows in found.items():
-            if 0 < len(rows) < max(batch.size, 2):
-                remark = _BY_DATA.format("extreme values", spelled("batch", field))
-                finding = self.naming(with_remark(self.finding, remark), frozenset(rows))
-                return self.checked_by_reloading(finding)
+        batch, good = self._tracked_batch, self._failed.good_batch
+        found = _few(_extreme_rows(batch.batch, batch.size, good, _OVERFLOWING), batch.size)
+        if found and batch.is_faithful():
+            return self._by_data(*next(iter(found.items())), are_extreme=True)
         return None
 
-    def checked_by_reloading(self, finding: Finding) -> Finding:
+    def _by_data(self, field: Path, rows: Rows, *, are_extreme: bool) -> Finding:
+        """Accuse rows for the values that they hold in this field."""
+        what = "extreme values" if are_extreme else "NaN or Inf"
+        remark = _BY_DATA.format(what, spelled("batch", field))
+        return self._checked_by_reloading(self._naming(with_remark(self.finding, remark), rows))
+
+    def _checked_by_reloading(self, finding: Finding) -> Finding:
         """Clear samples that are accused of bad values, if a random transform makes those."""
-        real, good = self._tracked_batch.batch, self._failed.good and self._failed.good.batch
+        real, good = self._tracked_batch.batch, self._failed.good_batch
         fields = _nonfinite_fields(real) - _nonfinite_fields(good)
 
         def is_bad(batch: Any) -> bool:
@@ -217,59 +208,51 @@ class BatchEvidence:
 
         if not (self._tracked_batch.is_faithful() and is_bad(real)):
             return finding
-        return cleared_if_random(finding, self.trials, is_bad, is_data_bad=True)
+        return cleared_if_random(finding, self._trials, is_bad, is_data_bad=True)
 
-    def holds_bad_values(self, rows: Rows) -> bool:
+    def _holds_bad_values(self, rows: Rows) -> bool:
         """Whether each of these rows of the loader's batch holds NaN, Inf or unusual values."""
-        size, good = self._tracked_batch.size, self._failed.good
-        batch = batch_first(self.loaded(), size)
-        unusual = _extreme_rows(batch, size, good.batch, UNUSUAL) if good else {}
+        size = self._tracked_batch.size
+        batch = batch_first(self._loaded(), size)
+        unusual = _extreme_rows(batch, size, self._failed.good_batch, UNUSUAL)
         only_here = filter(rows.issuperset, nonfinite_rows(batch, size).values())
-        return rows <= set().union(*unusual.values(), *only_here, *self.bad_rows().values())
+        return rows <= set().union(*unusual.values(), *only_here, *self._bad_rows().values())
 
-    def naming(self, finding: Finding, rows: Rows) -> Finding:
+    def _naming(self, finding: Finding, rows: Rows) -> Finding:
         """Accuse these rows of the loader's batch, by their dataset indices if those are known."""
-        if keys := self.trials.keys_of_rows(sorted(rows), self.loaded()):
+        if keys := self._trials.keys_of_rows(sorted(rows), self._loaded()):
             return accusing(finding, keys)
         if self._tracked_batch.keys:
             remark = "This is no dataset index: collate_fn may have changed the order of the rows."
             finding = with_remark(finding, remark)
         return self._tracked_batch.accusing_rows(finding, sorted(rows))
 
-    def loaded(self) -> Any:
+    def _loaded(self) -> Any:
         """The batch as the loader made it, or made anew if that is gone or has been changed."""
         if self._tracked_batch.is_faithful():
             return self._tracked_batch.batch
-        return self.trials.anew(self._tracked_batch.keys)
+        return self._trials.anew(self._tracked_batch.keys)
 
 
-class CallDiagnoser:
-    """Diagnoses from `failed.call`. Each method adds what it learns to `evidence.finding`."""
+class CallDiagnoser(BatchEvidence):
+    """Diagnoses from `failed.call` as well. Each method adds what it learns to `finding`."""
 
     def __init__(
         self,
         failed: FailedBatch,
         new_replayer: Callable[[LossFn], Replayer],
         refetcher: Refetcher | None,
-        replays: float,
     ) -> None:
-        assert failed.call
-        self.evidence = BatchEvidence(failed, refetcher)
-        self._failed, self._call = failed, failed.call
-        self._new_replayer, self._replays = new_replayer, replays
-        self._refetcher = refetcher
-        batch = failed.tracked_batch
+        call, batch = failed.call, failed.tracked_batch
+        assert call
+        super().__init__(failed, refetcher)
+        self._call, self._new_replayer, self._refetcher = call, new_replayer, refetcher
         can_reload = refetcher and batch.origin.keys and batch.is_faithful()
-        self._inputs_of = (
-            self._call.input_builder(batch.batch, failed.good_call) if can_reload else None
-        )
+        self._inputs_of = call.input_builder(batch.batch, failed.good_call) if can_reload else None
         #: Whether trials are made of reloaded samples, since swapping rows cannot undo padding.
         self._from_batch = bool(self._inputs_of and refetcher and not refetcher.stacks)
-        if self._from_batch:
-            self._size, self._moved = failed.tracked_batch.size, list[Path]()
-        else:
-            self._size, self._moved = _layout(self._call, failed.tracked_batch)
-        self._inputs = swapped(self._call.inputs, self._moved)
+        self._size, self._moved = (batch.size, []) if self._from_batch else _layout(call, batch)
+        self._inputs = swapped(call.inputs, self._moved)
         self._replayer = new_replayer(self._replay)
         self._replayer.batch_name = "batch" if self._from_batch else "input"
         self._is_model_sound = False
@@ -289,11 +272,10 @@ class CallDiagnoser:
     def by_replay(self) -> Finding | None:
         """Diagnose the model by itself, like any `loss_fn`, if it fails again."""
         failure = self._failed.failure
-        known = self.evidence.finding
         with self._replayer.session():
             diagnoser = self._diagnoser()
             if failure.kind in ("loss", "gradient", "spike") and self._gives_other_outputs():
-                self._is_model_sound, self.evidence.finding = True, replace(known, _doubt="passed")
+                self._is_model_sound, self.finding = True, replace(self.finding, _doubt="passed")
                 return None
             if failure.kind == "spike" and not self._call.returns_loss() and any(self._flagged()):
                 return None  # the real loss says more than the size of the outputs
@@ -306,11 +288,11 @@ class CallDiagnoser:
             if failure.kind in ("loss", "gradient"):
                 has_passed = finding or self._failed_inside_model()
                 doubt = "passed" if has_passed else self._doubt_of_loop()
-                self.evidence.finding = replace(known, _doubt=doubt)
+                self.finding = replace(self.finding, _doubt=doubt)
             return None
-        finding = replace(finding, _source=finding._source or known._source)
+        finding = replace(finding, _source=finding._source or self.finding._source)
         if finding.verdict == "inconclusive":
-            self.evidence.finding = replace(finding, suspects=(), _reason="")
+            self.finding = replace(finding, suspects=(), _reason="")
             return None
         if finding.verdict in ("weights", "optimizer"):
             return finding
@@ -320,24 +302,24 @@ class CallDiagnoser:
         if (cause := diagnoser.cause) and cause.ignored is not None:
             # Replays of the model cannot draw another mask.
             some = rows if len(rows) < self._size and self._has_all_rows() else None
-            if masked := self.evidence.blame_masking(finding, cause.ignored, some):
+            if masked := self._blame_masking(finding, cause.ignored, some):
                 return masked
-        named, is_bad = self._naming(finding, rows)
+        named, is_bad = self._naming_input_rows(finding, rows)
         if is_loops and not is_bad:
             suspected = only_suspected(named, "inconclusive", _LOOPS_VALUES)
             return replace(suspected, _doubt=self._doubt_of_loop())
         if not (inputs_of := self._inputs_of):
-            return self.evidence.checked_by_reloading(named)
+            return self._checked_by_reloading(named)
 
         def fails(batch: Any) -> bool:
             return diagnoser.fails(swapped(inputs_of(batch), self._moved))
 
         with self._replayer.session():
             is_bad = is_bad or diagnoser.cause is not None
-            return cleared_if_random(named, self.evidence.trials, fails, is_data_bad=is_bad)
+            return cleared_if_random(named, self._trials, fails, is_data_bad=is_bad)
 
     def _forward(self, *, trace: bool = False) -> ReplayResult:
-        batch = self._failed.tracked_batch.batch if self._from_batch else self._inputs
+        batch = self._tracked_batch.batch if self._from_batch else self._inputs
         return self._replayer.run(batch, self._failed.context, backward=False, trace=trace)
 
     def _gives_other_outputs(self) -> bool:
@@ -347,7 +329,7 @@ class CallDiagnoser:
 
     def _judge_neginf(self) -> None:
         """Count -Inf in the outputs as a failure, if an operation's edge and no mask makes it."""
-        if self._failed.failure.kind == "loss" and not self.evidence.bad_rows():
+        if self._failed.failure.kind == "loss" and not self._bad_rows():
             self._call.allows_neginf = False
             source = self._forward(trace=True).source
             self._call.allows_neginf = not (source and source.edge and source.kind != "nan")
@@ -357,12 +339,9 @@ class CallDiagnoser:
         failed, call = self._failed, self._call
         if call.returns_loss():
             return True
-        # The replay's gradients have another size, so an overflow under autocast need not recur.
-        if (
-            failed.failure.kind == "loss"
-            or failed.loss_settings.edge_ops
-            or failed.context.autocast
-        ):
+        if failed.failure.kind == "loss" or failed.loss_settings.edge_ops:
+            return False
+        if failed.context.autocast:  # a replay's gradients differ in size, and may not overflow
             return False
         return bool(call.output_gradients) and not call.has_bad_gradient(counts_inf=True)
 
@@ -381,7 +360,7 @@ class CallDiagnoser:
 
     def _passes_without_loop(self, diagnoser: Diagnoser, rows: Rows) -> bool:
         """Whether these rows pass with another row's values wherever the loader gave none."""
-        loaded, size = self.evidence.loaded(), self._size
+        loaded, size = self._loaded(), self._size
         given = tensors(loaded).values()
         others = [row for row in range(size) if row not in rows][:_STAND_INS]
         compared = [*rows, *others]  # one row of a random draw may rank like the data by chance
@@ -402,6 +381,7 @@ class CallDiagnoser:
         return bool(made) and not (others and all(map(diagnoser.fails, trials)))
 
     def _diagnoser(self) -> Diagnoser:
+        """Make a diagnoser for which the model is the `loss_fn`."""
         if not self._call.inputs_are_intact():
             raise Unsafe("its input has been changed in place")
         failed, good = self._failed, self._failed.good_call
@@ -417,30 +397,28 @@ class CallDiagnoser:
             batch = TrackedBatch(self._inputs, origin, rows=self._size)
             failed = replace(failed, tracked_batch=batch, good=control if is_control else None)
         refetcher = self._refetcher if self._from_batch else None
-        return Diagnoser(
-            failed, self._replayer, refetcher, replays=self._replays, is_model_alone=True
-        )
+        return Diagnoser(failed, self._replayer, refetcher, is_model_alone=True)
 
     def by_rows(self) -> Finding | None:
         """Name the rows that hold bad values, or suspect those that the gradient singles out."""
         kind, flagged = self._failed.failure.kind, self._flagged()
         if kind in ("error", "buffer"):
             return None
-        corrupt = self.evidence.bad_rows()
+        corrupt = self._bad_rows()
         if not flagged if kind == "spike" else self._call.has_bad_gradient(counts_inf=True):
             for field, rows in corrupt.items():
                 is_confirmed = any(rows <= answer for answer in flagged) and self._has_all_rows()
                 # Where the loss is finite, it has masked such values, as with missing labels.
                 is_only_clue = self._failed.good and not flagged and kind != "gradient"
                 if is_confirmed or (is_only_clue and self._kept(rows)):
-                    return self.evidence.by_data(field, rows)
-        if kind == "loss" and not flagged and (blamed := self.evidence.by_overflow()):
+                    return self._by_data(field, rows, are_extreme=kind == "spike")
+        if kind == "loss" and not flagged and (blamed := self._by_overflow()):
             return blamed
-        settings, finding = self._failed.loss_settings, self.evidence.finding
+        settings, finding = self._failed.loss_settings, self.finding
         if self._size == 1 and kind == "loss" and self._failed.good and settings.ctc_cause([0]):
             flagged = {frozenset([0])}
         if finding._doubt in ("loop", "random") and not finding._cause:
-            finding = self.evidence.finding = _with_edges(finding, settings.edge_ops)
+            finding = self.finding = _with_edges(finding, settings.edge_ops)
         # A bad weight on another rank's shard spoils just the rows that use it.
         if len(flagged) != 1 or not (self._is_model_sound or kind == "spike"):
             return None
@@ -448,11 +426,11 @@ class CallDiagnoser:
         if self._kept(rows) and self._is_contradicted(rows, corrupt):
             return None
         if cause := settings.ctc_cause(rows) if kind == "loss" else None:
-            finding = explained(self.evidence.finding, cause)
+            finding = explained(self.finding, cause)
         evidence = _BY_GRADIENT.format("extreme" if kind == "spike" else "NaN or Inf")
-        named, is_bad = self._naming(with_remark(finding, evidence), rows)
+        named, is_bad = self._naming_input_rows(with_remark(finding, evidence), rows)
         if is_bad or cause:
-            return self.evidence.checked_by_reloading(named)
+            return self._checked_by_reloading(named)
         suspected = only_suspected(named, "inconclusive", f"{evidence} {_TO_SETTLE}")
         return replace(suspected, _doubt=finding._doubt or "loop")
 
@@ -478,6 +456,7 @@ class CallDiagnoser:
         return answers - {frozenset(), frozenset(range(self._size))}
 
     def _standing_out(self, norms: torch.Tensor, usual: torch.Tensor | None) -> Rows:
+        """The rows whose gradient is not finite, or in a spike far above the others."""
         level = float(usual.max()) if usual is not None and len(usual) else 0.0
         if self._failed.failure.kind == "spike":
             # Of a gradient that has overflowed, only this much is known.
@@ -487,32 +466,32 @@ class CallDiagnoser:
             is_out = (norms > bar) & (norms > norms.max() / _STANDS_OUT**2) & (bar > 0)
         else:
             # A scale that is too high gives Inf at the output, and only further back NaN.
-            is_out = _is_bad(norms, counts_inf=self._failed.grad_scale == 1)
+            is_out = ~norms.isfinite() if self._failed.grad_scale == 1 else norms.isnan()
         others = norms[~is_out]
         if level and len(others) and others.median() > _BLOWN_UP * level:
             return frozenset()
         return frozenset(is_out.nonzero().flatten().tolist())
 
-    def _naming(self, finding: Finding, rows: Rows) -> tuple[Finding, bool]:
+    def _naming_input_rows(self, finding: Finding, rows: Rows) -> tuple[Finding, bool]:
         """Name the samples in these rows of the input, and say whether their data is bad."""
-        evidence = self.evidence
-        loaded = list(with_rows(evidence.loaded(), self._failed.tracked_batch.size).values())
+        loaded = list(with_rows(self._loaded(), self._tracked_batch.size).values())
         sources = rows if self._kept(rows) else copied_from(rows, self._inputs, self._size, loaded)
         if not sources and self._has_all_rows():  # as after mixup, which spreads a bad value
-            sources = next((bad for bad in evidence.bad_rows().values() if bad <= rows), sources)
+            sources = next((bad for bad in self._bad_rows().values() if bad <= rows), sources)
         if sources:
-            return evidence.naming(finding, sources), evidence.holds_bad_values(sources)
+            return self._naming(finding, sources), self._holds_bad_values(sources)
         remark = "That is a row of the model's input, which could not be matched to the loader's."
-        finding = self._failed.tracked_batch.at_positions(finding, sorted(rows))
+        finding = self._tracked_batch.at_positions(finding, sorted(rows))
         return with_remark(finding, remark), False
 
     def _has_all_rows(self) -> bool:
-        return self._size == self._failed.tracked_batch.size
+        return self._size == self._tracked_batch.size
 
     def _kept(self, rows: Rows) -> bool:
+        """Whether these rows of the input are the same rows of the loader's batch."""
         if self._from_batch:  # the input is the loader's own
             return True
-        return kept_their_place(rows, self._inputs, self.evidence.loaded(), self._size)
+        return kept_their_place(rows, self._inputs, self._loaded(), self._size)
 
 
 def _with_edges(finding: Finding, ops: tuple[str, ...]) -> Finding:
@@ -523,10 +502,13 @@ def _with_edges(finding: Finding, ops: tuple[str, ...]) -> Finding:
 
 
 def looks_empty(failed: FailedBatch) -> bool:
-    """Whether a batch with a NaN loss has labels that are all ignored. It takes no replay."""
-    batch = failed.tracked_batch
-    seen = [failed.call and failed.call.inputs, batch.is_faithful() and batch.batch]
-    return _has_no_labels(seen, _ignored_label(failed))
+    """Whether the loss is not finite, and the labels are all ignored. It takes no replay."""
+    if failed.failure.kind == "loss":
+        with contextlib.suppress(Exception):
+            batch = failed.tracked_batch
+            seen = [failed.call and failed.call.inputs, batch.is_faithful() and batch.batch]
+            return _has_no_labels(seen, _ignored_label(failed))
+    return False
 
 
 def _ignored_label(failed: FailedBatch) -> int:
@@ -545,6 +527,7 @@ def _has_no_labels(batch: Any, ignored: int) -> bool:
 def _extreme_rows(
     batch: Any, size: int, good: Any, ratio: float = _EXTREME
 ) -> dict[Path, list[int]]:
+    """By field, the rows that far exceed both the good batch and the median row."""
     usual, found = tensors(good), {}
     for path, field in with_rows(batch, size).items():
         if field.is_floating_point() and path in usual:
@@ -554,12 +537,13 @@ def _extreme_rows(
     return found
 
 
+def _few(found: dict[Path, list[int]], size: int) -> dict[Path, Rows]:
+    """Keep the fields that single some rows out, or the only row."""
+    return {field: frozenset(rows) for field, rows in found.items() if 0 < len(rows) < max(size, 2)}
+
+
 def _nonfinite_fields(batch: Any) -> set[Path]:
     return {path for path, field in tensors(batch).items() if bad_kinds(field)}
-
-
-def _is_bad(norms: torch.Tensor, counts_inf: bool) -> torch.Tensor:
-    return ~norms.isfinite() if counts_inf else norms.isnan()
 
 
 def _by_row(norms: torch.Tensor, dim: int) -> torch.Tensor:

@@ -6,6 +6,7 @@ Everything here is read from the operation's real arguments, and nothing from an
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -21,7 +22,7 @@ Arguments = Mapping[str, Any]
 IGNORE_INDEX = -100
 #: Means and spreads of factors on the weights: smaller, nearly the same, larger, and of any sign.
 #: There are many, since a sound sample may fail under half of all weights, as in a root.
-WEIGHT_FACTORS = ((0.5, 0.4), (1, 0.1), (2, 1), (-1, 0.4), *[(0, 0.4), (0, 0.4), (0, 2)] * 2)
+_WEIGHT_FACTORS = ((0.5, 0.4), (1, 0.1), (2, 1), (-1, 0.4), *[(0, 0.4), (0, 0.4), (0, 2)] * 2)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,13 +40,8 @@ class KnownCause:
 
 def arguments_of(func: Any, args: Any, kwargs: Arguments) -> Arguments:
     """An operation's arguments by name."""
-    declared = func._schema.arguments
-    defaults = {argument.name: argument.default_value for argument in declared}
-    return {
-        **defaults,
-        **dict(zip((argument.name for argument in declared), args, strict=False)),
-        **kwargs,
-    }
+    defaults = {argument.name: argument.default_value for argument in func._schema.arguments}
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
 def no_labels(ignore_index: int = IGNORE_INDEX) -> KnownCause:
@@ -100,7 +96,7 @@ def cause_of_error(op: str, arguments: Arguments) -> KnownCause | None:
         return _outside_table(arguments["indices"], len(arguments["weight"]))
     if op in ("aten.nll_loss_forward", "aten.nll_loss2d_forward"):
         scores, labels, ignored = (arguments[name] for name in ("self", "target", "ignore_index"))
-        return label_out_of_range(labels, class_count(scores), ignored)
+        return label_out_of_range(labels, scores.shape[min(1, scores.ndim - 1)], ignored)
     if op in ("aten.gather", "aten.index_select", "aten.scatter", "aten.scatter_"):
         source = arguments["self"]
         size = source.shape[arguments["dim"]] if source.ndim else 1
@@ -119,10 +115,6 @@ def cause_of_error(op: str, arguments: Arguments) -> KnownCause | None:
         left, right = arguments["self"], arguments["other"]
         return _beyond_positions(left.shape, right) or _beyond_positions(right.shape, left)
     return None
-
-
-def class_count(scores: torch.Tensor) -> int:
-    return scores.shape[min(1, scores.ndim - 1)]
 
 
 def label_out_of_range(labels: torch.Tensor, classes: int, ignored: int) -> KnownCause | None:
@@ -215,22 +207,26 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if dtype == torch.float16 else dtype
 
 
-def other_weights(parameters: Iterable[torch.Tensor], draw: int) -> TorchDispatchMode:
-    """Compute as if each trained weight were scaled by its own factor, from `WEIGHT_FACTORS`."""
-    mean, spread = WEIGHT_FACTORS[draw]
+def under_other_weights(parameters: Iterable[torch.Tensor], holds: Callable[[], bool]) -> bool:
+    """Whether something ever holds if each trained weight is scaled by a factor of its own."""
 
     def address(tensor: torch.Tensor) -> int:
         return elements(tensor).untyped_storage().data_ptr()
 
-    def scaled(tensor: torch.Tensor) -> torch.Tensor:
+    def scaled(draw: int, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.layout != torch.strided or address(tensor) not in trained:
             return tensor
+        mean, spread = _WEIGHT_FACTORS[draw]
         # A function of the value, so that all views of a weight agree, and none is stored.
         noise = torch.sin(1e4 * tensor.float() + 2.4 * draw)
         return (tensor * (mean + spread * noise)).to(tensor.dtype)
 
     trained = {address(parameter) for parameter in parameters if parameter.requires_grad}
-    return _Converting(scaled, lambda dtype: dtype)
+    for draw in range(len(_WEIGHT_FACTORS)):
+        with _Converting(partial(scaled, draw), lambda dtype: dtype):
+            if holds():
+                return True
+    return False
 
 
 class _Converting(TorchDispatchMode):

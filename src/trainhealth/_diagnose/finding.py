@@ -145,7 +145,23 @@ class Finding:
         """
         if self.path is None:
             raise ValueError("This finding was not saved: give the Guard a writer to have it saved")
-        return _replay(self.path, loss_fn)
+        content = _read(self.path)
+        if content["random"] is None:
+            raise ValueError(
+                "There is no batch to replay: index the dataset with the finding's samples"
+            )
+        batch = _revived(content["batch"], dict(content["forms"]))
+        random = content["random"]
+        present = {name: state for name, state in random["torch"].items() if _is_present(name)}
+        state = RandomState(random["python"], random["numpy"], present)
+        autocast = {k: getattr(torch, v) for k, v in content["autocast"].items() if _is_present(k)}
+        before = RandomState.capture(present)
+        try:
+            state.restore()
+            with ForwardContext(state, autocast, torch.is_grad_enabled()).applied():
+                return loss_fn(batch)
+        finally:
+            before.restore()
 
 
 def opening(failure: Failure, reason: str = "") -> Finding:
@@ -281,26 +297,6 @@ def _read(path: StrPath) -> dict[str, Any]:
             f"reads up to version {_VERSION}: upgrade trainhealth"
         )
     return content
-
-
-def _replay(path: StrPath, loss_fn: Callable[[Any], Any]) -> Any:
-    content = _read(path)
-    if content["random"] is None:
-        raise ValueError(
-            "There is no batch to replay: index the dataset with the finding's samples"
-        )
-    batch = _revived(content["batch"], dict(content["forms"]))
-    random = content["random"]
-    present = {name: state for name, state in random["torch"].items() if _is_present(name)}
-    state = RandomState(random["python"], random["numpy"], present)
-    autocast = {k: getattr(torch, v) for k, v in content["autocast"].items() if _is_present(k)}
-    before = RandomState.capture(present)
-    try:
-        state.restore()
-        with ForwardContext(state, autocast, torch.is_grad_enabled()).applied():
-            return loss_fn(batch)
-    finally:
-        before.restore()
 
 
 def _is_present(name: str) -> bool:

@@ -29,7 +29,7 @@ from .._model.modules import Names
 from .._model.optimizers import PROBE_SCALE, Stepper
 from .._values.tensors import bad_kinds, explain
 from .._watchdog.distributed import timeout_of
-from .by_replay import OUT_OF_BUDGET, Diagnoser, FailedBatch, device_lost, extremes
+from .by_replay import OUT_OF_BUDGET, Diagnoser, FailedBatch, device_lost
 from .by_rows import BatchEvidence, CallDiagnoser, looks_empty
 from .calls import ModelCall
 from .finding import Finding, opening, rows_of, with_remark
@@ -40,7 +40,6 @@ from .tracked_batch import TrackedBatch
 from .trial_batches import investigate_loading
 from .weights import FROM_THE_START, WeightHistory, advice_on_rate
 
-_REPLAYS = 200
 _SECONDS = 240
 #: Of a process group's timeout. One step may take four such turns while the other ranks wait:
 #: whether it is empty, which batch is at fault, why, and whether its data is bad.
@@ -149,7 +148,7 @@ class Investigator:
     # Diagnoses.
 
     def diagnose(self, failed: FailedBatch) -> Diagnosis:
-        is_minor = failed.failure.kind == "spike" or _looks_empty(failed)
+        is_minor = failed.failure.kind == "spike" or looks_empty(failed)
         return self._if_affordable(failed.failure, partial(self._diagnose, failed), is_minor)
 
     def diagnose_error(self, error: Exception, suspect: Pass) -> tuple[FailedBatch, Diagnosis]:
@@ -225,22 +224,22 @@ class Investigator:
             yield lambda: replace(opening(failed.failure, _AFTER_BACKWARD), verdict="model")
         if failed.are_weights_in_flux:
             evidence = BatchEvidence(failed, refetcher)
-            yield from (evidence.by_values, lambda: evidence.finding)
+            yield from (evidence.by_rows, lambda: evidence.finding)
         if failed.can_call_loss_fn:
             yield partial(_by_loss_fn, failed, new_replayer(), refetcher)
-        call = failed.call and CallDiagnoser(failed, new_replayer, refetcher, _REPLAYS)
-        evidence = call.evidence if call else BatchEvidence(failed, refetcher)
-        if call:
-            yield call.by_replay
+        if failed.call:
+            evidence = CallDiagnoser(failed, new_replayer, refetcher)
+            yield evidence.by_replay
+        else:
+            evidence = BatchEvidence(failed, refetcher)
         yield partial(evidence.by_state, Names(self._model))
-        yield call.by_rows if call else evidence.by_values
-        yield evidence.undecided
+        yield from (evidence.by_rows, evidence.undecided)
 
     def _divergence(self, failed: FailedBatch) -> str:
         """Why the weights are to blame even if only some samples fail, or ""."""
-        if failed.failure.kind == "error" or not failed.good or has_new_bad_values(failed):
+        if failed.failure.kind == "error" or not failed.good:
             return ""
-        if extremes(failed.tracked_batch.batch, failed.good.batch):
+        if has_new_bad_values(failed) or failed.extremes():
             return ""
         is_spike = failed.failure.kind == "spike"
         growth = self.history.growth(or_since_start=is_spike)
@@ -261,7 +260,7 @@ class Investigator:
 
         A batch that was seen whole, holds ordinary values and fails in all rows is not.
         """
-        if has_new_bad_values(failed) or _looks_empty(failed) or failed.loss_settings.ctc_cause():
+        if has_new_bad_values(failed) or looks_empty(failed) or failed.loss_settings.ctc_cause():
             return True
         # That different samples fail alike does not clear them: all may have a NaN target.
         is_guess = finding and finding._doubt and finding.verdict in ("model", "rng")
@@ -269,7 +268,7 @@ class Investigator:
             return finding.verdict == "sample"
         if not failed.good or self._divergence(failed):
             return False
-        if extremes(failed.tracked_batch.batch, failed.good.batch):
+        if failed.extremes():
             return True
         is_whole = failed.tracked_batch.loader is not None or failed.can_call_loss_fn
         if finding and is_whole and not (finding.suspects or rows_of(finding)):
@@ -288,7 +287,7 @@ class Investigator:
         if suspect.loss is None or not math.isnan(suspect.loss):
             return False
         failed, call = self.evidence(BAD_LOSS, suspect), suspect.call
-        if _looks_empty(failed):
+        if looks_empty(failed):
             return True
         with contextlib.suppress(Exception):
             if failed.can_call_loss_fn:
@@ -329,7 +328,7 @@ class Investigator:
                 with contextlib.suppress(Unsafe), (replayer := new_replayer()).session():
                     return Diagnoser(failed, replayer, None).recurs()
             if failed.call:
-                return CallDiagnoser(failed, new_replayer, None, 2).is_at_fault()
+                return CallDiagnoser(failed, new_replayer, None).is_at_fault()
         return None
 
     def _replayer(
@@ -348,7 +347,8 @@ class Investigator:
 
 
 def _by_loss_fn(failed: FailedBatch, replayer: Replayer, refetcher: Refetcher | None) -> Finding:
-    diagnoser = Diagnoser(failed, replayer, refetcher, replays=_REPLAYS)
+    """Diagnose by replay. A mishap keeps what was found before it."""
+    diagnoser = Diagnoser(failed, replayer, refetcher)
     try:
         with replayer.session():
             return diagnoser.run()
@@ -379,12 +379,6 @@ def _got_bad_gradient(failed: FailedBatch) -> bool:
     if failed.can_call_loss_fn or failed.failure.kind == "spike" or not failed.call:
         return False
     return failed.call.has_bad_gradient(counts_inf=failed.grad_scale == 1)
-
-
-def _looks_empty(failed: FailedBatch) -> bool:
-    with contextlib.suppress(Exception):
-        return failed.failure.kind == "loss" and looks_empty(failed)
-    return False
 
 
 def _by_labels(failed: FailedBatch, deadline: float) -> Finding | None:

@@ -4,8 +4,9 @@ Its graph holds its settings, and the shape of the model's output tells how many
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from ctypes import c_int64
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -82,24 +83,21 @@ def _has_edge(node: Any) -> bool:
     return bool(edge_of(node.name())) and not node.name().startswith(("Linalg", "Std", "Var"))
 
 
-class BadLabels(NamedTuple):
-    """Labels that are out of range."""
-
-    cause: KnownCause
-    #: The rows of the loader's batch that hold them.
-    rows: frozenset[int]
-
-
 def unscored_labels(
     batch: Any, size: int, good: Any, call: ModelCall, ignored: int
-) -> BadLabels | None:
-    """Find labels beyond the classes that an output of the model scores."""
+) -> tuple[frozenset[int], KnownCause] | None:
+    """Find the rows with labels beyond the classes that an output of the model scores.
 
-    def classes_of(field: torch.Tensor) -> int:
-        shapes = () if field.is_floating_point() else call.output_shapes
-        return max((_classes(shape, field.shape) for shape in shapes), default=0)
-
-    return _search(batch, size, good, classes_of, ignored)
+    None if there are none, or if two fields point at different rows.
+    """
+    usual, found = with_rows(good), {}
+    for path, field in with_rows(batch, size).items():
+        shapes = call.output_shapes if field.is_cpu and not field.is_floating_point() else ()
+        classes = max((_classes(shape, field.shape) for shape in shapes), default=0)
+        fault_in = partial(label_out_of_range, classes=classes, ignored=ignored)
+        if classes and (cause := fault_in(field)) and not (path in usual and fault_in(usual[path])):
+            found[frozenset(row for row, labels in enumerate(field) if fault_in(labels))] = cause
+    return found.popitem() if len(found) == 1 else None
 
 
 def _classes(scores: torch.Size, labels: torch.Size) -> int:
@@ -112,22 +110,3 @@ def _classes(scores: torch.Size, labels: torch.Size) -> int:
     if labels.numel() in (scores[:-1].numel(), scores[:-1].numel() + scores[0] * (len(scores) > 2)):
         return scores[-1] if scores[-1] > 1 else 0
     return scores[1] if labels[1:] == scores[2:] else 0
-
-
-def _search(
-    batch: Any, size: int, good: Any, classes_of: Callable[[torch.Tensor], int], ignored: int
-) -> BadLabels | None:
-    """Find the one field with bad labels. `classes_of` gives 0 for a field that holds none."""
-    usual, found = with_rows(good), {}
-    for path, field in with_rows(batch, size).items():
-        classes = classes_of(field) if field.is_cpu else 0
-        cause = label_out_of_range(field, classes, ignored) if classes else None
-        if cause and not (path in usual and label_out_of_range(usual[path], classes, ignored)):
-            found[_rows_outside(field, classes, ignored)] = cause
-    return next((BadLabels(cause, rows) for rows, cause in found.items() if len(found) == 1), None)
-
-
-def _rows_outside(labels: torch.Tensor, classes: int, ignored: int) -> frozenset[int]:
-    return frozenset(
-        n for n, label in enumerate(labels) if label_out_of_range(label, classes, ignored)
-    )

@@ -100,8 +100,6 @@ class Replayer:
         self._deadline = deadline
         self._checks_buffers = checks_buffers
         self._states: list[ModuleState] = []
-        #: Put back once a session: doing so for each run would show in the time of a scan.
-        self._parameters: list[Parameters] = []
         self._has_run = self._has_made_room = False
 
     @contextlib.contextmanager
@@ -118,7 +116,7 @@ class Replayer:
             stack.enter_context(muted())
             self.devices = devices_of(self.model)
             stack.callback(unless_device_is_lost()(RandomState.capture(self.devices).restore))
-            stack.callback(self._end_session)
+            stack.callback(self._states.clear)
             self._protect(list(self.names.modules))
             if "torch._dynamo" in sys.modules:  # or else nothing is compiled
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -163,16 +161,14 @@ class Replayer:
         self, batch: Any, context: ForwardContext, backward: bool, seed: int | None, trace: bool
     ) -> ReplayResult:
         batch = cloned(batch)
-        tracer = Tracer(self.names) if trace else None
         with contextlib.ExitStack() as stack:
             stack.callback(self._restore)
+            if dist.is_available() and dist.is_initialized():
+                stack.enter_context(_alone(self._deadline))
+            tracer = Tracer(self.names, batch, self.batch_name) if trace else None
             if tracer or not self._has_run or self.model is None:
                 self._watch_modules(stack, tracer)
             self._has_run = True
-            if dist.is_available() and dist.is_initialized():
-                stack.enter_context(_alone(self._deadline))
-            if tracer:
-                tracer.note_inputs(batch, self.batch_name)
             context.random.restore()
             if seed is not None:
                 reseed(seed, context.random.torch)
@@ -243,17 +239,12 @@ class Replayer:
 
     def _protect(self, modules: list[nn.Module]) -> None:
         self._states.append(ModuleState(modules))
-        self._parameters.append(Parameters(modules))
+        # Put back once a session: doing so for each run would show in the time of a scan.
+        self._session.callback(unless_device_is_lost()(Parameters(modules).restore))
 
     def _restore(self) -> None:
         for state in self._states:
             state.restore()
-
-    def _end_session(self) -> None:
-        self._states.clear()
-        while self._parameters:  # newest first, in case a late module shares a parameter
-            with unless_device_is_lost():
-                self._parameters.pop().restore()
 
 
 class _GradientNorm:

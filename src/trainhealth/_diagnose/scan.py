@@ -6,6 +6,7 @@ worker dies or hangs, the batches in flight are loaded again one sample at a tim
 
 import contextlib
 import itertools
+import math
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field, replace
@@ -150,7 +151,9 @@ class BatchChecker:
             self._refetcher.forget()
 
     def _investigate(self, failed: FailedBatch) -> None:
-        diagnoser = Diagnoser(failed, self._replayer, self._refetcher, backward=self._backward)
+        diagnoser = Diagnoser(
+            failed, self._replayer, self._refetcher, backward=self._backward, replays=math.inf
+        )
         finding = diagnoser.run()
         for part in diagnoser.each_sample(finding):
             self._groups.add(failed.tracked_batch.annotate(replace(part, _reason=finding._reason)))

@@ -66,7 +66,7 @@ class Source:
 class Tracer(TorchDispatchMode):
     """Follows bad values through each operation. Call `enter` and `leave` around each module."""
 
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: Names, batch: Any, batch_name: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._names = names
         self._stack: list[str] = []
@@ -81,6 +81,9 @@ class Tracer(TorchDispatchMode):
         self._label_cause: KnownCause | None = None
         #: The source of the newest bad result, masks aside.
         self.newest: Source | None = None
+        for path, tensor in tensors(batch).items():
+            self._note(tensor, "batch", spelled(batch_name, path))
+        self._note_weights()
 
     def enter(self, module: nn.Module) -> None:
         self._stack.append(self._names.modules[module])
@@ -88,11 +91,6 @@ class Tracer(TorchDispatchMode):
 
     def leave(self) -> None:
         del self._stack[-1:]
-
-    def note_inputs(self, batch: Any, batch_name: str) -> None:
-        for path, tensor in tensors(batch).items():
-            self._note(tensor, "batch", spelled(batch_name, path))
-        self._note_weights()
 
     def _note_weights(self) -> None:
         known, self._module_count = self._module_count, len(self._names.modules)
