@@ -146,6 +146,7 @@ class Recipe(Dataset[Any]):
             return Failure.of(error, during=during)
 
     def _fetch_once(self, keys: Keys) -> Any:
+        """As `fetch`, but each sample is loaded once for a seed, if it can be loaded by itself."""
         names = [repr(as_index(key)) for key in keys]  # a key need not be hashable
         for name, key in zip(names, keys, strict=True):
             if name not in self._samples:

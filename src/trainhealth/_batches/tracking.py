@@ -170,7 +170,7 @@ def is_being_tracked(loader: DataLoader[Any]) -> bool:
 
 
 def _start_recording(loader: DataLoader[Any]) -> tuple[Iterator[Any], _Recorder]:
-    """Swap the sampler for as long as `iter` takes.
+    """Start a pass whose draws are recorded, by swapping the sampler while `iter` runs.
 
     A copy of the loader would start persistent workers of its own, with other seeds.
     """
@@ -223,6 +223,7 @@ class Batches:
         return listed_indices([as_index(key) for key in drawn[0]]) if drawn else ""
 
     def _claim(self, position: int, batch: Any) -> Origin:
+        """Find the origin of the batch that `next` has just returned, or failed to load."""
         recorder = self._recorder
         if self._prepared and self._prepared.origin:
             return replace(self._prepared.origin, position=position)

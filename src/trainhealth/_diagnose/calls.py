@@ -106,9 +106,8 @@ class ModelCall:
 
     def got_no_gradient(self) -> bool:
         """Whether the loss sent back nothing but zeros."""
-        return bool(self.output_gradients) and not any(
-            norms.any() for norms in self.output_gradients
-        )
+        gradients = self.output_gradients
+        return bool(gradients) and not any(norms.any() for norms in gradients)
 
     def inputs_are_intact(self) -> bool:
         return are_unchanged(self.versions)
@@ -132,11 +131,7 @@ class ModelCall:
     def _result(self, outputs: dict[Path, torch.Tensor]) -> torch.Tensor:
         if (path := self._loss_path()) in outputs:
             return outputs[path]
-        used = [
-            output
-            for path, output in outputs.items()
-            if path in self.gradients or not self.gradients
-        ]
+        used = [outputs[path] for path in outputs if path in self.gradients or not self.gradients]
         used = [output for output in used if output.is_floating_point() and output.numel()]
         if self.allows_neginf:
             used = [output.masked_fill(output.isneginf(), 0) for output in used]

@@ -48,7 +48,10 @@ class LossReader:
         self._passes = 0
 
     def read(self, loss: torch.Tensor, *, has_failed: bool) -> LossSettings:
-        """After a failure every loss is read, since a term may come only now and then."""
+        """Give a loss's settings, which are read again only where they may have changed.
+
+        After a failure every loss is read, since a term may come only now and then.
+        """
         self._passes += 1
         if self._passes <= _FIRST_PASSES or has_failed or self.settings.ctc_lengths:
             self.settings = read_settings(loss)

@@ -5,6 +5,7 @@ the model a batch may be unpacked, moved, changed or held back. It is recognised
 the order in which batches are fetched and used does not matter.
 """
 
+import itertools
 import math
 import weakref
 from collections import ChainMap, UserDict
@@ -152,7 +153,9 @@ class BatchRegistry:
         self._recent: tuple[_Delivery, ...] = ()
         self._marks: dict[int, _Mark] = {}
         self._keeper = BatchKeeper()
-        self._serial = self._untracked = 0
+        self._serial = 0
+        #: Numbers the passes, which gives a position to batches that are not tracked.
+        self._passes = itertools.count()
 
     def add(self, tracked: TrackedBatch, random: RandomState | None = None) -> None:
         """Record a batch. With `random`, it is kept for a replay from that state."""
@@ -173,19 +176,15 @@ class BatchRegistry:
 
     def input_of_loss_fn(self, batch: Any, kept: Any) -> Callable[[], PassInput]:
         """Identify a batch that `loss_fn` is about to be given. `kept` is its copy."""
-        identify = partial(self._identify, kept, versions(batch), self._recent, self._position())
+        identify = partial(self._identify, kept, versions(batch), self._recent, next(self._passes))
         return lambda: PassInput(identify(), can_replay=True)
 
     def input_of_call(self, call: ModelCall) -> Callable[[], PassInput]:
         """The loader's whole batch that the model's input was made from, if that is at hand."""
-        return partial(self._input_of_call, call, self._recent, self._position())
+        return partial(self._input_of_call, call, self._recent, next(self._passes))
 
     def input_of_unseen_call(self) -> Callable[[], PassInput]:
         return self._recent[-1].as_input if self._recent else unseen_input
-
-    def _position(self) -> int:
-        self._untracked += 1
-        return self._untracked - 1
 
     def _input_of_call(
         self, call: ModelCall, recent: tuple[_Delivery, ...], position: int

@@ -289,13 +289,14 @@ class _Alone(TorchDispatchMode):
 
 @contextlib.contextmanager
 def _alone(deadline: float) -> Iterator[None]:
-    """Bypass DDP on the class, since `loss_fn` may hold a wrapper that we were not given."""
+    """Run on this rank alone: bypass DDP, and refuse any other collective."""
 
     def forward(ddp: Any, *args: Any, **kwargs: Any) -> Any:
         if ddp.device_ids:
             args, kwargs = moved((args, kwargs), ddp.device)
         return ddp.module(*args, **kwargs)
 
+    # On the class, since `loss_fn` may hold a wrapper that we were not given.
     wrapper: Any = nn.parallel.DistributedDataParallel
     original, wrapper.forward = wrapper.forward, forward
     try:

@@ -41,8 +41,6 @@ class Source:
     kind: Kind
     module: str | None = None
     op: str | None = None
-    #: The parameter, buffer or part of the batch that held the value from the start.
-    holder: str = ""
     #: Whether the operation computed in float16.
     in_float16: bool = False
     cause: KnownCause | None = None
@@ -50,6 +48,8 @@ class Source:
     edge: KnownCause | None = None
     #: Of the user's code. For the backward pass, the one that made the forward operation.
     line: str = ""
+    #: The parameter, buffer or part of the batch that held the value from the start.
+    holder: str = ""
 
     @property
     def has_overflowed(self) -> bool:
@@ -143,10 +143,10 @@ class Tracer(TorchDispatchMode):
             if isinstance(output, torch.Tensor) and (kinds := bad_kinds(output)):
                 before = self._inputs(given) if before is None else before
                 nature: Any = "backward" if in_backward else "forward"
-                facts = output.dtype == torch.float16, self._cause_at(op)
+                in_float16, cause = output.dtype == torch.float16, self._cause_at(op)
                 edge = edge_reached(op, given, output, were_finite=not before)
                 for kind in kinds:
-                    here = Source(nature, kind, module, op, "", *facts, edge, line)
+                    here = Source(nature, kind, module, op, in_float16, cause, edge, line)
                     source = _blame(here, before)
                     self._entry(output)[kind] = source
                     self.newest = self.newest if source.nature == "mask" else source

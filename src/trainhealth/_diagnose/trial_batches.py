@@ -228,6 +228,7 @@ class TrialBatches:
         return replace(search, keys=self.keys) if has_keys else search
 
     def _rows_are_in_order(self, anew: Any) -> bool:
+        """Whether row i of the real batch is sample i. `anew` is the batch loaded again."""
         if not (self._refetcher and self._tracked_batch.is_faithful()):
             return False
         if self._refetcher.stacks:
