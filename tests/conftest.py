@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,6 +17,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_late_alerts():
+    """A dead model that a test leaves behind would alert in whichever test collects it."""
+    yield
+    for ending in getattr(sys.modules.get("trainhealth._guard.ending"), "_unchecked", ()):
+        ending.is_checked = True
 
 
 @pytest.fixture

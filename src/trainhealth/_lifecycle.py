@@ -151,9 +151,17 @@ def _recording(original: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
 
 
 def failed_exit() -> tuple[BaseException, list[tuple[FrameType, int]]] | None:
-    """For an exit handler: the `sys.exit` that is ending the process with an error, if any."""
+    """The `sys.exit` that has ended the program with an error, if any."""
     if not (_last_exit and _last_exit[0].code):
         return None
     program = _last_exit[1][-1][0]
     was_caught = dis.opname[program.f_code.co_code[program.f_lasti]].startswith("RETURN")
-    return None if was_caught else _last_exit
+    is_running = any(frame is program for frame, _ in traceback.walk_stack(sys._getframe()))
+    return None if was_caught or is_running else _last_exit
+
+
+def uncaught_error() -> BaseException | None:
+    """The exception that has ended the program, if any."""
+    last = getattr(sys, "last_traceback", None)
+    # Notebooks and test runners set it too, for errors that they have caught.
+    return sys.last_value if last and not (last.tb_frame.f_back or hasattr(sys, "ps1")) else None

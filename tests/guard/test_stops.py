@@ -1,8 +1,12 @@
 """A dead model is not overlooked: by a loop that catches all errors, or at the end of a run."""
 
 import contextlib
+import copy
+import gc
+import sys
 
 import pytest
+import torch
 
 from support.cli import only_run
 from support.plain_loops import BAD, GOOD, Loop
@@ -52,6 +56,23 @@ def test_a_loop_that_catches_that_too_is_stopped_at_its_next_batch():
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize("recovery", ["load", "next trial"])
+def test_a_program_that_has_recovered_does_not_hear_of_it_again(recovery):
+    loop, watchdog = Loop(), Watchdog()
+    guard, saved = loop.protect(watchdog=watchdog), copy.deepcopy(loop.model.state_dict())
+    catching_all(loop.train([GOOD]).kill(), [GOOD] * 15, lambda *_: None)
+    if recovery == "load":
+        loop.model.load_state_dict(saved)
+        watchdog.update(0.5, tag="val/loss")
+        assert len(list(guard.track([GOOD]))) == 1
+    else:
+        trial = Loop()
+        guard = trial.protect(watchdog=watchdog)
+        trial.train([GOOD, BAD])
+        watchdog.update(float("nan"))
+        assert guard.skipped == 1
+
+
 @pytest.mark.parametrize(("bad_steps", "is_stopped"), [(79, False), (82, True)])
 def test_with_sound_weights_that_takes_much_longer(bad_steps, is_stopped):
     loop = Loop()
@@ -79,6 +100,8 @@ def test_remove_tells_of_dead_weights_unless_a_stop_has(steps_after, kinds):
     loop, alerts = Loop(), []
     guard = loop.protect(watchdog=Watchdog(alerts=alerts.append))
     loop.train([GOOD] * 3)
+    with contextlib.suppress(SystemExit):
+        sys.exit(2)  # as argparse does. A program that goes on has not crashed.
     with contextlib.suppress(NonFiniteLossError):
         steps_after is None or loop.kill().train([GOOD] * steps_after)
     guard.remove()
@@ -86,7 +109,31 @@ def test_remove_tells_of_dead_weights_unless_a_stop_has(steps_after, kinds):
     assert [alert.kind for alert in alerts if alert.kind != "finding"] == kinds
 
 
-def test_so_does_the_end_of_the_process_even_if_no_hook_has_seen_the_loop(tmp_path):
+@pytest.mark.parametrize("end", ["dropped", "frozen", "removed in a handler"])
+def test_so_does_a_guard_that_is_freed(end):
+    loop, alerts = Loop(), []
+    guard = loop.protect(watchdog=Watchdog(alerts=alerts.append))
+    loop.train([GOOD] * 3).kill().model.requires_grad_(end != "frozen")
+    try:
+        raise StopIteration
+    except StopIteration:
+        if end == "removed in a handler":
+            guard.remove()
+    del loop, guard
+    gc.collect()
+    assert ["'hidden.weight' is not finite" in alert.message for alert in alerts] == [True]
+
+
+def test_an_infinity_that_was_there_from_the_start_is_meant():
+    loop, alerts = Loop(), []
+    loop.model.cap = torch.nn.Parameter(torch.tensor(float("inf")))
+    guard = loop.protect(watchdog=Watchdog(alerts=alerts.append))
+    loop.train([GOOD] * 3)
+    guard.remove()
+    assert alerts == []
+
+
+def test_the_end_of_the_process_tells_of_dead_weights_even_if_no_hook_has_seen_the_loop(tmp_path):
     code = """
         import sys, trainhealth
         from support.plain_loops import GOOD, Loop

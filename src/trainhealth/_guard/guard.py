@@ -1,10 +1,8 @@
 """`Guard` and `protect`: a `StepMonitor` for a loop of the user's own."""
 
-import atexit
 import contextlib
 import itertools
 import math
-import os
 import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,8 +23,6 @@ from .._diagnose.tracked_batch import TrackedBatch
 from .._errors import TrainingHealthError
 from .._hooks import Handle
 from .._layers import LayerWatcher
-from .._lifecycle import at_worker_exit
-from .._model.last_weights import bad_last_weight
 from .._model.optimizers import Stepper
 from .._model.ranks import Ranks
 from .._rollback.settings import Rollback, settings_of
@@ -35,6 +31,7 @@ from .._values.transfer import PendingValue
 from .._watchdog.watchdog import Watchdog, core_of
 from .._writer.writer import SummaryWriter, link_of
 from .counting import Step, beside, suffix_of
+from .ending import Ending
 from .hooks import LoopHooks, after_backward, weakly
 from .step import GuardSettings, StepMonitor
 
@@ -52,8 +49,6 @@ _TAG = "guard/loss"
 WATCH_EVERY = 50
 #: Those of all guards that have not been removed.
 monitors: weakref.WeakSet[StepMonitor] = weakref.WeakSet()
-#: Those whose last weights are yet to be checked. A plain loop never says that it is over.
-unchecked: weakref.WeakSet[StepMonitor] = weakref.WeakSet()
 
 
 class Guard:
@@ -83,6 +78,7 @@ class Guard:
     """
 
     __module__ = "trainhealth"
+    _CHECKS_ITS_END = True
 
     def __init__(
         self,
@@ -132,8 +128,7 @@ class Guard:
         if writer is not None and watch_every is not None:
             self._watch_layers(watch_every)
         monitors.add(self._monitor)
-        unchecked.add(self._monitor)
-        at_worker_exit(_at_exit)
+        self._ending = Ending(self._monitor) if watchdog and self._CHECKS_ITS_END else None
 
     def _free_tag(self, watchdog: Watchdog | None) -> str:
         """A tag that no other guard gives the watchdog: its good steps would end our streaks."""
@@ -203,8 +198,8 @@ class Guard:
 
     def remove(self) -> None:
         """Take all hooks off. The counts and the findings stay."""
-        if self._monitor in unchecked:
-            _check_last_weights(self._monitor)
+        if self._ending:
+            self._ending.check()
         self._is_removed, self._loop = True, None
         while self._handles:
             self._handles.pop().remove()
@@ -322,28 +317,6 @@ class Guard:
             raise RuntimeError(
                 "This guard has been removed: make a new one, or call loss_fn itself"
             )
-
-
-def _check_last_weights(monitor: StepMonitor) -> None:
-    """Alert if the run ends with weights that are not finite, and no stop has said so."""
-    unchecked.discard(monitor)
-    settings, ranks = monitor.settings, monitor.ranks
-    if monitor.is_dormant or monitor.watchdogs.stop or not (ranks.is_first or ranks.is_sharded):
-        return
-    if settings.watchdog and (weight := bad_last_weight(monitor.model.named_modules())):
-        closed = [] if settings.writer is None else [link_of(settings.writer)]
-        last_step = monitor.step.number - 1
-        core_of(settings.watchdog).note_nonfinite_end(settings.tag, weight, last_step, closed)
-
-
-@atexit.register
-def _at_exit() -> None:
-    for monitor in list(unchecked):
-        _check_last_weights(monitor)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=unchecked.clear)
 
 
 class _LoggedLoss:

@@ -16,7 +16,7 @@ from .._diagnose.tracked_batch import TrackedBatch
 from .._model.modules import walk
 from .._rollback.settings import Rollback
 from .._values.tensors import all_finite
-from .guard import PREFETCH_DEPTH, WATCH_EVERY, Guard, monitors, unchecked
+from .guard import PREFETCH_DEPTH, WATCH_EVERY, Guard, monitors
 from .step import StepMonitor
 
 _Guard = TypeVar("_Guard")
@@ -52,6 +52,8 @@ def as_far_as_possible(
 class InjectedGuard(Guard):
     """A guard like `protect`'s, made at the first backward pass. It keeps `owner` alive."""
 
+    _CHECKS_ITS_END = False  # the job does that, for all its models
+
     def __init__(
         self,
         model: nn.Module,
@@ -72,7 +74,6 @@ class InjectedGuard(Guard):
         if self._loop and scaled and (result := scaled.result()) is not None:
             self._loop.step_wrappers.note_scaled(scaled.loss, result)
         _injected.add(self._monitor)
-        unchecked.discard(self._monitor)  # the job checks those of all its models
 
     @property
     def monitor(self) -> StepMonitor:

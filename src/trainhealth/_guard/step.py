@@ -148,7 +148,9 @@ class StepMonitor:
                 blow_up=self._blow_up,
             )
             self.rollback.restart_after(first_step - 1)
-        self.watchdogs = Watchdogs(tag, watchdog, writer, self._on_trouble, self._advise)
+        self.watchdogs = Watchdogs(
+            tag, watchdog, writer, self._on_trouble, self._advise, stepper.has_nan_weights
+        )
 
     def step_counter(self) -> Callable[[], int]:
         """Gives the number of the step in progress, and does not keep the monitor alive."""
@@ -489,7 +491,7 @@ class StepMonitor:
         if step.outcome == "applied":
             self.watchdogs.forget_stop()
         elif self.watchdogs.stop and step.outcome in ("bad_data", "failed"):
-            self.watchdogs.note_failure_after_stop(self.stepper.has_nan_weights)
+            self.watchdogs.note_failure_after_stop()
         if not (self._core and self._counter):
             return
         detection = self._counter.count(step, is_shared=is_shared)

@@ -23,16 +23,18 @@ class Watchdogs:
         writer: SummaryWriter | None,
         on_trouble: Callable[[Trouble], None],
         on_stop: Callable[[Stop], None],
+        is_dead: Callable[[], bool],
     ) -> None:
-        self._tag = tag
+        self._tag, self._is_dead = tag, is_dead
         watchdogs = own, link_of(writer).watchdog if writer is not None else None
+        #: The last is the one that gets what the loop logs.
         self._cores = [core_of(each) for each in dict.fromkeys(watchdogs) if each is not None]
         self._handles = [core.register_stop_hook(on_stop) for core in self._cores]
         self._handles += [core.register_stop_hook(self._note_stop) for core in self._cores]
         self._handles += [core.register_trouble_hook(on_trouble) for core in self._cores]
         #: The stop that was raised since the last good step, and the bad steps after it.
         self.stop: Stop | None = None
-        self._failures_since_stop, self._is_hopeless, self._is_ignored = 0, False, False
+        self._failures_since_stop, self._was_hopeless, self._is_ignored = 0, False, False
         #: Whether the last step was skipped for a reason that may lie in the weights.
         self.is_in_doubt = False
 
@@ -44,29 +46,34 @@ class Watchdogs:
     def _note_stop(self, stop: Stop) -> None:
         self.stop = self.stop or stop
 
-    def note_failure_after_stop(self, is_dead: Callable[[], bool]) -> None:
+    def note_failure_after_stop(self) -> None:
         """Have the stop raised again if the run is beyond hope.
 
         It came from inside a step, where many loops catch all errors to survive a lack of memory.
-        The next logged value raises it. If another step fails after that, so does `raise_ignored`.
+        The next NaN that is logged raises it. If another step fails, so does `raise_ignored`.
         """
         self._failures_since_stop += 1
-        core = self._cores[-1]  # the one that gets what the loop logs
-        rounds = self._failures_since_stop // core.settings.patience
-        if self._is_hopeless:
+        if self._was_hopeless:
             self._is_ignored = True
-        elif rounds >= PATIENCE_WITH_DATA or (rounds and is_dead()):
-            self._is_hopeless, core.ignored = True, self.stop
+        elif self._is_hopeless():
+            self._was_hopeless, self._cores[-1].ignored = True, self.stop
+
+    def _is_hopeless(self) -> bool:
+        rounds = self._failures_since_stop // self._cores[-1].settings.patience
+        return rounds >= PATIENCE_WITH_DATA or (rounds > 0 and self._is_dead())
 
     def raise_ignored(self) -> None:
-        if self._is_ignored:
-            self._is_ignored, self._cores[-1].ignored = False, self.stop
+        is_ignored, self._is_ignored = self._is_ignored, False
+        if is_ignored and self._is_hopeless():  # still: the loop may have loaded other weights
+            self._cores[-1].ignored = self.stop
             self._cores[-1].raise_ignored()
 
     def forget_stop(self) -> None:
-        if self.stop:
-            self.stop = self._cores[-1].ignored = None
-            self._failures_since_stop, self._is_hopeless, self._is_ignored = 0, False, False
+        """After a good step. The stop may be another guard's, of the last trial of a sweep."""
+        self.stop, self._failures_since_stop = None, 0
+        self._was_hopeless = self._is_ignored = False
+        for core in self._cores:
+            core.ignored = None
 
     def remove(self) -> None:
         self.note_doubt(False)

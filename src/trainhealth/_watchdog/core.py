@@ -3,6 +3,7 @@
 Hooks and sinks are called after the queue's lock is released, so they may call back.
 """
 
+import math
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -128,11 +129,17 @@ class WatchdogCore:
         if self.postponed:
             self.stop(self.postponed)
 
-    def raise_ignored(self) -> None:
-        """Raise a stop again from outside the step, where `except RuntimeError` may not reach."""
-        stop, self.ignored = self.ignored, None
-        if stop:
-            error = stop.as_error()
+    def raise_ignored(self, value: float | PendingValue = math.nan) -> None:
+        """Raise a stop again from outside the step, where `except RuntimeError` may not reach.
+
+        A finite `value` does not, since the program may have recovered by now.
+        """
+        if not (stop := self.ignored):
+            return
+        if isinstance(value, PendingValue):
+            value.wait()
+        if not math.isfinite(value):
+            self.ignored, error = None, stop.as_error()
             error.add_note("The loop has caught this error before, and its steps still fail.")
             raise error
 
@@ -290,7 +297,7 @@ class WatchdogCore:
         if self.dispatcher.has_newcomer:
             self._begin_log(tag, step)
         if self.ignored:
-            self.raise_ignored()
+            self.raise_ignored(value)
         if self.postponed and tag == self.postponed.tag:
             self._values_since_postponed += 1
             if self._values_since_postponed > _MAX_VALUES_A_STEP:

@@ -22,7 +22,7 @@ from torch.utils.data import get_worker_info
 from .._alerts.alert import AlertKind
 from .._alerts.dispatch import AlertDispatcher, AttachedWriter
 from .._errors import TrainingHealthError
-from .._lifecycle import at_worker_exit, failed_exit, record_exits, worker_error
+from .._lifecycle import at_worker_exit, failed_exit, record_exits, uncaught_error, worker_error
 from .._log import log
 from .._rules.journal import ending_entry
 from .._rules.pace import Pace, Standstill
@@ -233,9 +233,8 @@ def _at_exit() -> None:
     error = worker_error()
     if isinstance(error, SystemExit):  # which is how `torch.multiprocessing.spawn` ends a crash
         error = error.__context__ if error.code else None
-    elif (last := getattr(sys, "last_traceback", None)) and not hasattr(sys, "ps1"):
-        # Notebooks and test runners set it too, for errors that they have caught.
-        error = error or (None if last.tb_frame.f_back else sys.last_value)
+    else:
+        error = error or uncaught_error()
     stack = list(traceback.walk_tb(error.__traceback__))[::-1] if error else []
     if error is None and (failure := failed_exit()):
         error, stack = failure[0].__context__ or failure[0], failure[1]

@@ -1,0 +1,48 @@
+"""The alert for a guarded plain loop that ends with weights that are not finite."""
+
+import atexit
+import threading
+import weakref
+
+from .._lifecycle import at_worker_exit
+from .._model.last_weights import TrainedWeights
+from .._watchdog.watchdog import core_of
+from .._writer.writer import link_of
+from .step import StepMonitor
+
+_unchecked: "weakref.WeakSet[Ending]" = weakref.WeakSet()
+
+
+class Ending:
+    """Checks the weights once: when asked to, when the guard is freed, or as the process ends."""
+
+    def __init__(self, monitor: StepMonitor) -> None:
+        self._monitor, self._weights = monitor, TrainedWeights(monitor.model)
+        self.is_checked = False
+        _unchecked.add(self)
+        at_worker_exit(_at_exit)
+
+    def check(self) -> None:
+        """Alert, unless a stop has said it all. While an exception is handled, that is put off."""
+        monitor, settings, ranks = self._monitor, self._monitor.settings, self._monitor.ranks
+        self.is_checked |= monitor.is_dormant or monitor.watchdogs.stop is not None
+        if self.is_checked or not (settings.watchdog and self._weights.can_be_read()):
+            return
+        self.is_checked, speaks = True, ranks.is_first or ranks.is_sharded
+        if speaks and (weight := self._weights.first_bad(monitor.model.named_modules())):
+            closed = [] if settings.writer is None else [link_of(settings.writer)]
+            last_step = monitor.step.number - 1
+            core_of(settings.watchdog).note_nonfinite_end(settings.tag, weight, last_step, closed)
+
+    def __del__(self) -> None:
+        # A guard and its model refer to each other, and a weak reference's callback would come too
+        # late to read them. The collector may also run on a thread that must not use the device.
+        if not self.is_checked and threading.get_ident() == self._monitor.thread:
+            self.check()
+
+
+@atexit.register
+def _at_exit() -> None:
+    for ending in list(_unchecked):
+        ending.check()
+        ending.is_checked = True
