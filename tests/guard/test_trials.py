@@ -279,10 +279,16 @@ def maximum_norm(loop):
     loop.last_layer.weight.data = loop.last_layer.weight.data.renorm(2, 0, 0.3)
 
 
+def decay_by_hand(loop):
+    for weight in loop.model.parameters():
+        weight.data.mul_(0.85)
+
+
 CONSTRAINTS = {
     "clamp": lambda loop: clamp_through_data(loop, 0.002),
+    "clamp now and then": lambda loop: loop.step % 5 or clamp_through_data(loop, 0.002),
     "maximum norm": maximum_norm,
-    "decay by hand": lambda loop: [each.data.mul_(0.85) for each in loop.model.parameters()],
+    "decay by hand": decay_by_hand,
 }
 
 
@@ -292,6 +298,26 @@ def test_a_constraint_that_begins_late_is_left_to_do_its_work(name, habit):
     loop = Loop()
     loop.after_step = lambda loss: (CONSTRAINTS[name] if loop.step > 200 else habit)(loop)
     assert loop.run(500).guard.rollbacks == 0
+    assert "or a constraint" in loop.alerts[-1].message
+
+
+def decay_in_the_gradient(loop):
+    for weight in loop.model.parameters():
+        weight.grad.add_(weight.detach(), alpha=1.5)
+
+
+@pytest.mark.parametrize(("decay", "most"), [(decay_by_hand, 0), (decay_in_the_gradient, 1)])
+def test_so_is_a_decay_before_the_update_once_it_has_shown_itself(decay, most):
+    def update(loss):
+        loss.backward()
+        if loop.step > 200:
+            decay(loop)
+        loop.optimizer.step()
+
+    loop = Loop()
+    loop.update = update
+    assert loop.run(900).guard.rollbacks <= most
+    assert loop.guard.metrics()["guard/rate_factor"] == 1
     assert "or a constraint" in loop.alerts[-1].message
 
 
@@ -305,7 +331,9 @@ def test_any_other_edit_that_undoes_a_rollback_costs_only_that_one():
 
 def test_a_weight_decay_that_is_raised_is_left_to_do_its_work():
     model = make_model()
-    loop = Loop(model=model, optimizer=torch.optim.AdamW(model.parameters(), 0.03))
+    *others, bias = model.parameters()
+    groups = [{"params": others}, {"params": [bias], "weight_decay": 4.0}]
+    loop = Loop(model=model, optimizer=torch.optim.AdamW(groups, 0.03))
     loop.run(200).optimizer.param_groups[0]["weight_decay"] = 4.0
     assert loop.run(700).guard.rollbacks == 0
 

@@ -33,7 +33,7 @@ from .._values.tensors import explain
 from .._watchdog.core import Stop, Trouble, WatchdogCore
 from .._writer.watchdog_link import WatchdogLink
 from . import wording
-from .edits import EditWatcher, looks_edited, looks_reloaded, sampled
+from .edits import EditWatcher, looks_edited, looks_reloaded, sampled, shrunk
 from .policy import Attempt, Incident, RollbackPolicy
 from .rate import LoweredRates, RateControl
 from .settings import Rollback
@@ -47,7 +47,7 @@ _MOST_SNAPSHOTS, _FEWEST_SNAPSHOTS = 6, 3
 _UNKNOWN_AGE = 50
 #: No load, reset or pruning multiplies the weights' norm by so much.
 _LARGEST_EDIT = 5.0
-#: A weight decay that is raised so much counts as an edit: it would do the same after a rollback.
+#: A weight decay that is raised so much explains weights that shrink.
 _DECAY_RISE = 2
 #: A rise that begins up to so many steps after an edit is put down to it.
 _AFTER_EDIT = 10
@@ -105,7 +105,7 @@ class _Saved:
     #: By tag, its last step and how many values it had.
     positions: dict[str, tuple[int, int]]
     learned: dict[str, Any]
-    weight_decay: float
+    weight_decays: list[float]
 
 
 class RollbackController:
@@ -214,20 +214,38 @@ class RollbackController:
         training on corrupt data may turn a weight as far as a reset does.
         """
         case, self._unexamined = self._unexamined, None
-        earlier = [step for step in self._saved if case and step < case.incident.onset]
-        if case and earlier:
-            saved = self._saved[earlier[-1]]
+        if case and (saved := self._saved_before(case.incident.onset)):
             now, then = self._snapshots.weights(), self._snapshots.read(saved.snapshot)
             self._looks_edited = (
-                self._weight_decay() > _DECAY_RISE * saved.weight_decay
-                or self._edits.looks_held_down(now, then)
-                or self.policy.was_undone_by_program(case.incident.onset)
+                self.policy.was_undone_by_program(case.incident.onset)
                 or looks_edited(now, then, is_recent=case.detection is not None)
                 or looks_reloaded(now, then, self._first_weights)
             )
 
-    def _weight_decay(self) -> float:
-        return max(float(group.get("weight_decay") or 0) for group in self._stepper.groups)
+    def _looks_constrained(self, onset: int) -> bool:
+        """Whether the program is shrinking the weights, and would do so after a rollback too.
+
+        It may be seen to, or to have raised its weight decay. A decay that it adds to the gradient
+        shows only once a rollback has not helped. A rate that is too high makes weights grow.
+        """
+        saved = self._saved_before(onset)
+        if not (saved and saved.snapshot.exists() and saved.snapshot.is_intact()):
+            return False
+        has_shrunk = shrunk(self._snapshots.weights(), self._snapshots.read(saved.snapshot))
+        smaller = [weight for weight, is_smaller in has_shrunk.items() if is_smaller]
+        decays = zip(self._weight_decays(), saved.weight_decays, strict=False)
+        return (
+            any(map(self._edits.is_held_down, smaller))
+            or (bool(smaller) and any(now > _DECAY_RISE * then for now, then in decays))
+            or (self.policy.rollbacks > 0 and 2 * len(smaller) > len(has_shrunk))
+        )
+
+    def _saved_before(self, onset: int) -> _Saved | None:
+        steps = (step for step in reversed(self._saved) if step < onset)
+        return next(map(self._saved.get, steps), None)
+
+    def _weight_decays(self) -> list[float]:
+        return [float(group.get("weight_decay") or 0) for group in self._stepper.groups]
 
     def give_back(self, *_: object) -> None:
         loan, self._loan = self._loan, None
@@ -248,6 +266,8 @@ class RollbackController:
         if not self.policy.snapshots:  # only now: weights may be loaded or moved after set-up
             self._first_weights = self._first_weights or sampled(self._snapshots.weights())
             self._take_snapshot()
+        if self.has_case:
+            self._edits.look_for_shrinking()
         self._rates.end()
         self._note_rate()
         self._rates.begin(optimizer, self.policy.rate.factor)
@@ -329,7 +349,7 @@ class RollbackController:
             core.levels(),
             core.positions(),
             self._learned.state_dict(),
-            self._weight_decay(),
+            self._weight_decays(),
         )
 
     def _warn_of_failure(self, error: Exception) -> None:
@@ -451,6 +471,8 @@ class RollbackController:
             if self._ranks.poll(self._edits.has_edit()):
                 self._honour_edit()
             return self._roll_back(case, None)
+        if self._ranks.poll(self._looks_constrained(case.incident.onset)):
+            self._honour_edit()
         trial = self._plan_trial(case.incident.onset)
         if trial.is_over:
             return (

@@ -27,7 +27,7 @@ _TOLERANCE, _TOLERANCE_WITH_HABIT = 1e-5, 1e-2
 #: No update leaves this share of a tensor exactly 0.
 _PRUNED_SHARE = 0.05
 #: A constraint that costs a model its level takes a weight's norm below this share.
-_HELD_DOWN_SHARE = 0.95
+_SHRUNK_SHARE = 0.95
 #: A weight that is drawn anew has turned away without growing, while the others have hardly moved.
 #: A learning rate that is far too high turns them all.
 _REDRAWN_COSINE, _REDRAWN_GROWTH, _UNMOVED_COSINE = 0.5, 1.5, 0.9
@@ -55,6 +55,8 @@ class EditWatcher:
         self._rare: set[_Slot] = set()
         self._norms: dict[_Slot, torch.Tensor] = {}
         self._has_edit = False
+        #: What `look_for_shrinking` has found in the present trouble.
+        self._held_down: set[_Slot] = set()
 
     def note_update(self, *, measures_all: bool = False) -> None:
         """Take the tensors as they are now for the ones to compare with. Never waits for a GPU.
@@ -63,6 +65,8 @@ class EditWatcher:
         """
         self._note_versions()
         self._has_edit = False
+        if not measures_all:
+            self._held_down.clear()
         slots = self._tensors.keys() if measures_all else self._rare & self._tensors.keys()
         self._norms = {slot: _norm(self._tensors[slot]) for slot in slots}
 
@@ -89,23 +93,20 @@ class EditWatcher:
         written = {slot for (slot, tensor), old in versions if version(tensor) != old}
         return not written <= self._habitual
 
-    def looks_held_down(
-        self, now: Mapping[Any, torch.Tensor], then: Mapping[Any, torch.Tensor]
-    ) -> bool:
-        """Whether a weight has been written to since the update, and is smaller than it was `then`.
+    def look_for_shrinking(self) -> None:
+        """Note the weights that are smaller than the last update left them. Waits for the device.
 
-        A new clamp, maximum norm or decay by hand does that, and would after a rollback too.
+        That shows a clamp, a maximum norm or a decay by hand, even through `.data`.
         """
-        addresses = {
-            tensor.data_ptr()
+        self._held_down.update(
+            (module, key)
             for (module, key), tensor in self._tensors.items()
             if key in module._parameters and _norm(tensor) < self._norms.get((module, key), 0)
-        }
-        return any(
-            _norm(now[key]) < _HELD_DOWN_SHARE * float(_norm(then[key]))
-            for key in now.keys() & then.keys()
-            if now[key].data_ptr() in addresses
         )
+
+    def is_held_down(self, weight: torch.Tensor) -> bool:
+        held = (self._tensors[slot] for slot in self._held_down & self._tensors.keys())
+        return weight.data_ptr() in (tensor.data_ptr() for tensor in held)
 
     def _note_versions(self) -> None:
         if not self._is_same_model():
@@ -167,6 +168,17 @@ def looks_edited(
         elif len(new) >= _SMALLEST_REDRAWN and new.norm() < _REDRAWN_GROWTH * old.norm():
             is_any_redrawn = True
     return is_recent and is_any_redrawn and median(others or [1]) > _UNMOVED_COSINE
+
+
+def shrunk(
+    now: Mapping[Any, torch.Tensor], then: Mapping[Any, torch.Tensor]
+) -> dict[torch.Tensor, bool]:
+    """For each weight matrix, whether it has become clearly smaller."""
+    return {
+        now[key]: float(_norm(now[key])) < _SHRUNK_SHARE * float(_norm(then[key]))
+        for key in now.keys() & then.keys()
+        if now[key].ndim > 1
+    }
 
 
 def sampled(weights: Mapping[Any, torch.Tensor]) -> dict[Any, torch.Tensor]:
