@@ -252,8 +252,11 @@ def test_a_block_of_samples_that_fit_only_each_other_is_found_if_the_loader_shuf
     assert named(scan(shuffled(samples))) == list(range(16, 32))
 
 
-def test_samples_that_simply_vary_in_length_are_not_blamed_for_a_collate_that_does_not_pad():
-    (finding,) = scan(DataLoader([torch.ones(1 + i % 5) for i in range(20)], 5))
+@pytest.mark.parametrize(("lengths", "count", "size"), [(5, 20, 5), (2, 32, 8), (2, 400, 8)])
+def test_samples_that_simply_vary_in_length_are_not_blamed_for_a_collate_that_does_not_pad(
+    lengths, count, size
+):
+    (finding,) = scan(DataLoader([torch.ones(1 + i % lengths) for i in range(count)], size))
     assert (finding.verdict, finding.samples) == ("inconclusive", ())
     assert "while collating" in str(finding)
 

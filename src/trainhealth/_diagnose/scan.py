@@ -29,7 +29,7 @@ from .finding import Describe, Finding, accusing, cause_of, described, opening
 from .replay import LossFn, Replayer, Unsafe
 from .sample_checks import Loaded, expendable, flaw_in, load, whole_dataset
 from .tracked_batch import TrackedBatch
-from .trial_batches import outsiders, unloadable
+from .trial_batches import outsiders, unloadable, voters_for
 from .weights import FROM_THE_START
 
 #: After this many batches in a row that fail through no fault of the data, the model is set aside.
@@ -234,19 +234,17 @@ class DatasetPass:
 
     def _in_company(self, survivor: Loaded) -> Loaded:
         """Add a healthy sample to a lone one, which might fail only for being alone."""
-        for other in self._others(survivor.keys):
+        for other in itertools.chain(*outsiders(self._tracked_batch(None, survivor.keys))):
             keys = [*survivor.keys, other]
             if not isinstance(batch := self._refetcher.build(keys), Failure):
                 self._refetcher.forget()
                 return Loaded(keys, batch)
         return survivor
 
-    def _others(self, keys: Keys) -> list[Any]:
-        return [key for group in outsiders(self._tracked_batch(None, keys)) for key in group]
-
     def _rebuilt(self, keys: Keys) -> Loaded:
         """Name the samples that keep a batch from being made, and make it of the others."""
-        self._groups.add_faults(unloadable(keys, self._others(keys), self._refetcher.failure_of))
+        voters = voters_for(self._tracked_batch(None, keys)) or keys
+        self._groups.add_faults(unloadable(keys, voters, self._refetcher.failure_of))
         self._refetcher.forget()
         rest = [key for key in keys if not self._groups.has(key)]
         job = partial(load, keys=rest, for_model=self._checker is not None)

@@ -48,6 +48,8 @@ _MIN_PAIRS, _MAX_PAIRS = 4, 12
 _ATTEMPTS = 5
 #: Keeps the sorting linear when no two samples collate together.
 _GROUPS_TRIED = 8
+#: So many samples vote on which form is the usual one, and it takes this share of them.
+_VOTERS, _CLEAR_MAJORITY = 64, 2 / 3
 
 Fails: TypeAlias = Callable[[Any], bool]
 _FailureOf: TypeAlias = Callable[[Keys], Failure | None]
@@ -305,13 +307,23 @@ def outsiders(tracked_batch: TrackedBatch, good: TrackedBatch | None = None) -> 
 
 def _picked(tracked_batch: TrackedBatch, count: int) -> list[Any]:
     """Up to `count` random samples from outside the batch, the same ones each time."""
+    indices = tracked_batch.origin.indices
+    drawn = _drawn(tracked_batch, count + len(indices), seed=indices[0])
+    return [key for key in drawn if as_index(key) not in indices][:count]
+
+
+def voters_for(tracked_batch: TrackedBatch) -> list[Any]:
+    """Samples that show what is usual. They are the same for all batches, so those agree."""
+    return _drawn(tracked_batch, _VOTERS, seed=0)
+
+
+def _drawn(tracked_batch: TrackedBatch, count: int, seed: int) -> list[Any]:
+    """Up to `count` random samples of the dataset. None if its keys are not indices."""
     dataset, indices = tracked_batch.loader.dataset, tracked_batch.origin.indices
-    if not isinstance(dataset, Sized) or not all(isinstance(index, int) for index in indices):
+    if not (isinstance(dataset, Sized) and indices and all(isinstance(i, int) for i in indices)):
         return []
-    drawn = min(count + len(indices), len(dataset))
-    picked = random.Random(indices[0]).sample(range(len(dataset)), drawn)
-    first = tracked_batch.keys[0]
-    return [key_like(first, index) for index in picked if index not in indices][:count]
+    drawn = random.Random(seed).sample(range(len(dataset)), min(count, len(dataset)))
+    return [key_like(tracked_batch.keys[0], index) for index in drawn]
 
 
 def investigate_loading(
@@ -327,9 +339,10 @@ def investigate_loading(
         return opening(failure)
     keys = list(itertools.chain(*batches))
     others = list(itertools.chain(*outsiders(tracked_batch) or outsiders(tracked_batch, good)))
+    usual = voters_for(tracked_batch) or [*keys, *others]
     for seed in range(_ATTEMPTS if origin.keys else 1):
         failure_of = partial(refetcher.failure_of, seed=seed)
-        at_fault = unloadable(keys, others, failure_of, together=len(batches) == 1)
+        at_fault = unloadable(keys, usual, failure_of, together=len(batches) == 1)
         if len(at_fault) == len(keys) and all(failure_of([key, key]) for key in others):
             return opening(failure, "No sample that was tried can be loaded.")
         if at_fault:
@@ -339,19 +352,19 @@ def investigate_loading(
 
 
 def unloadable(
-    keys: Keys, others: Keys, failure_of: _FailureOf, *, together: bool = True
+    keys: Keys, voters: Keys, failure_of: _FailureOf, *, together: bool = True
 ) -> list[tuple[Any, Failure]]:
-    """The samples that keep a batch from being made. `others` are probably healthy."""
+    """The samples that keep a batch from being made. `voters` stand for the dataset."""
     alone = [(key, failure_of([key, key])) for key in keys]  # a collate_fn may need two
     at_fault = [(key, failure) for key, failure in alone if failure]
     loadable = [key for key, failure in alone if not failure]
     if together and len(loadable) > 1 and failure_of(loadable):
-        at_fault += _misfits(loadable, others, failure_of)
+        at_fault += _misfits(loadable, voters, failure_of)
     return at_fault
 
 
-def _misfits(keys: Keys, others: Keys, failure_of: _FailureOf) -> list[tuple[Any, Failure]]:
-    """Sort the samples into groups that collate together. All but the largest are at fault."""
+def _misfits(keys: Keys, voters: Keys, failure_of: _FailureOf) -> list[tuple[Any, Failure]]:
+    """Sort the samples into groups that collate together. All but the usual one are at fault."""
     groups: list[list[Any]] = []
 
     def group_of(key: Any) -> list[Any] | None:
@@ -363,10 +376,10 @@ def _misfits(keys: Keys, others: Keys, failure_of: _FailureOf) -> list[tuple[Any
             group.append(key)
         else:
             groups.append([key])
-    votes = list(map(group_of, others))
-    sizes = [len(group) + sum(vote is group for vote in votes) for group in groups]
+    votes = [group_of(key) for key in voters if not failure_of([key, key])]
+    sizes = [sum(vote is group for vote in votes) for group in groups]
     # Without a clear majority the samples simply vary, and it is collate_fn that must pad.
-    if 2 * max(sizes) <= len(keys) + len(others):
+    if max(sizes) < _CLEAR_MAJORITY * max(len(votes), 1):
         return []
     normal = groups.pop(sizes.index(max(sizes)))[0]
     rest = itertools.chain(*groups)
