@@ -14,6 +14,8 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import mse_loss
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
@@ -117,6 +119,40 @@ def test_a_protected_model_can_be_scripted_and_stays_protected(tmp_path):
         assert torch.equal(scripted(GOOD[0]), loop.model(GOOD[0]))
         assert loop.train([BAD]).model[1].running_mean.isfinite().all()
     assert "row 2) causes it" in str(guard.findings[0])
+
+
+def test_a_model_with_a_traced_part_is_protected():
+    part = torch.jit.trace(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), GOOD[0])
+    loop = Loop(nn.Sequential(part, nn.BatchNorm1d(4), nn.Linear(4, 1)))
+    guard = loop.protect(rollback=True)
+    before = loop.train([GOOD] * 3).state()
+    assert_identical(loop.train([BAD]).state(), before)
+    assert guard.skipped == 1
+
+
+def with_fake_tensors(model):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        return model(torch.empty(8, 4)).shape
+
+
+TRACERS = {
+    "jit": lambda model: len(list(torch.jit.trace(model, GOOD[0]).inlined_graph.nodes())),
+    "make_fx": lambda model: len(make_fx(model)(GOOD[0]).graph.nodes),
+    "fake tensors": with_fake_tensors,
+}
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_tracer_sees_nothing_of_ours_and_training_goes_on(tracer, tmp_path):
+    def train(protects):
+        torch.manual_seed(0)
+        loop = Loop(nn.Sequential(nn.Linear(4, 1), nn.BatchNorm1d(1)))
+        guard = protects and loop.protect(writer=writer, watch_every=1)
+        traced = TRACERS[tracer](loop.train([GOOD] * 3).model)
+        return traced, guard and guard.skipped, loop.train([GOOD] * 3).state()
+
+    with SummaryWriter(tmp_path) as writer:
+        assert_identical(train(protects=True), train(protects=0))
 
 
 def test_protecting_an_optimizer_again_replaces_the_earlier_guard():

@@ -18,7 +18,7 @@ from .._errors import TrainingHealthError
 from .._guard.injected import Scaled
 from .._model.optimizers import gradients_of, parameters_of
 from .._muting import is_muted
-from .._values.tensors import all_finite, eager, explain, is_capturing, one_number
+from .._values.tensors import all_finite, eager, explain, is_capturing, is_traced, one_number
 from .job import Job
 from .losses import Accumulated, LossWatch, nearest_weight
 from .options import say
@@ -75,7 +75,7 @@ class Loops:
         return (
             self._job.is_under_framework
             or torch._C._current_graph_task_id() != -1
-            or torch._C._are_functorch_transforms_active()
+            or is_traced()
             or is_muted()
             or is_capturing()
         )

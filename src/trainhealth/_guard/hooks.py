@@ -23,7 +23,7 @@ from .._hooks import Handle
 from .._log import log
 from .._model.hooks import hidden_from_copies, uncompiled
 from .._muting import is_muted, muted_threads
-from .._values.tensors import one_number
+from .._values.tensors import is_traced, one_number
 from .._watchdog.peers import has_peers
 from .optimizers import StepWrappers, Turns
 from .step import StepMonitor
@@ -115,8 +115,7 @@ class ForwardHooks:
             and not self._monitor.is_dormant
             and not (muted_threads and is_muted())
             and torch._C._current_graph_task_id() == -1
-            and not torch._C._is_tracing()
-            and not torch._C._are_functorch_transforms_active()
+            and not is_traced()
         )
 
 

@@ -11,6 +11,7 @@ from torch.utils.hooks import unserializable_hook
 
 from .._model.hooks import hidden_from_copies
 from .._muting import is_muted
+from .._values.tensors import is_traced
 from .model import Layer, Layers
 from .result import MeasurementResult
 
@@ -85,7 +86,8 @@ class OutputProbe:
 
     def _hook(self, module: nn.Module, inputs: object, output: object) -> None:
         # Not in a graph, an evaluation, a replay, or a replica of DataParallel.
-        if torch.compiler.is_compiling() or is_muted() or (name := self._names.get(module)) is None:
+        is_elsewhere = torch.compiler.is_compiling() or is_traced() or is_muted()
+        if is_elsewhere or (name := self._names.get(module)) is None:
             return
         if not torch.is_grad_enabled():
             # An autograd function turns forward-mode gradients off too, and `no_grad` does not.
@@ -115,8 +117,6 @@ def _is_readable(output: Tensor) -> bool:
         and output.element_size() > 1
         and output.layout == torch.strided
         and not (output.is_nested or output.is_meta)
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._is_tracing()
         and not (output.is_cuda and torch.cuda.is_current_stream_capturing())
     )
 

@@ -37,7 +37,7 @@ class Slot(NamedTuple):
 
     def present(self) -> torch.Tensor | None:
         """What the slot holds now, unless that has changed its form, as a cache does."""
-        table, old = vars(self.module)["_buffers"], self.buffer
+        table, old = self.module._buffers, self.buffer
         new = table[self.key] if self.key in table else None  # noqa: SIM401 (TorchScript has no get)
         if new is None or new.numel() != self.size:
             return None
@@ -52,7 +52,7 @@ def slots_of(modules: Iterable[nn.Module]) -> list[Slot]:
     return [
         Slot(module, key, buffer, buffer.numel())
         for module in modules
-        for key, buffer in vars(module)["_buffers"].items()
+        for key, buffer in module._buffers.items()
         if buffer is not None and _is_writable(buffer) and 0 < buffer.numel() <= MAX_COPIED
     ]
 
@@ -73,7 +73,7 @@ class Group:
         self.size = sum(self.sizes)
         #: Set once their `_probe` has turned out to be non-finite in health, as with a mask.
         self.holds_infinity = False
-        self._tables = [vars(slot.module)["_buffers"] for slot in slots]
+        self._tables = [slot.module._buffers for slot in slots]
         self._keys = [slot.key for slot in slots]
 
     def is_in_place(self) -> bool:

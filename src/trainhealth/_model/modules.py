@@ -22,7 +22,7 @@ class Members:
     def __init__(self, model: nn.Module, *tables: str) -> None:
         self.modules = list(dict.fromkeys(walk(model)))
         names = "_modules", *tables
-        self._views = [vars(module)[name].values() for module in self.modules for name in names]
+        self._views = [getattr(module, name).values() for module in self.modules for name in names]
         self._held = list(chain.from_iterable(self._views))  # so that no id is used again
         # A lazy tensor stays the same object when it gets its shape.
         is_lazy = any(map(nn.parameter.is_lazy, self._held))

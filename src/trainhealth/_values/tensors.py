@@ -20,6 +20,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 PLAIN_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_dispatch_mode = torch._C._get_dispatch_mode
+_TRACING_MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 
 
 class Unusable(ValueError):
@@ -175,6 +177,15 @@ def eager(function: _Function) -> _Function:
         return cast(_Function, torch.compiler.disable(function))
     marked._torchdynamo_disable = True  # nor inline it into a caller that is being traced
     return function
+
+
+def is_traced() -> bool:
+    """Whether a tracer or a transform is calling, whose tensors are not those of a real step."""
+    return (
+        torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or bool(torch._C._len_torch_dispatch_stack() and any(map(_dispatch_mode, _TRACING_MODES)))
+    )
 
 
 def is_capturing() -> bool:
