@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -17,6 +18,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would go through all that the frameworks have made
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ That saves the seconds of the imports. It reads a JSON line of the folder, the a
 environment for each, and answers with the exit status. The output goes to files in the folder.
 """
 
+import gc
 import json
 import os
 import runpy
@@ -27,6 +28,7 @@ def replace_process(program, arguments, environment):
     raise Replaced
 
 
+gc.freeze()  # or each fork would copy and search all that torch has made, several times
 for line in sys.stdin:
     folder, arguments, environment = json.loads(line)
     if child := os.fork():
