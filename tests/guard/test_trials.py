@@ -118,13 +118,17 @@ def test_weights_that_corrupt_data_has_wrecked_are_tried_again_once_it_is_over()
     assert loop.rollbacks[0].endswith("to step 99 (attempt 1 of 5).")
 
 
-def test_learning_only_the_mean_of_shuffled_targets_is_not_learning_a_task():
-    loop = Loop()
+@pytest.mark.parametrize("history", ["none", "a slight decay by hand", "an earlier rollback"])
+def test_learning_only_the_mean_of_shuffled_targets_is_not_learning_a_task(history):
+    """It shrinks the weights too, as a constraint would."""
+    loop, faults = Loop(), {60: nan_weight} if history == "an earlier rollback" else {}
+    if history == "a slight decay by hand":
+        loop.after_step = lambda loss: decay_by_hand(loop, 0.9999)
     loop.optimizer.param_groups[0]["lr"] = 0.01
     loop.batch_of = lambda step: (batch_of(step)[0], batch_of(step)[1] + 5)
     loop.targets = lambda step, targets: targets.flip(0) if 400 <= step < 550 else targets
-    loop.run(550).optimizer.param_groups[0]["lr"] = 0.0002
-    assert (loop.run(900).guard.rollbacks, loop.held_out < 0.2) == (1, True)
+    loop.run(550, faults).optimizer.param_groups[0]["lr"] = 0.0002
+    assert (loop.run(900).guard.rollbacks, loop.held_out < 0.2) == (1 + len(faults), True)
 
 
 @pytest.mark.parametrize("noise", [0, 0.5, 1])
@@ -279,9 +283,9 @@ def maximum_norm(loop):
     loop.last_layer.weight.data = loop.last_layer.weight.data.renorm(2, 0, 0.3)
 
 
-def decay_by_hand(loop):
+def decay_by_hand(loop, factor=0.85):
     for weight in loop.model.parameters():
-        weight.data.mul_(0.85)
+        weight.data.mul_(factor)
 
 
 CONSTRAINTS = {

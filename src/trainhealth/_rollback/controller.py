@@ -237,7 +237,7 @@ class RollbackController:
         return (
             any(map(self._edits.is_held_down, smaller))
             or (bool(smaller) and any(now > _DECAY_RISE * then for now, then in decays))
-            or (self.policy.rollbacks > 0 and 2 * len(smaller) > len(has_shrunk))
+            or (self.policy.has_rise_returned(onset) and 2 * len(smaller) > len(has_shrunk))
         )
 
     def _saved_before(self, onset: int) -> _Saved | None:

@@ -55,8 +55,8 @@ class EditWatcher:
         self._rare: set[_Slot] = set()
         self._norms: dict[_Slot, torch.Tensor] = {}
         self._has_edit = False
-        #: What `look_for_shrinking` has found in the present trouble.
-        self._held_down: set[_Slot] = set()
+        #: For each weight, the share of its norm that the program has left it in this trouble.
+        self._kept_shares: dict[_Slot, float] = {}
 
     def note_update(self, *, measures_all: bool = False) -> None:
         """Take the tensors as they are now for the ones to compare with. Never waits for a GPU.
@@ -66,7 +66,7 @@ class EditWatcher:
         self._note_versions()
         self._has_edit = False
         if not measures_all:
-            self._held_down.clear()
+            self._kept_shares.clear()
         slots = self._tensors.keys() if measures_all else self._rare & self._tensors.keys()
         self._norms = {slot: _norm(self._tensors[slot]) for slot in slots}
 
@@ -94,18 +94,19 @@ class EditWatcher:
         return not written <= self._habitual
 
     def look_for_shrinking(self) -> None:
-        """Note the weights that are smaller than the last update left them. Waits for the device.
+        """Measure what has been taken from each weight since the update. Waits for the device.
 
         That shows a clamp, a maximum norm or a decay by hand, even through `.data`.
         """
-        self._held_down.update(
-            (module, key)
-            for (module, key), tensor in self._tensors.items()
-            if key in module._parameters and _norm(tensor) < self._norms.get((module, key), 0)
-        )
+        for slot, before in self._norms.items():
+            if slot[1] in slot[0]._parameters and slot in self._tensors and before > 0:
+                share = float(_norm(self._tensors[slot]) / before)
+                self._kept_shares[slot] = self._kept_shares.get(slot, 1.0) * share
 
     def is_held_down(self, weight: torch.Tensor) -> bool:
-        held = (self._tensors[slot] for slot in self._held_down & self._tensors.keys())
+        """Whether the program has taken enough from this weight to explain that it is smaller."""
+        slots = (slot for slot, share in self._kept_shares.items() if share < _SHRUNK_SHARE)
+        held = (self._tensors[slot] for slot in slots if slot in self._tensors)
         return weight.data_ptr() in (tensor.data_ptr() for tensor in held)
 
     def _note_versions(self) -> None:

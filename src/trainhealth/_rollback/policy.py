@@ -308,6 +308,13 @@ class RollbackPolicy:
         """
         return self._was_high_at_once and any(onset <= each.step + 1 for each in self.attempts[-1:])
 
+    def has_rise_returned(self, onset: int) -> bool:
+        """Whether weights that had won a trial have lost their level again, and soon."""
+        return self._bar < math.inf and self._follows_rollback(onset)
+
+    def _follows_rollback(self, onset: int) -> bool:
+        return bool(self.attempts) and onset - self.attempts[-1].step < self._while / 2
+
     def target(self, incident: Incident, usable: Collection[int], winner: int | None) -> int | None:
         """The snapshot to restore: a trial's winner, or else the last before the onset.
 
@@ -318,7 +325,7 @@ class RollbackPolicy:
             return None
         lead = _LEAD_OF_RISE if incident.rose else _LEAD_OF_FAILURE
         limit = incident.onset - lead if winner is None else winner + 1
-        if self.attempts and incident.onset - self.attempts[-1].step < self._while / 2:
+        if self._follows_rollback(incident.onset):
             limit = min(limit, self.attempts[-1].to_step)  # it lay in the state that was restored
         return max((step for step in steps if step < limit), default=steps[0])
 
