@@ -252,6 +252,12 @@ def test_a_block_of_samples_that_fit_only_each_other_is_found_if_the_loader_shuf
     assert named(scan(shuffled(samples))) == list(range(16, 32))
 
 
+def test_a_bucket_of_short_samples_is_not_blamed_for_a_long_one_among_them():
+    samples = [torch.ones(4 if i < 80 and i != 7 else 6) for i in range(400)]
+    (finding,) = scan(DataLoader(samples, 8))
+    assert (finding.samples, finding.batch) == ((), tuple(range(8)))
+
+
 @pytest.mark.parametrize(("lengths", "count", "size"), [(5, 20, 5), (2, 32, 8), (2, 400, 8)])
 def test_samples_that_simply_vary_in_length_are_not_blamed_for_a_collate_that_does_not_pad(
     lengths, count, size

@@ -50,6 +50,8 @@ _ATTEMPTS = 5
 _GROUPS_TRIED = 8
 #: So many samples vote on which form is the usual one, and it takes this share of them.
 _VOTERS, _CLEAR_MAJORITY = 64, 2 / 3
+#: Samples of a rare form that fill more of a batch have been sorted by size, on purpose.
+_BATCHED_TOGETHER = 0.75
 
 Fails: TypeAlias = Callable[[Any], bool]
 _FailureOf: TypeAlias = Callable[[Keys], Failure | None]
@@ -382,5 +384,7 @@ def _misfits(keys: Keys, voters: Keys, failure_of: _FailureOf) -> list[tuple[Any
     if max(sizes) < _CLEAR_MAJORITY * max(len(votes), 1):
         return []
     normal = groups.pop(sizes.index(max(sizes)))[0]
+    if any(len(group) > _BATCHED_TOGETHER * len(keys) for group in groups):
+        return []
     rest = itertools.chain(*groups)
     return [(key, failure) for key in rest if (failure := failure_of([normal, key]))]
