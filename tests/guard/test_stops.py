@@ -63,7 +63,7 @@ def test_a_program_that_has_recovered_does_not_hear_of_it_again(recovery):
     catching_all(loop.train([GOOD]).kill(), [GOOD] * 15, lambda *_: None)
     if recovery == "load":
         loop.model.load_state_dict(saved)
-        watchdog.update(0.5, tag="val/loss")
+        watchdog.update(float("nan"), tag="the last epoch's mean loss")
         assert len(list(guard.track([GOOD]))) == 1
     else:
         trial = Loop()
@@ -119,8 +119,8 @@ def test_so_does_a_guard_that_is_freed(end):
     except StopIteration:
         if end == "removed in a handler":
             guard.remove()
-    del loop, guard
-    gc.collect()
+        del loop, guard
+        gc.collect()
     assert ["'hidden.weight' is not finite" in alert.message for alert in alerts] == [True]
 
 

@@ -1,6 +1,7 @@
 """The alert for a guarded plain loop that ends with weights that are not finite."""
 
 import atexit
+import sys
 import threading
 import weakref
 
@@ -22,11 +23,12 @@ class Ending:
         _unchecked.add(self)
         at_worker_exit(_at_exit)
 
-    def check(self) -> None:
+    def check(self, *, can_wait: bool = True) -> None:
         """Alert, unless a stop has said it all. While an exception is handled, that is put off."""
         monitor, settings, ranks = self._monitor, self._monitor.settings, self._monitor.ranks
         self.is_checked |= monitor.is_dormant or monitor.watchdogs.stop is not None
-        if self.is_checked or not (settings.watchdog and self._weights.can_be_read()):
+        is_put_off = sys.exception() and (can_wait or ranks.groups)
+        if self.is_checked or is_put_off or not (settings.watchdog and self._weights.can_be_read()):
             return
         self.is_checked, speaks = True, ranks.is_first or ranks.is_sharded
         if speaks and (weight := self._weights.first_bad(monitor.model.named_modules())):
@@ -35,10 +37,12 @@ class Ending:
             core_of(settings.watchdog).note_nonfinite_end(settings.tag, weight, last_step, closed)
 
     def __del__(self) -> None:
-        # A guard and its model refer to each other, and a weak reference's callback would come too
-        # late to read them. The collector may also run on a thread that must not use the device.
-        if not self.is_checked and threading.get_ident() == self._monitor.thread:
-            self.check()
+        """Check now: a weak reference's callback would find the model's layers gone."""
+        if self.is_checked:
+            return
+        # The collector may run on a thread that must not use the device.
+        if threading.get_ident() in (self._monitor.thread, threading.main_thread().ident):
+            self.check(can_wait=False)
 
 
 @atexit.register

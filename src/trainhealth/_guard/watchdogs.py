@@ -3,10 +3,13 @@
 The second judges what the loop logs, and so must hear of the steps that were skipped.
 """
 
+import math
 import sys
+import weakref
 from collections.abc import Callable
 
 from .._rules.detection import Detection
+from .._values.transfer import PendingValue
 from .._watchdog.core import Stop, Trouble, WatchdogCore
 from .._watchdog.watchdog import Watchdog, core_of
 from .._writer.writer import SummaryWriter, link_of
@@ -56,24 +59,35 @@ class Watchdogs:
         if self._was_hopeless:
             self._is_ignored = True
         elif self._is_hopeless():
-            self._was_hopeless, self._cores[-1].ignored = True, self.stop
+            self._was_hopeless, self._cores[-1].reminder = True, weakref.WeakMethod(self._on_value)
 
     def _is_hopeless(self) -> bool:
         rounds = self._failures_since_stop // self._cores[-1].settings.patience
         return rounds >= PATIENCE_WITH_DATA or (rounds > 0 and self._is_dead())
 
+    def _on_value(self, value: float | PendingValue) -> None:
+        if isinstance(value, PendingValue):
+            value.wait()
+        if not math.isfinite(value):
+            self._raise_again()
+
     def raise_ignored(self) -> None:
-        is_ignored, self._is_ignored = self._is_ignored, False
-        if is_ignored and self._is_hopeless():  # still: the loop may have loaded other weights
-            self._cores[-1].ignored = self.stop
-            self._cores[-1].raise_ignored()
+        if self._is_ignored:
+            self._raise_again()
+
+    def _raise_again(self) -> None:
+        self._is_ignored, self._cores[-1].reminder = False, None
+        if self.stop and self._is_hopeless():  # still: the loop may have loaded other weights
+            error = self.stop.as_error()
+            error.add_note("The loop has caught this error before, and its steps still fail.")
+            raise error
 
     def forget_stop(self) -> None:
         """After a good step. The stop may be another guard's, of the last trial of a sweep."""
         self.stop, self._failures_since_stop = None, 0
         self._was_hopeless = self._is_ignored = False
         for core in self._cores:
-            core.ignored = None
+            core.reminder = None
 
     def remove(self) -> None:
         self.note_doubt(False)

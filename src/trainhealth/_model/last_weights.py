@@ -33,7 +33,7 @@ class TrainedWeights:
 
     def can_be_read(self) -> bool:
         # After a crash, the device may be waiting for a rank that is gone.
-        has_crashed = sys.exception() or uncaught_error() or failed_exit()
+        has_crashed = uncaught_error() or failed_exit()
         return not (has_crashed or is_capturing()) and self._process == os.getpid()
 
     def first_bad(self, modules: _Modules) -> str | None:
@@ -61,7 +61,7 @@ class LastWeights:
 
         def check() -> None:
             alive = ((name, each) for name, weak in modules.items() if (each := weak()) is not None)
-            if weights.can_be_read() and (name := weights.first_bad(alive)):
+            if not sys.exception() and weights.can_be_read() and (name := weights.first_bad(alive)):
                 on_bad_weight(name)
 
         self._checks[model] = weakref.finalize(model, check)

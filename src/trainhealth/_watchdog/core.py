@@ -3,8 +3,8 @@
 Hooks and sinks are called after the queue's lock is released, so they may call back.
 """
 
-import math
 import os
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -105,8 +105,8 @@ class WatchdogCore:
         #: A stop that a guard has put off until the end of its next step.
         self.postponed: Detection | None = None
         self._values_since_postponed = 0
-        #: A stop that the loop has caught, and whose guard's steps still fail.
-        self.ignored: Stop | None = None
+        #: Set by a guard whose stop the loop has caught, and whose steps still fail.
+        self.reminder: weakref.WeakMethod[Callable[[float | PendingValue], None]] | None = None
 
     @property
     def _analyzer(self) -> RunAnalyzer:
@@ -129,19 +129,10 @@ class WatchdogCore:
         if self.postponed:
             self.stop(self.postponed)
 
-    def raise_ignored(self, value: float | PendingValue = math.nan) -> None:
-        """Raise a stop again from outside the step, where `except RuntimeError` may not reach.
-
-        A finite `value` does not, since the program may have recovered by now.
-        """
-        if not (stop := self.ignored):
-            return
-        if isinstance(value, PendingValue):
-            value.wait()
-        if not math.isfinite(value):
-            self.ignored, error = None, stop.as_error()
-            error.add_note("The loop has caught this error before, and its steps still fail.")
-            raise error
+    def remind(self, value: float | PendingValue) -> None:
+        """Show a value of the loop's to the guard whose stop it has caught, if there is one."""
+        if hook := self.reminder and self.reminder():
+            hook(value)
 
     def levels(self) -> Levels:
         """The state for `roll_back`. A value that is still held is left out, so nothing waits."""
@@ -296,8 +287,8 @@ class WatchdogCore:
         self.liveness.note_progress(step, tag)
         if self.dispatcher.has_newcomer:
             self._begin_log(tag, step)
-        if self.ignored:
-            self.raise_ignored(value)
+        if self.reminder:
+            self.remind(value)
         if self.postponed and tag == self.postponed.tag:
             self._values_since_postponed += 1
             if self._values_since_postponed > _MAX_VALUES_A_STEP:

@@ -110,7 +110,7 @@ class Watchdog:
             raise ValueError(
                 f"Cannot judge {quoted(str(tag))} ({describe(loss)}) because {explain(error)}."
             ) from None
-        self._core.raise_ignored(value)
+        self._core.remind(value)
         self._core.update(str(tag), value, step)
 
     @eager
