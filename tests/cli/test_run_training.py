@@ -494,6 +494,11 @@ def test_a_script_that_has_a_guard_is_left_to_it(run):
     )
 
 
+def test_a_scripted_model_is_watched(run):
+    done = run("train(torch.jit.script(Net()), spoil_at=20)")
+    assert (done.status, done.kinds) == (1, ["stopped"])
+
+
 def test_a_loop_that_we_cannot_follow_is_left_to_run(run):
     done = run("""
         class Private(dict):

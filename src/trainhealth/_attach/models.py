@@ -118,7 +118,7 @@ def _is_near(copy: Sequence[torch.Tensor], original: Sequence[torch.Tensor]) -> 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
     """The script's own module, inside the wrappers of DDP, FSDP, compile and Fabric."""
-    while module._modules and module._modules.keys() <= _INNER_NAMES:
+    while module._modules and _INNER_NAMES.issuperset(module._modules.keys()):
         module = next(module.children())
     return module
 
