@@ -197,3 +197,66 @@ def test_a_loop_under_accelerate_is_protected(scaled):
             optimizer.zero_grad()
     assert is_finite(model)
     assert (guard.skipped, guard.state_dict()["step"]) == (1, 4)
+
+
+# What Lightning's users do around training.
+
+
+@pytest.mark.parametrize("protect", [False, True])
+def test_a_module_without_an_optimizer_gets_all_of_its_batches(tmp_path, protect):
+    module, callback = Module(), lightning.HealthCallback(protect=protect)
+    module.configure_optimizers = lambda: None
+    with pytest.warns(UserWarning, match="no optimizer"):
+        fit(tmp_path, callback, module, max_steps=-1, max_epochs=1)
+    assert len(module.seen) == 16
+
+
+class WithRate(Module):
+    lr = 1e-6
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr)
+
+
+class FindsRateInFirstEpoch(pl.callbacks.LearningRateFinder):
+    def on_fit_start(self, *_):
+        pass
+
+    def on_train_epoch_start(self, trainer, module):
+        self.lr_find(trainer, module)
+
+
+def test_the_rate_may_be_searched_for_once_training_has_begun(tmp_path):
+    def train(*callbacks):
+        finder = FindsRateInFirstEpoch(num_training_steps=20)
+        options = {"max_steps": -1, "max_epochs": 1}
+        return fit(tmp_path, [*callbacks, finder], WithRate(), make_loader(size=128), **options)[1]
+
+    assert_identical(
+        train(lightning.HealthCallback(protect=True)).state_dict(), train().state_dict()
+    )
+
+
+def test_a_rate_that_the_tuner_has_found_is_not_lowered_by_a_resume(tmp_path):
+    def make_trainer(steps):
+        callback = lightning.HealthCallback(protect=True)
+        return lightning_toys.make_trainer(tmp_path, callbacks=callback, max_steps=steps)
+
+    trainer, module = make_trainer(4), WithRate()
+    pl.tuner.Tuner(trainer).lr_find(module, make_loader(size=128), min_lr=1e-4, num_training=20)
+    trainer.fit(module, make_loader())
+    trainer.save_checkpoint(tmp_path / "tuned.ckpt")
+    (trainer := make_trainer(8)).fit(WithRate(), make_loader(), ckpt_path=tmp_path / "tuned.ckpt")
+    assert trainer.optimizers[0].param_groups[0]["lr"] == module.lr > WithRate.lr
+
+
+def test_an_optimizer_that_is_replaced_during_the_fit_is_protected_too(tmp_path):
+    class Replaces(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 6:
+                trainer.strategy.setup_optimizers(trainer)
+
+    callback = lightning.HealthCallback(protect=True)
+    _, module = fit(tmp_path, [callback, Replaces()], loader=make_loader(bad=[9, 41]))
+    assert [finding.samples for finding in callback.findings] == [(9,), (41,)]
+    assert module.layer.weight.isfinite().all()

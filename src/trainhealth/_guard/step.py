@@ -129,6 +129,7 @@ class StepMonitor:
         self.step_hooks: Hooks[Step] = Hooks()
         self.rollback_hooks: Hooks[Attempt] = Hooks()
         self._has_admitted_spikes = self._has_just_stepped = False
+        self._may_have_resumed = True
         self._votes = _Votes()
 
         self._core = core_of(watchdog) if watchdog else None
@@ -448,7 +449,8 @@ class StepMonitor:
     def before_update(self, optimizer: Optimizer) -> None:
         if self.step.outcome != "applied":
             return
-        if self.step.number == 0 and optimizer is self.stepper.optimizers[0]:
+        if self._may_have_resumed and self.step.number == 0:
+            self._may_have_resumed = False
             _warn_if_resumed(optimizer)
         if self.rollback:
             self.rollback.before_update(optimizer)

@@ -56,7 +56,9 @@ class Stepper:
 
     @property
     def device(self) -> torch.device:
-        return next(each for one in self.optimizers for each in parameters_of(one)).device
+        """That of the first parameter. Lightning's stand-in for no optimizer has none."""
+        devices = (each.device for one in self.optimizers for each in parameters_of(one))
+        return next(devices, torch.device("cpu"))
 
     @property
     def groups(self) -> list[dict[str, Any]]:

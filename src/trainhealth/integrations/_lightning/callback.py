@@ -82,6 +82,7 @@ class HealthCallback(MonitoringCallback, Callback):
         self._step = 0
         #: As `configure_optimizers` has set them, before a checkpoint brings back its own.
         self._rates: list[list[float]] = []
+        self._is_tuned = False
         #: Where steps are protected: the batch in progress.
         self._batch: _Batch | None = None
         #: The id of the callback from whose pickle this one was made.
@@ -114,15 +115,20 @@ class HealthCallback(MonitoringCallback, Callback):
 
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self._end()
+        self._is_tuned |= internals.is_finding_rate(trainer)
         if stage == "fit":
             self._loaded = None
             track = partial(internals.track_indices, trainer)
             self._wrappers.wrap(trainer.strategy, "process_dataloader", track)
 
     def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self._rates = checkpoints.rates_of(trainer)
+        # A rate that the tuner has found says nothing of what the script will set when it resumes.
+        self._rates = [] if self._is_tuned else checkpoints.rates_of(trainer)
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._begin(trainer, pl_module, trainer.ckpt_path)
+
+    def _begin(self, trainer: "Trainer", pl_module: "LightningModule", resumed: Any = None) -> None:
         self._step = trainer.global_step
         self._retention = checkpoints.CheckpointRetention(trainer, self._monitor)
         writer = _writer_of(trainer)
@@ -137,7 +143,7 @@ class HealthCallback(MonitoringCallback, Callback):
             last_step=self._step - 1,
             ranks=trainer.world_size,
             writer=writer,
-            resumed_from=checkpoints.canonical(trainer.ckpt_path) if trainer.ckpt_path else None,
+            resumed_from=checkpoints.canonical(resumed) if resumed else None,
             exists=checkpoints.exists if trainer.is_global_zero else None,
             on_judged=partial(_count_if_finite, writer),
             on_stop=self._retention.before_stop,
@@ -206,6 +212,8 @@ class HealthCallback(MonitoringCallback, Callback):
     def on_train_batch_start(
         self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
     ) -> None:
+        if (guard := self._monitor.guard) and {*guard.stepper.given} != {*trainer.optimizers}:
+            self._follow_new_optimizers(trainer, pl_module)
         if guard := self._monitor.guard:
             sources = internals.take_sources(trainer)
             tracked = internals.tracked_batch(trainer, batch, sources, self._settings.describe)
@@ -214,6 +222,14 @@ class HealthCallback(MonitoringCallback, Callback):
                 guard.review()
             guard.step.number = self._step
             guard.pending.save_buffers()
+
+    def _follow_new_optimizers(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        """Go on as after a resume, since the guard and its snapshots belong to the old ones."""
+        state, findings = self.state_dict(), self.findings
+        self.setup(trainer, pl_module, "fit")
+        self._loaded = state
+        self._begin(trainer, pl_module)
+        self._findings[:0] = findings
 
     def _training_step(
         self,
@@ -224,8 +240,8 @@ class HealthCallback(MonitoringCallback, Callback):
         **kwargs: Any,
     ) -> Any:
         guard, batch = self._monitor.guard, self._batch
-        assert guard
-        assert batch
+        if not (guard and batch):  # a tuner is at work, which takes the callbacks off
+            return training_step(*args, **kwargs)
         tracked = batch.tracked.holding(keeper.keep(batch.tracked.batch))
         guard.begin_pass(partial(PassInput, tracked, can_replay=True))
         try:

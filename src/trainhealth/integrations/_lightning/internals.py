@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ..._batches.tracking import IndexTrackingLoader, Origin, Sources, unknown, why_untrackable
 from ..._diagnose.finding import Describe
 from ..._diagnose.tracked_batch import TrackedBatch
+from ..._model.modules import class_names
 from .._callback import private
 
 if TYPE_CHECKING:
@@ -77,3 +78,8 @@ def averaged_models(trainer: "Trainer") -> list[Any]:
     callbacks = getattr(trainer, "callbacks", ())
     models = (getattr(callback, "_average_model", None) for callback in callbacks)
     return [model for model in models if model is not None]
+
+
+def is_finding_rate(trainer: Any) -> bool:
+    """Whether this fit searches for a learning rate, as that of `Tuner.lr_find` does."""
+    return any("LearningRateFinder" in class_names(callback) for callback in trainer.callbacks)
