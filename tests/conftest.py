@@ -28,8 +28,8 @@ def pytest_collection_finish():
 def no_late_alerts():
     """A dead model that a test leaves behind would alert in whichever test collects it."""
     yield
-    for ending in getattr(sys.modules.get("trainhealth._guard.ending"), "_unchecked", ()):
-        ending.is_checked = True
+    for check in getattr(sys.modules.get("trainhealth._guard.final_check"), "_checks", ()):
+        check.is_done = True
 
 
 @pytest.fixture

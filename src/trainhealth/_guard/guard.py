@@ -31,7 +31,7 @@ from .._values.transfer import PendingValue
 from .._watchdog.watchdog import Watchdog, core_of
 from .._writer.writer import SummaryWriter, link_of
 from .counting import Step, beside, suffix_of
-from .ending import Ending
+from .final_check import FinalCheck
 from .hooks import LoopHooks, after_backward, weakly
 from .step import GuardSettings, StepMonitor
 
@@ -128,7 +128,7 @@ class Guard:
         if writer is not None and watch_every is not None:
             self._watch_layers(watch_every)
         monitors.add(self._monitor)
-        self._ending = Ending(self._monitor) if watchdog and self._CHECKS_ITS_END else None
+        self._final_check = FinalCheck(self._monitor) if watchdog and self._CHECKS_ITS_END else None
 
     def _free_tag(self, watchdog: Watchdog | None) -> str:
         """A tag that no other guard gives the watchdog: its good steps would end our streaks."""
@@ -198,8 +198,8 @@ class Guard:
 
     def remove(self) -> None:
         """Take all hooks off. The counts and the findings stay."""
-        if self._ending:
-            self._ending.check()
+        if self._final_check:
+            self._final_check.run()
         self._is_removed, self._loop = True, None
         while self._handles:
             self._handles.pop().remove()
@@ -237,7 +237,7 @@ class Guard:
 
     def _next(self, loader: Any, describe: Describe | None, batches: Batches) -> Any:
         monitor = self._monitor
-        monitor.watchdogs.raise_ignored()
+        monitor.watchdogs.raise_again_if_due()
         if self._loop:
             self._loop.note_next_batch()
         try:

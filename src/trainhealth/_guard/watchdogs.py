@@ -37,7 +37,7 @@ class Watchdogs:
         self._handles += [core.register_trouble_hook(on_trouble) for core in self._cores]
         #: The stop that was raised since the last good step, and the bad steps after it.
         self.stop: Stop | None = None
-        self._failures_since_stop, self._was_hopeless, self._is_ignored = 0, False, False
+        self._failures_since_stop, self._was_hopeless, self._is_due = 0, False, False
         #: Whether the last step was skipped for a reason that may lie in the weights.
         self.is_in_doubt = False
 
@@ -53,11 +53,11 @@ class Watchdogs:
         """Have the stop raised again if the run is beyond hope.
 
         It came from inside a step, where many loops catch all errors to survive a lack of memory.
-        The next NaN that is logged raises it. If another step fails, so does `raise_ignored`.
+        The next NaN that is logged raises it. After one more failure, so does `track`.
         """
         self._failures_since_stop += 1
         if self._was_hopeless:
-            self._is_ignored = True
+            self._is_due = True
         elif self._is_hopeless():
             self._was_hopeless, self._cores[-1].reminder = True, weakref.WeakMethod(self._on_value)
 
@@ -71,12 +71,12 @@ class Watchdogs:
         if not math.isfinite(value):
             self._raise_again()
 
-    def raise_ignored(self) -> None:
-        if self._is_ignored:
+    def raise_again_if_due(self) -> None:
+        if self._is_due:
             self._raise_again()
 
     def _raise_again(self) -> None:
-        self._is_ignored, self._cores[-1].reminder = False, None
+        self._is_due, self._cores[-1].reminder = False, None
         if self.stop and self._is_hopeless():  # still: the loop may have loaded other weights
             error = self.stop.as_error()
             error.add_note("The loop has caught this error before, and its steps still fail.")
@@ -85,7 +85,7 @@ class Watchdogs:
     def forget_stop(self) -> None:
         """After a good step. The stop may be another guard's, of the last trial of a sweep."""
         self.stop, self._failures_since_stop = None, 0
-        self._was_hopeless = self._is_ignored = False
+        self._was_hopeless = self._is_due = False
         for core in self._cores:
             core.reminder = None
 
