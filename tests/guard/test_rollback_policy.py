@@ -125,3 +125,20 @@ def test_the_snapshot_from_before_an_earlier_upset_is_kept_and_tried_second():
     run.to(115).policy.note_upset(115)
     run.to(272).policy.note_upset(270)
     assert run.to(330).policy.plan_trial(270, run.policy.snapshots).snapshots == [249, 99]
+
+
+@pytest.mark.parametrize(("is_finite", "to_step"), [(True, 199), (False, 49)])
+def test_only_nan_goes_back_past_a_task_that_was_learned_even_after_a_rollback(is_finite, to_step):
+    policy = RollbackPolicy(25, 5, 0.5, adapts=False)
+    for step in range(230):
+        policy.note_step(step, 0.11 if step else 4.0, is_applied=True)
+        if step in (49, 199):
+            policy.add_snapshot(step, 6)
+        if step == 100:  # a new task, which is learned at once
+            policy.note_upset(step)
+    policy.note_rollback(Incident(220, 229, is_finite=True, rose=True), 229, 199)
+    returned = Incident(235, 260, is_finite, rose=True)
+    assert policy.target(returned, {49, 199}, 199 if is_finite else None) == to_step
+    policy.note_upset(150)
+    policy.note_step(261, 9.0, is_applied=True)
+    assert 49 not in policy.plan_trial(150, {49, 199}).snapshots

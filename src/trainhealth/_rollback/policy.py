@@ -320,7 +320,9 @@ class RollbackPolicy:
 
         It is an earlier one if the trouble has returned, and None if the attempts are spent.
         """
-        steps = [step for step in self.snapshots if step in usable]
+        marks = [mark for mark in self._marks if mark.step in usable]
+        current = [mark for mark in marks if not (incident.is_finite and mark.is_outdated)]
+        steps = [mark.step for mark in current or marks]
         if not steps or len(self.attempts) >= self._max_attempts:
             return None
         lead = _LEAD_OF_RISE if incident.rose else _LEAD_OF_FAILURE
@@ -344,8 +346,11 @@ class RollbackPolicy:
         may_cap = not suspect and self._lr_factor < 1
         if may_cap and self.rate.cap_if_risen(step, incident.onset, ratio):
             suspect = "rate"
+        kept = [mark for mark in self._marks if mark.step <= to_step]
+        keeps_learning = not all(mark.is_outdated for mark in kept)
         self._marks = [
-            _Mark(each.step, each.losses) for each in self._marks if each.step <= to_step
+            _Mark(mark.step, mark.losses, is_outdated=mark.is_outdated and keeps_learning)
+            for mark in kept
         ]
         self._losses.clear()
         self._bar = fmean(trial.levels) if trial else math.inf
