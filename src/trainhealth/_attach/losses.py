@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from .._batches.tree import version
 from .._guard.counting import PATIENCE_WITH_DATA, beside
 from .._model.hooks import hidden_from_copies, uncompiled
-from .._model.optimizers import gradients_of, scale_of, squared_norms_of
+from .._model.optimizers import gradients_of, parameters_of, scale_of, squared_norms_of
 from .._rules.detection import Detection
 from .._text import quoted
 from .._values.scalars import read_scalar
@@ -231,7 +231,7 @@ def _nan_if_gradient_is(
 
     One rank's NaN is in the gradients of all, so that they stop at the same step.
     """
-    gradient = next(iter(gradients_of(optimizer)), None)
+    gradient = next((each.grad for each in parameters_of(optimizer) if each.grad is not None), None)
     if gradient is None or not elements(gradient).numel() or gradient.device != loss.device:
         return loss
     is_fine = one_number(gradient).isfinite() | ~loss.isfinite()

@@ -17,7 +17,7 @@ from .._batches.tree import (
     tensors,
     versions,
 )
-from .._values.tensors import bad_kinds, elements, holds_nan_or_posinf, wide
+from .._values.tensors import bad_kinds, elements, holds_nan_or_posinf, wide, wide_sum
 from .replay import Unsafe
 
 _KEPT_WHOLE = 2**18
@@ -66,7 +66,7 @@ class ModelCall:
             if self._is_small:
                 self._outputs[path] = tensor.detach(), tensor._version
             elif sums:
-                self._outputs[path] = elements(tensor).sum(dtype=wide(tensor.dtype)), None
+                self._outputs[path] = wide_sum(tensor), None
 
     def _note_gradient(self, path: Path, gradient: torch.Tensor | None) -> None:
         if self._on_backward:

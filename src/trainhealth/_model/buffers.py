@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._values.tensors import total
-from .modules import Members
+from .._values.tensors import wide_sum
+from .modules import ModelContents
 
 _flatten: Any = torch._utils._flatten_dense_tensors
 _unflatten: Any = torch._utils._unflatten_dense_tensors
@@ -131,7 +131,7 @@ class _Constant:
     def __init__(self, slot: Slot) -> None:
         self.slot = slot
         self._has_just_changed = False
-        self._copy(float(total(slot.buffer)))
+        self._copy(float(wide_sum(slot.buffer)))
 
     def _copy(self, checksum: float) -> None:
         self._checksum, self._version = checksum, self.slot.buffer._version
@@ -142,7 +142,7 @@ class _Constant:
         buffer, had_changed = self.slot.buffer, self._has_just_changed
         if not (must_read or had_changed or buffer._version != self._version):
             return False
-        checksum, self._version = float(total(buffer)), buffer._version
+        checksum, self._version = float(wide_sum(buffer)), buffer._version
         self._has_just_changed = checksum != self._checksum and not math.isnan(checksum)
         if self._has_just_changed and not had_changed:
             self._copy(checksum)
@@ -150,7 +150,7 @@ class _Constant:
 
     def repair(self) -> None:
         buffer = self.slot.present()
-        if buffer is not None and math.isfinite(self._checksum) and not total(buffer).isfinite():
+        if buffer is not None and math.isfinite(self._checksum) and not wide_sum(buffer).isfinite():
             buffer.data.copy_(self._saved)
 
 
@@ -164,10 +164,10 @@ class BufferSaver:
         #: By module and key, the large buffers: those that are constant, and the others.
         self._constants: dict[tuple[nn.Module, str], _Constant] = {}
         self._changing: set[tuple[nn.Module, str]] = set()
-        self._members: Members | None = None
+        self._contents: ModelContents | None = None
 
     def save(self) -> SavedBuffers:
-        if not self._members or self._members.have_changed():
+        if not self._contents or self._contents.have_changed():
             self._scan()
         if self._constants:
             self._review_constants()
@@ -194,9 +194,9 @@ class BufferSaver:
         return probes
 
     def _scan(self) -> None:
-        self._members = Members(self._model, "_buffers")
+        self._contents = ModelContents(self._model, "_buffers")
         copied, known, self._constants, room = [], self._constants, {}, _MAX_ON_HOST
-        for slot in slots_of(self._members.modules):
+        for slot in slots_of(self._contents.modules):
             place = slot.module, slot.key
             if slot.size <= SMALL or place in self._changing:
                 copied.append(slot)
@@ -223,7 +223,9 @@ def _flat_copy(buffers: list[torch.Tensor]) -> torch.Tensor:
 
 def _probe(flat: torch.Tensor) -> torch.Tensor:
     """A number that is finite only if all of them are. BLAS is the fastest way to one."""
-    return flat.dot(flat) if flat.dtype is torch.float32 and not flat.requires_grad else total(flat)
+    return (
+        flat.dot(flat) if flat.dtype is torch.float32 and not flat.requires_grad else wide_sum(flat)
+    )
 
 
 def _has_turned(group: Group, saved: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,7 @@ def walk(model: nn.Module) -> list[nn.Module]:
     return modules
 
 
-class Members:
+class ModelContents:
     """What a model's modules hold in these tables, such as "_buffers", to see when that changes."""
 
     def __init__(self, model: nn.Module, *tables: str) -> None:

@@ -61,7 +61,7 @@ class Stepper:
         return next(devices, torch.device("cpu"))
 
     @property
-    def groups(self) -> list[dict[str, Any]]:
+    def param_groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     @property
@@ -170,7 +170,12 @@ def steps_taken(optimizer: Optimizer) -> int:
 
 
 def gradients_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [gradient for each in parameters_of(optimizer) if (gradient := each.grad) is not None]
+    return [
+        gradient
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if (gradient := parameter.grad) is not None
+    ]
 
 
 def squared_norms_of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:

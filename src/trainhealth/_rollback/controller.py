@@ -245,7 +245,7 @@ class RollbackController:
         return next(map(self._saved.get, steps), None)
 
     def _weight_decays(self) -> list[float]:
-        return [float(group.get("weight_decay") or 0) for group in self._stepper.groups]
+        return [float(group.get("weight_decay") or 0) for group in self._stepper.param_groups]
 
     def give_back(self, *_: object) -> None:
         loan, self._loan = self._loan, None
@@ -280,7 +280,7 @@ class RollbackController:
 
     def _note_rate(self) -> None:
         """Tell the policy the scheduled rate. One that is on a GPU is not read."""
-        rates = (group.get("lr") for group in self._stepper.groups)
+        rates = (group.get("lr") for group in self._stepper.param_groups)
         known = [
             float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True)
         ]

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from .._batches.tree import version
-from .._model.modules import Members, walk
+from .._model.modules import ModelContents, walk
 from .._values.tensors import elements, wide
 
 #: A tensor that is edited again within so many steps is edited as a habit.
@@ -44,7 +44,7 @@ class EditWatcher:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._step = 0
-        self._members: Members | None = None
+        self._contents: ModelContents | None = None
         self._tensors: dict[_Slot, torch.Tensor] = {}
         self._versions: list[int] = []
         #: For each tensor and number of writes, the last step before which it was edited so. A
@@ -111,7 +111,7 @@ class EditWatcher:
 
     def _note_versions(self) -> None:
         if not self._is_same_model():
-            self._members = Members(self._model, "_parameters", "_buffers")
+            self._contents = ModelContents(self._model, "_parameters", "_buffers")
             self._tensors = _tensors_of(self._model)
         self._versions = list(map(version, self._tensors.values()))
 
@@ -128,7 +128,7 @@ class EditWatcher:
         return not math.isclose(self._norms.get(slot, math.nan), _norm(tensor), rel_tol=tolerance)
 
     def _is_same_model(self) -> bool:
-        return self._members is not None and not self._members.have_changed()
+        return self._contents is not None and not self._contents.have_changed()
 
 
 def _tensors_of(model: nn.Module) -> dict[_Slot, torch.Tensor]:

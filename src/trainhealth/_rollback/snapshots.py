@@ -20,7 +20,7 @@ from .._model.buffers import STATISTIC_NAMES
 from .._model.modules import Names, joined
 from .._model.optimizers import Stepper, parameters_of, squared_norms_of
 from .._text import quoted
-from .._values.tensors import bad_kinds, elements, total
+from .._values.tensors import bad_kinds, elements, wide_sum
 from .storage import Copies, Storage, Tensors
 
 #: A state whose norm has grown so much over the largest so far, and is large, has been corrupted.
@@ -201,7 +201,7 @@ class Snapshots:
     def _note_untrained(self, tensors: Tensors) -> None:
         untrained = {path: each for path, each in tensors.items() if path[0] in _OF_THE_MODEL[1:]}
         for path, tensor in untrained.items():
-            checksum = float(total(tensor))
+            checksum = float(wide_sum(tensor))
             last, wanted = self._untrained.get(path, (None, int(path[0] == "frozen")))
             if last is not None:
                 wanted = 2 if repr(checksum) == repr(last) else max(wanted - 1, 0)

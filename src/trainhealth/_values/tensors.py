@@ -232,7 +232,7 @@ def one_number(loss: torch.Tensor) -> torch.Tensor:
     return values.mean(dtype=wide(values.dtype))
 
 
-def total(tensor: torch.Tensor) -> torch.Tensor:
+def wide_sum(tensor: torch.Tensor) -> torch.Tensor:
     """The sum of the elements that this process holds, in float32 at least."""
     values = elements(tensor)
     return values.sum(dtype=wide(values.dtype))
