@@ -65,6 +65,8 @@ class Patches:
         register_optimizer_step_post_hook(after_step)
         _wrap(torch.optim.Optimizer, "__init__", self._init_optimizer)
         _wrap(torch.autograd, "backward", self._backward)
+        # TorchScript knows its built-in functions by identity.
+        torch.jit._builtins._register_builtin(torch.autograd.backward, "aten::backward")
         _wrap(torch.amp.GradScaler, "scale", self._scale_loss)
         _wrap(torch.amp.GradScaler, "step", self._step_scaler)
         if self._options.protect:
