@@ -499,6 +499,32 @@ def test_a_scripted_model_is_watched(run):
     assert (done.status, done.kinds) == (1, ["stopped"])
 
 
+def test_a_function_that_calls_backward_can_be_scripted(run):
+    done = run("""
+        @torch.jit.script
+        def differentiate(x: torch.Tensor):
+            torch.autograd.backward([x.square().sum()])
+
+        differentiate(x := torch.ones(1, requires_grad=True))
+        print(x.grad.item())
+    """)
+    assert (done.status, done.out) == (0, "2.0\n")
+
+
+def test_running_statistics_that_end_as_nan_are_reported_though_a_scaler_has_kept_the_weights(run):
+    done = run("""
+        model, scaler = Net(), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD(model.parameters(), 0.03)
+        for step, (x, y) in batches(20):
+            optimizer.zero_grad()
+            scaler.scale(mse_loss(model(x * NAN if step == 10 else x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    """)
+    assert (done.status, done.kinds) == (0, ["nonfinite"])
+    assert "'1.running_mean' is not finite" in done.err
+
+
 def test_a_loop_that_we_cannot_follow_is_left_to_run(run):
     done = run("""
         class Private(dict):

@@ -1,4 +1,4 @@
-"""Which models count as fit to resume from. Sharded ones are in tests/watch/rank_scenarios.py."""
+"""Which models are fit to resume from. Sharded ones are in tests/watchdog/rank_scenarios.py."""
 
 import math
 
@@ -71,3 +71,9 @@ def test_a_parameter_that_deepspeed_has_partitioned_is_judged_by_its_part():
     weights = Weights(model)
     model.weight.ds_tensor[0] = math.inf
     assert weights.spoiled() == "weight"
+
+
+def test_a_class_may_be_ruled_out_at_any_time():
+    weights = Weights(model := nn.Linear(2, 2))
+    model.bias.data[0] = -math.inf
+    assert weights.spoiled() is None

@@ -27,6 +27,7 @@ from .._batches.reload import Refetcher
 from .._batches.tree import tensors
 from .._model.modules import Names
 from .._model.optimizers import PROBE_SCALE, Stepper
+from .._model.weights import WeightHistory
 from .._values.tensors import bad_kinds, explain
 from .._watchdog.distributed import timeout_of
 from .by_replay import OUT_OF_BUDGET, Diagnoser, FailedBatch, device_lost
@@ -38,7 +39,7 @@ from .passes import Pass
 from .replay import LossFn, Replayer, Unsafe
 from .tracked_batch import TrackedBatch
 from .trial_batches import investigate_loading
-from .weights import FROM_THE_START, WeightHistory, advice_on_rate
+from .weights import FROM_THE_START, advice_on_rate
 
 _SECONDS = 240
 #: Of a process group's timeout. One step may take four such turns while the other ranks wait:

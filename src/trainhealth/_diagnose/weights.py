@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections import deque
 from typing import NamedTuple
 
 import torch
@@ -10,7 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._model.modules import Names, joined
-from .._text import counted, quoted
+from .._model.weights import ENORMOUS
+from .._text import quoted
 from .._values.tensors import all_finite, bad_kinds, elements, largest_finite
 from .finding import Verdict
 
@@ -22,12 +22,6 @@ FROM_THE_START = (
     "values), or the file that they were loaded from."
 )
 _FROZEN = "No update changes a frozen weight: check where it came from, and load it again."
-#: No working model has such weights.
-_ENORMOUS = 1e12
-#: The weights' norm is taken every so many steps, and the last few are kept.
-_NORM_EVERY, _NORMS_KEPT = 16, 3
-#: No healthy run multiplies it by so much within those, or in all.
-_SUDDEN_GROWTH, _TOTAL_GROWTH = 2, 100
 
 
 class Weight(NamedTuple):
@@ -39,64 +33,6 @@ class Weight(NamedTuple):
 
     def __str__(self) -> str:
         return quoted(joined(self.module, self.key))
-
-
-class WeightHistory:
-    """The norm of the trained weights at a few past steps. Only `growth` waits for them.
-
-    Weights that have just been damaged fail first on whichever samples are hardest, and no replay
-    can tell those from bad ones.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._steps = 0
-        self._first: list[torch.Tensor] = []
-        self._recent: deque[tuple[int, list[torch.Tensor]]] = deque(maxlen=_NORMS_KEPT)
-
-    def note_step(self) -> None:
-        if self._steps % _NORM_EVERY == 0:
-            self._recent.append((self._steps, self._norms()))
-            self._first = self._first or self._recent[0][1]
-        self._steps += 1
-
-    def began_badly(self) -> bool:
-        """Whether no update has been made, or the weights were bad before the first."""
-        pairs = zip(self._first, self._weights(), strict=False)
-        bad = (weight for norm, weight in pairs if not float(norm) < _ENORMOUS)
-        return not self._steps or any("neginf" not in bad_kinds(weight) for weight in bad)
-
-    def has_turned_bad(self) -> bool:
-        """Whether more weights are non-finite than at first, when an infinity may be a mask."""
-        now, first = (
-            [*map(math.isfinite, norms)].count(False) for norms in (self._norms(), self._first)
-        )
-        return now > first and bool(self._first)
-
-    def growth(self, *, or_since_start: bool) -> str:
-        """Describe a growth that no healthy run shows, or return ""."""
-        if not self._recent:
-            return ""
-        now, (step, norms) = _total(self._norms()), self._recent[0]
-        spans = [(norms, f"in the last {counted(self._steps - step, 'step')}", _SUDDEN_GROWTH)]
-        spans += [(self._first, "since the run began", _TOTAL_GROWTH)] if or_since_start else []
-        for norms, span, limit in spans:
-            # A model that starts near zero grows by any factor.
-            if now > limit * max(before := _total(norms), 1.0):
-                return f"The weights' norm has grown from {before:.3g} to {now:.3g} {span}."
-        return ""
-
-    def _weights(self) -> list[torch.Tensor]:
-        trained = (weight for weight in self._model.parameters() if weight.requires_grad)
-        return [elements(weight) for weight in trained if not nn.parameter.is_lazy(weight)]
-
-    def _norms(self) -> list[torch.Tensor]:
-        return list(torch._foreach_norm(weights)) if (weights := self._weights()) else []
-
-
-def _total(norms: list[torch.Tensor]) -> float:
-    """The norm of all parameters but those that hold an infinity, which may be intended."""
-    return math.hypot(*filter(math.isfinite, map(float, norms)))
 
 
 def advice_on_rate(optimizer: Optimizer) -> str:
@@ -120,7 +56,7 @@ def largest(names: Names) -> tuple[float, Weight | None]:
 
 def enormous(names: Names) -> str:
     size, weight = largest(names)
-    return f"{weight} reaches {size:.3g}." if size > _ENORMOUS else ""
+    return f"{weight} reaches {size:.3g}." if size > ENORMOUS else ""
 
 
 def blame(weights: list[Weight], optimizer: Optimizer | None, advice: str) -> tuple[Verdict, str]:

@@ -6,7 +6,7 @@ import threading
 import weakref
 
 from .._lifecycle import at_worker_exit
-from .._model.last_weights import TrainedWeights
+from .._model.last_weights import LastWeightCheck
 from .._watchdog.watchdog import core_of
 from .._writer.writer import link_of
 from .step import StepMonitor
@@ -18,7 +18,7 @@ class FinalCheck:
     """Checks the weights once: when asked to, when the guard is freed, or as the process ends."""
 
     def __init__(self, monitor: StepMonitor) -> None:
-        self._monitor, self._weights = monitor, TrainedWeights(monitor.model)
+        self._monitor, self._weights = monitor, LastWeightCheck(monitor.model)
         self.is_done = False
         _checks.add(self)
         at_worker_exit(_at_exit)

@@ -17,7 +17,6 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -117,7 +116,7 @@ class StepMonitor:
             self.pending, stepper, self._investigator, self.failures, ranks
         )
         self._spikes = SpikeRule()
-        self._blow_up = partial(self._investigator.history.growth, or_since_start=False)
+        self._history = self._investigator.history
         #: The forward pass in progress, and the thread that has run the latest one.
         self.running: Pass | None = None
         self.thread = threading.get_ident()
@@ -146,7 +145,7 @@ class StepMonitor:
                 self._core,
                 tags=(tag, self._counter.gradient_tag),
                 learned=self._spikes,
-                blow_up=self._blow_up,
+                history=self._history,
             )
             self.rollback.restart_after(first_step - 1)
         self.watchdogs = Watchdogs(
@@ -538,11 +537,11 @@ class StepMonitor:
 
     def _has_bad_state(self) -> bool:
         """Whether the last update has done harm that no loss has shown yet."""
-        if self.stepper.has_nan_weights() or self._investigator.history.has_turned_bad():
+        if self.stepper.has_nan_weights() or self._history.has_turned_bad():
             return True
         # What else there is to read may differ between ranks, whose answers must be alike.
         others = chain(self.stepper.state_tensors(), running_statistics(self.model))
-        return not self.ranks.groups and bool(self._blow_up() or not all_finite(others))
+        return not self.ranks.groups and bool(self._history.growth() or not all_finite(others))
 
     def metrics(self) -> dict[str, float]:
         rollback, rate = self.rollback, self.stepper.learning_rate

@@ -7,42 +7,26 @@ script lets go of it, or else when the script ends.
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 
-import torch
 from torch import nn
 
 from .._lifecycle import failed_exit, uncaught_error
-from .._values.tensors import bad_kinds, elements, is_capturing
-from .modules import joined
-
-_Modules = Iterable[tuple[str, nn.Module]]
+from .._values.tensors import is_capturing
+from .weights import WeightCheck
 
 
-class TrainedWeights:
-    """Knows by name which of a model's weights were trained at first, and which held an Inf."""
+class LastWeightCheck(WeightCheck):
+    """A check for a model's end, which may come in a fork or after a crash."""
 
     def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
         self._process = os.getpid()
-        trained = {
-            name: each for name, each in _weights(model.named_modules()) if each.requires_grad
-        }
-        self._trained = set(trained)
-        self._infinite = {name for name, each in trained.items() if "posinf" in _bad_kinds(each)}
 
     def can_be_read(self) -> bool:
         # After a crash, the device may be waiting for a rank that is gone.
         has_crashed = uncaught_error() or failed_exit()
         return not (has_crashed or is_capturing()) and self._process == os.getpid()
-
-    def first_bad(self, modules: _Modules) -> str | None:
-        """The name of one that holds NaN, or a new +Inf. It may have been frozen since."""
-        for name, weight in _weights(modules):
-            harmful = {"nan"} if name in self._infinite else {"nan", "posinf"}
-            if (weight.requires_grad or name in self._trained) and harmful & _bad_kinds(weight):
-                return name
-        return None
 
 
 class LastWeights:
@@ -57,7 +41,7 @@ class LastWeights:
             earlier.detach()
         # When a model is freed, its finalizer runs while its layers are still there.
         modules = {name: weakref.ref(module) for name, module in model.named_modules()}
-        weights = TrainedWeights(model)
+        weights = LastWeightCheck(model)
 
         def check() -> None:
             alive = ((name, each) for name, weak in modules.items() if (each := weak()) is not None)
@@ -71,17 +55,3 @@ class LastWeights:
         for check in list(self._checks.values()):
             if found := check.detach():  # which, unlike a call, works in an exit handler too
                 found[1]()
-
-
-def _weights(modules: _Modules) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, module in modules:
-        for key, weight in module.named_parameters(recurse=False):
-            yield joined(name, key), weight
-
-
-def _bad_kinds(weight: torch.Tensor) -> set[str]:
-    """Offloading leaves some without memory, and a script may have left them in any state."""
-    with suppress(Exception):
-        if elements(weight).untyped_storage().nbytes():
-            return set(bad_kinds(weight))
-    return set()

@@ -10,7 +10,7 @@ steps the model is as it would be without a trial, for an evaluation, an EMA or 
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -26,6 +26,7 @@ from .._model.hooks import hidden_from_copies
 from .._model.modules import walk
 from .._model.optimizers import Stepper
 from .._model.ranks import Ranks
+from .._model.weights import WeightHistory
 from .._rules.analyzer import Levels
 from .._rules.detection import Detection
 from .._text import counted
@@ -113,7 +114,6 @@ class RollbackController:
 
     Args:
         tags: Those that count the guard's own steps, the loss's first.
-        blow_up: Gives a sentence if the weights have just grown as in no healthy run, or else "".
     """
 
     def __init__(
@@ -126,11 +126,11 @@ class RollbackController:
         *,
         tags: Sequence[str],
         learned: Learned,
-        blow_up: Callable[[], str],
+        history: WeightHistory,
     ) -> None:
         self._settings, self._model, self._stepper = settings, model, stepper
         self._ranks, self._core = ranks, core
-        self._tags, self._learned, self._blow_up = tags, learned, blow_up
+        self._tags, self._learned, self._history = tags, learned, history
         directory = settings.directory and local_path(settings.directory)
         self._storage: Storage = Directory(directory) if directory else HostMemory()
         every = settings.every or (_EVERY_ON_DISK if directory else _EVERY_IN_MEMORY)
@@ -365,9 +365,8 @@ class RollbackController:
 
     def _honour_edit(self) -> None:
         """Start over from the weights that the program has made, if they are sound. Collective."""
-        snapshots, norm = self._snapshots, self._snapshots.weight_norm
-        flaw = snapshots.flaw_of(snapshots.state(), self._learned.largest_gradient)
-        is_damage = flaw or snapshots.weight_norm > _LARGEST_EDIT * norm
+        flaw = self._snapshots.flaw_of(self._snapshots.state(), self._learned.largest_gradient)
+        is_damage = flaw or self._history.has_grown(_LARGEST_EDIT)
         self._edits.note_update()
         if not self._ranks.poll(bool(is_damage)):
             self._begin_anew()
@@ -433,7 +432,7 @@ class RollbackController:
         if since is not None or outcome == "spike":
             self.policy.note_upset(step if since is None else since)
         # The watchdog sees no skipped spike, and would take some 20 steps to find this.
-        if outcome == "spike" and not self.has_case and (growth := self._blow_up()):
+        if outcome == "spike" and not self.has_case and (growth := self._history.growth()):
             text = f"Step {step} was extreme. {growth}"
             self._open(Detection("divergence", tag, step, step, text, cause="divergence"), step)
 
@@ -449,7 +448,7 @@ class RollbackController:
         if self._trial:
             return False
         if detection and not incident.blew_up:
-            if step - incident.found < _BLOW_UP_STEPS and self._blow_up():
+            if step - incident.found < _BLOW_UP_STEPS and self._history.growth():
                 self._case = _Case(detection, incident := incident._replace(blew_up=True))
             elif not self._core.detector_of(detection.tag).divergence:
                 self._case = None

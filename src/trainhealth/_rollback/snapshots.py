@@ -19,6 +19,7 @@ from .._batches.tree import Path, leaves, mapped, spelled
 from .._model.buffers import STATISTIC_NAMES
 from .._model.modules import Names, joined
 from .._model.optimizers import Stepper, parameters_of, squared_norms_of
+from .._model.weights import ENORMOUS
 from .._text import quoted
 from .._values.tensors import bad_kinds, elements, wide_sum
 from .storage import Copies, Storage, Tensors
@@ -27,8 +28,6 @@ from .storage import Copies, Storage, Tensors
 _GROWTH, _LARGE = 1e6, 1e3
 #: An optimizer's state may be so many times a squared gradient, since some add them up.
 _OPTIMIZER, _MOMENT_RATIO = "optimizer", 1e3
-#: No working model holds such a number.
-_ENORMOUS = 1e12
 #: Infinities are at home in these, as a mask or as a minimum over nothing yet.
 _LOOSE = "other"
 #: No training loss depends on these buffers of the norm layers, and every evaluation does.
@@ -105,8 +104,6 @@ class Snapshots:
         self._exempt: set[Path] | None = None
         self._largest: dict[str, float] = {}
         self._flaws_in_a_row: Counter[str] = Counter()
-        #: The norm of the trained weights at the last call of `flaw_of`.
-        self.weight_norm = 0.0
 
     def sizes(self) -> tuple[int, int]:
         """The bytes of each snapshot, once the optimizers have their state, and those shared."""
@@ -294,7 +291,6 @@ class Snapshots:
                 kinds[_kind_of(path, tensor)][path] = tensor
         squares = {kind: squared_norms_of(group.values()) for kind, group in kinds.items()}
         norms = {kind: math.sqrt(sum(map(float, parts))) for kind, parts in squares.items()}
-        self.weight_norm = norms.get("parameters", 0.0)
         kind = self._flawed_kind(norms, _MOMENT_RATIO * gradient_norm * gradient_norm)
         return self._describe(state, kinds[kind], ignores_inf=kind == _LOOSE) if kind else ""
 
@@ -407,7 +403,7 @@ def _is_expanded(tensor: torch.Tensor) -> bool:
 
 def _is_broken(tensor: torch.Tensor) -> torch.Tensor:
     values = elements(tensor)
-    return ~(values.abs() < min(_ENORMOUS, torch.finfo(values.dtype).max)) & ~values.isneginf()
+    return ~(values.abs() < min(ENORMOUS, torch.finfo(values.dtype).max)) & ~values.isneginf()
 
 
 def _state_by_position(optimizer: Optimizer) -> dict[int, Any]:
