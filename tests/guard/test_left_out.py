@@ -156,6 +156,15 @@ def test_the_calls_of_a_recurrent_cell_are_one_batch():
     assert (guard.skipped, len(guard.findings), is_finite(cell)) == (1, 1, True)
 
 
+def test_so_they_are_if_the_cell_keeps_its_state_and_a_bad_batch_is_longer():
+    loop = Loop()
+    guard = loop.protect()
+    for (x, _), length in [(GOOD, 40), (BAD, 150), (GOOD, 40)]:
+        sum(loop.model(x).sum() for _ in range(length)).backward()
+        loop.step()
+    assert (guard.skipped, is_finite(loop.model)) == (1, True)
+
+
 def test_or_roll_it_back():
     loop = Loop()
     guard = loop.protect(rollback=Rollback(every=5))

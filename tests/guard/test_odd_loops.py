@@ -1,6 +1,9 @@
 """Loops outside the contract's table: each ends as well as without `protect`, or is stopped."""
 
 import contextlib
+import sys
+import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, TensorDataset
 
+from support.culprits import assert_identical
 from trainhealth import NonFiniteLossError, protect
 
 NAN = float("nan")
@@ -70,6 +74,34 @@ def test_a_loop_that_calls_only_parts_and_skips_by_itself_is_stopped():
 
     with pytest.raises(NonFiniteLossError):
         train()
+
+
+def with_a_derivative(model, x):
+    (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+    return (slope - 1).square().mean()
+
+
+HARD_TO_FOLLOW = {
+    "a derivative": with_a_derivative,
+    "after an encoder": lambda model, x: model(nn.Linear(4, 4)(x)).square().mean(),
+    "80 calls": lambda model, x: sum(model(x).square().mean() for _ in range(80)),
+}
+
+
+@pytest.mark.parametrize("loss_of", HARD_TO_FOLLOW.values(), ids=HARD_TO_FOLLOW)
+def test_so_is_one_whose_passes_do_not_show_that_they_were_left_out(loss_of):
+    run = Run()
+
+    def train():
+        for step, (x, _) in enumerate(run.protect()):
+            if step == 3:
+                run.model[0].weight.data.fill_(NAN)
+            if (loss := loss_of(run.model, x)).isfinite():
+                run.step(loss)
+
+    with pytest.raises(NonFiniteLossError):
+        train()
+    assert run.verdicts() == {"weights"}
 
 
 def test_a_loop_that_catches_the_errors_of_a_dead_model_is_stopped():
@@ -232,3 +264,141 @@ def test_a_term_that_comes_now_and_then_is_no_faulty_device():
         loss = mse_loss(run.model(inputs), targets)
         run.step(loss + (weight - weight.detach()).square().sum().sqrt() if step % 8 == 7 else loss)
     assert run.verdicts() == {"inconclusive", "model"}
+
+
+# What else a step leaves behind.
+
+
+def with_a_masked_term(run, batch):
+    """About half of the batches have no positive, and then the second term is NaN."""
+    output, targets = run.model(batch[0]), batch[1]
+    return mse_loss(output, targets) + mse_loss(output[targets > 1.4], targets[targets > 1.4])
+
+
+@pytest.mark.parametrize(("has_loss_fn", "skipped"), [(False, 1), (True, 0)])
+def test_a_term_that_is_a_mean_of_nothing_does_not_cost_the_others_their_step(has_loss_fn, skipped):
+    run, losses = Run(), []
+    batches = run.protect(partial(with_a_masked_term, run) if has_loss_fn else None)
+    for batch in batches:
+        run.step(loss := with_a_masked_term(run, batch))
+        losses.append(loss.isnan().item())
+    assert sum(losses) > 15
+    assert (run.guard.skipped, len(run.guard.findings), run.is_sound()) == (skipped, 1, True)
+
+
+def test_a_nan_that_is_added_to_the_loss_is_no_such_term():
+    run = Run()
+    with pytest.raises(NonFiniteLossError):
+        [run.step(mse_loss(run.model(x), y) + NAN) for x, y in run.protect()]
+
+
+def test_a_nan_does_not_stay_in_gradients_that_the_loop_clips_and_never_zeroes():
+    run = Run()
+    run.inputs[43], run.optimizer = NAN, torch.optim.Adam(run.model[1].parameters())
+    for x, y in run.protect():
+        run.optimizer.zero_grad()
+        mse_loss(run.model(x), y).backward()
+        nn.utils.clip_grad_norm_(run.model.parameters(), 1.0)
+        run.optimizer.step()
+    assert run.guard.skipped == 1
+
+
+class Quantizer(nn.Linear):
+    """Its codes follow the data, and are a frozen parameter where a buffer would do."""
+
+    def __init__(self):
+        super().__init__(4, 1)
+        self.codes = nn.Parameter(torch.zeros(4), requires_grad=False)
+
+    def forward(self, x):
+        output = super().forward(x - self.codes)
+        self.codes.data.lerp_(x.mean(0), 0.1)
+        return output
+
+
+def test_a_frozen_parameter_that_the_forward_pass_changes_is_put_back():
+    run = Run(Quantizer)
+    run.inputs[43] = NAN
+    for x, y in run.protect():
+        run.step(mse_loss(run.model(x), y))
+    assert [finding.samples for finding in run.guard.findings] == [(43,)]
+    assert (run.guard.skipped, run.is_sound()) == (1, True)
+
+
+def test_a_replay_leaves_the_attributes_of_parameters_alone():
+    def count(module, args):
+        module.weight.passes = getattr(module.weight, "passes", 0) + 1
+
+    run = Run()
+    run.inputs[43] = NAN
+    run.model[0].register_forward_pre_hook(count)
+    for x, y in run.protect():
+        run.step(mse_loss(run.model(x), y))
+    assert (run.verdicts(), run.model[0].weight.passes) == ({"sample"}, 45)
+
+
+def test_an_overflow_in_one_optimizers_gradient_does_not_cost_the_other_its_step():
+    def train(is_protected):
+        run, scaler = Run(), torch.amp.GradScaler("cpu")
+        optimizers = [torch.optim.SGD(layer.parameters(), 0.01) for layer in run.model]
+        if is_protected:
+            protect(run.model, optimizers, scaler=scaler, rollback=True)
+        for step, (x, y) in enumerate(run.loader):
+            scaler.scale(mse_loss(run.model(x), y)).backward()
+            if step < 4:
+                run.model[step % 2].weight.grad[0, 0] = float("inf")
+            for optimizer in optimizers:
+                scaler.step(optimizer)
+            scaler.update()
+            run.model.zero_grad()
+        return run.model.state_dict(), scaler.get_scale()
+
+    assert_identical(train(True), train(False))
+
+
+def test_training_that_goes_past_the_guard_is_warned_of_once(logged):
+    run = Run()
+    batches = run.protect()
+    for epoch in range(2):
+        for x, y in batches:
+            run.step(mse_loss(run.model(x), y))
+        for x, y in batches:  # as for a Fisher matrix
+            run.optimizer.zero_grad()
+            mse_loss(run.model(x), y).backward()
+        assert ["Call protect again" in line for line in logged()] == [True] * epoch
+        run.optimizer = torch.optim.SGD(run.model.parameters(), 0.01)
+
+
+@pytest.mark.parametrize("has_environment", [False, True])
+def test_the_loss_of_reinforcement_learning_may_rise(has_environment, logged, monkeypatch):
+    run = Run()
+    if has_environment:
+        monkeypatch.setitem(sys.modules, "gymnasium", None)
+    batches = run.protect()
+    for scale in [1] * 8 + [4] * 3:
+        for x, y in batches:
+            run.step(mse_loss(run.model(x), y + scale * torch.randn_like(y)))
+    assert run.guard.healthy == (not logged()) == has_environment
+
+
+def test_large_inputs_are_not_kept_for_a_whole_accumulation(monkeypatch):
+    monkeypatch.setattr("trainhealth._guard.pending._MAX_BYTES", 4 * 128)
+    run, inputs = Run(), []
+    run.protect()
+    for x, y in run.loader:
+        inputs.append(weakref.ref(x))
+        mse_loss(run.model(x), y).backward()
+    assert sum(reference() is not None for reference in inputs) == 4
+
+
+def test_a_call_of_another_method_through_forward_is_not_replayed_as_forward():
+    """Lightning calls `training_step` in that way under DDP."""
+    run = Run()
+    for step, (x, y) in enumerate(run.protect()):
+        forward = run.model.forward
+        run.model.forward = lambda x, inner=forward, is_bad=step % 8 == 7: inner(x) / (1 - is_bad)
+        loss = mse_loss(run.model(x), y)
+        del run.model.forward
+        run.step(loss)
+    assert run.guard.skipped == 5
+    assert "device" not in run.verdicts()

@@ -6,6 +6,9 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from accelerate import Accelerator
+from lightning.fabric import Fabric
+from lightning.fabric.plugins import MixedPrecision
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer
 
 from support import lightning_toys, trainer_toys
@@ -199,7 +202,78 @@ def test_a_loop_under_accelerate_is_protected(scaled):
     assert (guard.skipped, guard.state_dict()["step"]) == (1, 4)
 
 
+def test_accelerate_prepares_a_tracked_loader_as_any_other():
+    loader = protect(model := Net(), torch.optim.AdamW(model.parameters())).track(make_loader())
+    loader = Accelerator(cpu=True).prepare(loader)
+    assert (type(loader).__name__, len(list(loader))) == ("DataLoaderShard", 16)
+
+
+def test_a_loop_under_fabric_finds_its_scale_and_outlasts_a_bad_sample():
+    def train(is_protected, bad=()):
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24)
+        fabric = Fabric(accelerator="cpu", plugins=MixedPrecision("16-mixed", "cpu", scaler))
+        model, optimizer = fabric.setup(model := Net(), torch.optim.AdamW(model.parameters()))
+        guard = is_protected and protect(model, optimizer)
+        for batch in torch.utils.data.DataLoader(table(256, bad=bad), 8):
+            fabric.backward(mse(model, batch))
+            fabric.clip_gradients(model, optimizer, max_norm=1.0, error_if_nonfinite=False)
+            optimizer.step()
+            optimizer.zero_grad()
+        return model, guard
+
+    assert_identical(train(True)[0].state_dict(), train(False)[0].state_dict())
+    model, guard = train(True, bad=[200])
+    assert (guard.skipped, is_finite(model)) == (1, True)
+
+
 # What Lightning's users do around training.
+
+
+class Normalized(Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Sequential(torch.nn.BatchNorm1d(4), self.layer)
+
+
+class SecondStepMeetsTheData(Normalized):
+    """As a GAN's critic does, after the generator's step."""
+
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        for inputs in (torch.randn(4, 4), batch[1]):
+            self.zero_grad()
+            self.manual_backward(self.loss((None, inputs)))
+            self.optimizers().step()
+
+
+class LeavesOut(Normalized):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        return loss if loss.isfinite() and batch_idx != 1 else None
+
+
+@pytest.mark.parametrize("kind", [SecondStepMeetsTheData, LeavesOut])
+def test_the_buffers_outlast_a_bad_sample_wherever_it_comes(tmp_path, kind):
+    _, module = fit(tmp_path, lightning.HealthCallback(protect=True), kind(), make_loader(bad=[9]))
+    assert is_finite(module)
+
+
+@pytest.mark.parametrize(("first", "rate"), [(1, 0.01), (0, 0.001)])
+def test_a_resume_goes_by_the_rate_that_is_set_and_not_by_its_warm_up(tmp_path, first, rate):
+    def train(rate, steps, path=None):
+        module, callback = Module(), lightning.HealthCallback(protect=True)
+        optimizer = torch.optim.SGD(module.parameters(), rate)
+        warm_up = LambdaLR(optimizer, lambda step: min(1, 2 * (step + first) / steps))
+        schedule = {"scheduler": warm_up, "interval": "step"}
+        module.configure_optimizers = lambda: ([optimizer], [schedule])
+        trainer = lightning_toys.make_trainer(tmp_path, callbacks=callback, max_steps=steps)
+        trainer.fit(module, make_loader(), ckpt_path=path)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return optimizer.param_groups[0]["lr"]
+
+    train(0.01, 4)
+    assert train(rate, 16, tmp_path / "last.ckpt") == pytest.approx(rate)
 
 
 @pytest.mark.parametrize("protect", [False, True])

@@ -75,10 +75,17 @@ def test_the_trainers_latest_checkpoint_is_written_anew_and_a_stop_names_no_aban
         resumed.train(caught.value.checkpoint)
 
 
+class StopsEarly(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop = state.global_step == 20
+
+
+@pytest.mark.parametrize("max_steps", [20, 30])
 @pytest.mark.parametrize("rollback", [Rollback(8), None])
-def test_a_protected_trainer_never_ends_with_nan_weights(tmp_path, rollback):
+def test_a_protected_trainer_never_ends_with_nan_weights(tmp_path, rollback, max_steps):
     wrecks = Wrecks(18)
-    trainer = trainer_with(tmp_path, wrecks, max_steps=20, rollback=rollback, protect=True)
+    trainer = trainer_with(tmp_path, wrecks, max_steps=max_steps, rollback=rollback, protect=True)
+    trainer.add_callback(StopsEarly())
     if rollback:
         trainer.train()
         assert torch.equal(trainer.model.lm_head.weight, wrecks.weights[16])

@@ -4,7 +4,6 @@ The optimizers that exist at a backward pass, and are new since the last, begin 
 """
 
 import gc
-import sys
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -18,6 +17,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._guard.counting import Step
+from .._guard.guard import has_environment
 from .._guard.injected import (
     InjectedGuard,
     Scaled,
@@ -41,8 +41,6 @@ _BRIEF, _BRIEF_FOR_ONE_MODEL = 20, 6
 _LONGEST_PROBATION = 1000
 #: A model that has had no part in so many of its run's steps is no longer trained.
 _ACTIVE_STEPS = 16
-#: Where these are imported, the loss is likely to be RL's, which need not fall.
-_ENVIRONMENTS = "gym", "gymnasium", "dm_env", "pettingzoo"
 
 _Weights = Callable[[], list[torch.Tensor]]
 
@@ -183,7 +181,7 @@ class Placement:
                 self.watches[optimizer] = cache(partial(watch, model))
 
     def _begin_run(self, model_count: int, *, is_moving: bool = False) -> Run:
-        is_moving |= model_count > 1 or any(name in sys.modules for name in _ENVIRONMENTS)
+        is_moving |= model_count > 1 or has_environment()
         numbers = range(1, 2 * model_count + 1) if is_moving else ()
         return self._job.begin_run(
             [numbered(tag, number) for tag in (_WATCHED, _GUARDED) for number in numbers]

@@ -336,8 +336,13 @@ class Tracked(Generic[_Batch]):
     def __bool__(self) -> bool:
         return True
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A DataLoader stays one, or `accelerator.prepare` would give each rank all batches."""
+        return DataLoader if isinstance(self._loader, DataLoader) else Tracked
+
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name == "_loader" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self._loader, name)
 

@@ -36,6 +36,8 @@ class ModelCall:
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.module = module
         self.is_training = module.training
+        #: Under DDP, Lightning puts `training_step` in its place for the length of the call.
+        self._forward = vars(module).get("forward")
         #: Positional arguments under their numbers. New containers: the model may empty its own.
         self.inputs: dict[Any, Any] = dict(enumerate(args), **kwargs)
         self.versions: list[tuple[torch.Tensor, int]] = []
@@ -78,6 +80,9 @@ class ModelCall:
 
     def is_given_a_graph(self) -> bool:
         return any(tensor.requires_grad for tensor, _ in self.versions)
+
+    def input_bytes(self) -> int:
+        return sum(tensor.numel() * tensor.element_size() for tensor, _ in self.versions)
 
     def has_bad_output(self) -> bool:
         return any(holds_nan_or_posinf(output) for output, _ in self._outputs.values())
@@ -124,6 +129,8 @@ class ModelCall:
 
     def replay(self, inputs: Mapping[Any, Any]) -> torch.Tensor:
         """Call the model on such inputs, and return its own loss or else its outputs' size."""
+        if vars(self.module).get("forward") != self._forward:
+            raise Unsafe("the model's forward method was another at the time")
         args = [value for key, value in inputs.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in inputs.items() if isinstance(key, str)}
         return self._result(tensors(self.module(*args, **kwargs)))

@@ -48,7 +48,7 @@ _MASKED_ROW = (
     "Every score in the row is -inf, as when padding meets a causal or a local mask. Let each "
     "position attend to itself, or mask with torch.finfo(dtype).min.",
 )
-_EMPTY = KnownCause("edge", "a mean of no elements", "Divide the sum by a count of at least 1.")
+EMPTY_MEAN = KnownCause("edge", "a mean of no elements", "Divide the sum by a count of at least 1.")
 _OUTSIDE_DOMAIN = "Its arguments were finite. Keep them away from the points where it is undefined."
 INFINITE_MASK = KnownCause(
     "mask",
@@ -72,7 +72,7 @@ def edge_reached(
     arguments = [value for value in given if isinstance(value, torch.Tensor)] or [result]
     first, name = arguments[0], _bare_name(op)
     if not first.numel():
-        return _EMPTY
+        return EMPTY_MEAN
     if name.endswith("softmax") and first.isneginf().any():
         # If nothing at all is left of a sample, it may be empty, and the mask right.
         is_empty = first.ndim > 1 and first.isneginf().flatten(1).all(1).any()

@@ -33,6 +33,7 @@ from .._watchdog.distributed import timeout_of
 from .by_replay import OUT_OF_BUDGET, Diagnoser, FailedBatch, device_lost
 from .by_rows import BatchEvidence, CallDiagnoser, looks_empty
 from .calls import ModelCall
+from .edges import EMPTY_MEAN
 from .finding import Finding, opening, rows_of, with_remark
 from .loads import Loads
 from .passes import Pass
@@ -211,7 +212,7 @@ class Investigator:
                     if finding := method():
                         break
                 except Unsafe as why:
-                    obstacle = _NOT_REPLAYED.format(why)
+                    obstacle = obstacle or _NOT_REPLAYED.format(why)
         assert finding
         is_of_batch = finding.verdict in ("inconclusive", "sample")
         return with_remark(finding, obstacle) if is_of_batch else finding
@@ -284,9 +285,11 @@ class Investigator:
         return has_new_bad_values(self.evidence(BAD_LOSS, suspect))
 
     def is_empty(self, suspect: Pass) -> bool:
-        """Whether a pass's loss is NaN only because all its labels are ignored."""
+        """Whether a pass's loss is NaN only as a mean of nothing, as with no labels."""
         if suspect.loss is None or not math.isnan(suspect.loss):
             return False
+        if suspect.has_empty_term:
+            return True
         failed, call = self.evidence(BAD_LOSS, suspect), suspect.call
         if looks_empty(failed):
             return True
@@ -299,8 +302,10 @@ class Investigator:
                 return call is not None and call.got_no_gradient()
             replayer = self._replayer(failed, _deadline(), loss_fn)
             with replayer.session():
-                cause = replayer.run(batch, failed.context, backward=False, trace=True).cause
-            return cause is not None and cause.name == "no labels"
+                result = replayer.run(batch, failed.context, backward=False, trace=True)
+            if result.cause:
+                return result.cause.name == "no labels"
+            return result.source is not None and result.source.edge == EMPTY_MEAN
         return False
 
     def is_of_training(self, suspect: Pass) -> bool:

@@ -2,15 +2,19 @@
 
 import itertools
 from collections.abc import Iterable
+from functools import cached_property
 
 import torch
 from torch import nn
 
+from .._batches.tree import same
 from .._model.buffers import SMALL, SavedBuffers, grouped, slots_of
 from .._model.context import OwnGenerators
 
 #: How many elements of all parameters together are copied to the host before replays.
 _REPLAY_PARAMETER_LIMIT = 2**26
+
+_Pair = tuple[nn.Parameter, torch.Tensor]
 
 
 class Parameters:
@@ -39,9 +43,22 @@ class Parameters:
         ]
 
     def restore(self) -> None:
-        for parameter, saved in self._pairs:
-            if parameter.shape == saved.shape and not parameter.is_inference():
-                parameter.data.copy_(saved)
+        _put_back(self._pairs)
+
+    def restore_frozen(self) -> None:
+        """Put back the frozen ones that the first replay has changed, such as a codebook."""
+        _put_back(self._changed_frozen)
+
+    @cached_property
+    def _changed_frozen(self) -> list[_Pair]:
+        frozen = (pair for pair in self._pairs if not pair[0].requires_grad)
+        return [(parameter, saved) for parameter, saved in frozen if not same(parameter, saved)]
+
+
+def _put_back(pairs: Iterable[_Pair]) -> None:
+    for parameter, saved in pairs:
+        if parameter.shape == saved.shape and not parameter.is_inference():
+            parameter.data.copy_(saved)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -58,7 +75,10 @@ class ModuleState:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         # A lazy module's first forward pass cannot be undone.
         ready = [module for module in modules if not hasattr(module, "_initialize_hook")]
-        tables = (table for module in ready for table in (vars(module), module._buffers))
+        tables = [table for module in ready for table in (vars(module), module._buffers)]
+        # Opacus counts the forward passes in an attribute of each parameter.
+        weights = (weight for module in ready for weight in module._parameters.values())
+        tables += [vars(weight) for weight in weights if weight is not None]
         # TorchScript keeps its buffers in a table that is no dict, and has fixed keys.
         self._dicts = [(live, dict(live)) for live in tables if isinstance(live, dict)]
         self._buffers = SavedBuffers(grouped(slots_of(ready)))

@@ -4,9 +4,10 @@ Its graph holds its settings, and the shape of the model's output tells how many
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from ctypes import c_int64
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from .edges import edge_of
 
 #: The loss operation is among this many nodes of the graph, counted from its root.
 _NODES = 24
+#: The inputs of all terms of a loss are among this many.
+_NODES_OF_TERMS = 256
 #: After this many passes with no CTC loss, the settings are taken to stay as they are.
 _FIRST_PASSES = 4
 
@@ -61,12 +64,7 @@ class LossReader:
 def read_settings(loss: torch.Tensor) -> LossSettings:
     """Read a loss's settings. Call it in the backward pass, from a hook on the model's output."""
     settings, output = LossSettings(), torch._C._current_autograd_node()
-    nodes: deque[Any] = deque(filter(None, [loss.grad_fn]))
-    for _ in range(_NODES):
-        if not nodes:
-            break
-        node = nodes.popleft()
-        nodes.extend(earlier for earlier, _ in node.next_functions if earlier)
+    for node in islice(_nodes_of(loss), _NODES):
         if output and node._sequence_nr() > output._sequence_nr() and _has_edge(node):
             settings = settings._replace(edge_ops=(*settings.edge_ops, node.name()))
         if node.name() in ("NllLossBackward0", "NllLoss2DBackward0"):  # it comes unsigned
@@ -75,6 +73,21 @@ def read_settings(loss: torch.Tensor) -> LossSettings:
             lengths = zip(node._saved_input_lengths, node._saved_target_lengths, strict=True)
             settings = settings._replace(ctc_lengths=tuple(lengths))
     return settings
+
+
+def has_empty_term(loss: torch.Tensor) -> bool:
+    """Whether a loss was computed from a tensor with no elements, whose mean is NaN."""
+    nodes = islice(_nodes_of(loss), _NODES_OF_TERMS)
+    results = (result for node in nodes for result in node._input_metadata)
+    return any(not result.is_nested_tensor and 0 in result.shape for result in results)
+
+
+def _nodes_of(loss: torch.Tensor) -> Iterator[Any]:
+    """The nodes of its graph, nearest first."""
+    nodes: deque[Any] = deque(filter(None, [loss.grad_fn]))
+    while nodes:
+        yield (node := nodes.popleft())
+        nodes.extend(earlier for earlier, _ in node.next_functions if earlier)
 
 
 def _has_edge(node: Any) -> bool:

@@ -56,6 +56,8 @@ class Pass:
     has_backward: bool = False
     #: Whether `loss` is what `backward` was called on, and so one term of the step's loss.
     is_term: bool = False
+    #: Whether the loss's graph was read, and held a mean of no elements.
+    has_empty_term: bool = False
     was_examined: bool = False
 
     @cached_property

@@ -99,7 +99,7 @@ class Replayer:
         self._grad_scale = grad_scale
         self._deadline = deadline
         self._checks_buffers = checks_buffers
-        self._states: list[ModuleState] = []
+        self._restorers: list[Callable[[], None]] = []
         self._has_run = self._has_made_room = False
 
     @contextlib.contextmanager
@@ -116,7 +116,7 @@ class Replayer:
             stack.enter_context(muted())
             self.devices = devices_of(self.model)
             stack.callback(unless_device_is_lost()(RandomState.capture(self.devices).restore))
-            stack.callback(self._states.clear)
+            stack.callback(self._restorers.clear)
             self._protect(list(self.names.modules))
             if "torch._dynamo" in sys.modules:  # or else nothing is compiled
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -238,13 +238,14 @@ class Replayer:
             stack.enter_context(leave)
 
     def _protect(self, modules: list[nn.Module]) -> None:
-        self._states.append(ModuleState(modules))
-        # Put back once a session: doing so for each run would show in the time of a scan.
-        self._session.callback(unless_device_is_lost()(Parameters(modules).restore))
+        parameters = Parameters(modules)
+        self._restorers += [ModuleState(modules).restore, parameters.restore_frozen]
+        # The others are put back once: doing so for each run would show in the time of a scan.
+        self._session.callback(unless_device_is_lost()(parameters.restore))
 
     def _restore(self) -> None:
-        for state in self._states:
-            state.restore()
+        for restore in self._restorers:
+            restore()
 
 
 class _GradientNorm:

@@ -77,6 +77,8 @@ class Failures:
         self.diagnoses_bad_data = True
         #: Whether all ranks have seen the weights blamed for the present run of failures.
         self.blames_weights = False
+        #: Set by a bad loss with a finite gradient. Until then, no graph is searched for them.
+        self.expects_empty_terms = False
         #: Of the present run of failures: its outcome, what was found first, and the last batch.
         self._onset: tuple[Outcome, list[Diagnosis]] | None = None
         self._last: tuple[FailedBatch, int] | None = None
@@ -115,11 +117,13 @@ class Failures:
         if bad:  # a loss over several calls of the model is known only to one of them
             first = _with_nan_gradient([*bad, *check.passes]) or bad[0]
             failed = investigator.evidence(BAD_LOSS, first)
-        # A loss over no labels is NaN but harmless: its gradient is 0, and other batches have one.
+        # A mean of nothing is NaN but harmless: its gradient is 0, and other terms have one.
+        self.expects_empty_terms |= math.isfinite(norm)
         is_empty = math.isfinite(norm) and all(map(investigator.is_empty, bad))
-        is_empty = not check.ranks.poll(not is_empty)
+        is_empty = not check.ranks.poll(not is_empty or self._stepper.has_nan_weights())
         if is_empty and 0 < norm <= gradient_limit:
-            self._explain(check, failed)
+            is_explained = all(each.has_empty_term for each in bad)  # by the first such step
+            self._explain(check, None if is_explained else failed)
             return "applied"
         return self._fail(check, failed, is_data_bad=is_empty)
 

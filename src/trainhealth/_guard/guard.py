@@ -47,6 +47,7 @@ PREFETCH_DEPTH = 3
 #: Not "loss": the user may give the watchdog that tag too, and a step would count twice in it.
 _TAG = "guard/loss"
 WATCH_EVERY = 50
+_ENVIRONMENTS = "gym", "gymnasium", "dm_env", "pettingzoo"
 #: Those of all guards that have not been removed.
 monitors: weakref.WeakSet[StepMonitor] = weakref.WeakSet()
 
@@ -106,7 +107,7 @@ class Guard:
         if watchdog is None and writer is not None:
             watchdog = link_of(writer).watchdog
         if (rollback := settings_of(rollback)) and watchdog is None:
-            watchdog = Watchdog()
+            watchdog = _default_watchdog()
         if watchdog is not None and writer is not None:  # which then gets the alerts too
             core_of(watchdog).dispatcher.attach(link_of(writer))
         tag = self._free_tag(watchdog)
@@ -298,15 +299,13 @@ class Guard:
             monitor.check()
             step = monitor.step
             for optimizer, inner in zip(stepper.given, stepper.optimizers, strict=True):
-                if step.is_skipped:
-                    stepper.skip(optimizer, lower_scale=step.lowers_scale)
+                if not monitor.begin_turn(inner):
                     continue
-                monitor.before_update(inner)
                 if stepper.scaler:
-                    stepper.scaler.step(optimizer)
+                    stepper.scaler.step(inner)
                 else:
                     optimizer.step()
-                monitor.after_update()
+                monitor.end_turn()
         if stepper.scaler:
             stepper.scaler.update()
         monitor.end_step()
@@ -317,6 +316,15 @@ class Guard:
             raise RuntimeError(
                 "This guard has been removed: make a new one, or call loss_fn itself"
             )
+
+
+def has_environment() -> bool:
+    """Whether a library of RL environments is imported, so that the loss need not fall."""
+    return any(name in sys.modules for name in _ENVIRONMENTS)
+
+
+def _default_watchdog() -> Watchdog:
+    return Watchdog(roles={_TAG: "moving_target"}) if has_environment() else Watchdog()
 
 
 class _LoggedLoss:
@@ -369,7 +377,7 @@ def protect(
         scaler: Is stepped and updated by the loop, as without a guard.
     """
     if watchdog is None and not (isinstance(writer, SummaryWriter) and link_of(writer).watchdog):
-        watchdog = Watchdog()
+        watchdog = _default_watchdog()
     guard = Guard(
         model,
         optimizer,

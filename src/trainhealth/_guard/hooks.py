@@ -230,6 +230,7 @@ class LoopHooks:
             self._monitor.pending.passes.remove(placeholder)
             reached.loss, reached.is_term = placeholder.loss, placeholder.is_term
             reached.loss_settings = placeholder.loss_settings
+            reached.has_empty_term = placeholder.has_empty_term
 
     def _is_replaying(self) -> bool:
         return self._monitor.thread in muted_threads or is_muted()
@@ -246,6 +247,7 @@ class LoopHooks:
         )
         reached.is_term, has_failed = True, self._monitor.skipped > 0
         reached.loss_settings = self._loss_reader.read(loss, has_failed=has_failed)
+        self._monitor.note_graph(reached, loss)
 
     # Updates.
 

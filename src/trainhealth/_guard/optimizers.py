@@ -148,16 +148,11 @@ class StepWrappers:
     @eager
     def _allows(self, optimizer: Optimizer) -> bool:
         self._before(optimizer)
-        step = self._monitor.step
-        if step.is_skipped:
-            self._stepper.skip(optimizer, lower_scale=step.lowers_scale)
-        else:
-            self._monitor.before_update(optimizer)
-        return not step.is_skipped
+        return self._monitor.begin_turn(optimizer)
 
     @eager
     def _finish(self, optimizer: Optimizer) -> None:
-        self._monitor.after_update()
+        self._monitor.end_turn()
         self._after(optimizer)
 
     # A GradScaler, which does not call the optimizer for a gradient that is not finite.

@@ -16,8 +16,9 @@ from .._model.buffers import BufferSaver, SavedBuffers
 from .._model.optimizers import Stepper
 from .._values.tensors import elements
 
-#: Bounds the memory of a long accumulation, or of a loop that never steps.
-_MAX_PASSES = 64
+#: These bound the memory of a long accumulation, or of a loop that never steps: the passes that
+#: are kept, and the bytes of their inputs.
+_MAX_PASSES, _MAX_BYTES = 64, 2**28
 
 
 class Discarded(NamedTuple):
@@ -60,23 +61,41 @@ class PendingPasses:
         self._usual_passes = 0
         #: The most passes without a backward pass that a new one has found, and in the last step.
         self._waiting = self._usual_waiting = 0
+        #: The passes since the last check, whatever has become of them, and the most of any step.
+        self._made = self._most_made = 0
+        #: How many of those belong to steps that the loop has missed.
+        self._accounted_for = 0
 
     def add(self, new: Pass) -> None:
         self.passes.append(new)
-        if len(self.passes) > _MAX_PASSES:
+        self._made += 1
+        if (count := len(self.passes)) > 2 and (
+            count > _MAX_PASSES or (new.call and count * new.call.input_bytes() > _MAX_BYTES)
+        ):
             keeps_first = self.passes[0].has_bad_loss()
             self.forgotten += self.passes.pop(1 if keeps_first else 0).has_backward
 
-    def begin_anew(self) -> None:
-        """Learn from the step that was just checked how many passes are usual, and clear."""
+    def learn_usual(self) -> None:
+        """Learn from the step that was just checked how many passes are usual."""
         self._usual_passes = max(self._usual_passes, len(self.passes) + self.forgotten)
         self._usual_waiting = max(self._waiting, len(self.without_backward()))
-        self.clear()
+        self._most_made = max(self._most_made, self._made)
 
     def clear(self) -> None:
         self.passes, self.discarded, self.buffers = [], [], None
-        self.forgotten = self.failed = self._waiting = 0
+        self.forgotten = self.failed = self._waiting = self._made = self._accounted_for = 0
         self.forget_gradients()
+
+    def take_missed_step(self) -> bool:
+        """Whether more passes have gone by than any step has had. It says so once for as many."""
+        size = self._most_made or _MAX_PASSES
+        is_missed = self._made - self._accounted_for > size
+        self._accounted_for += size * is_missed
+        return is_missed
+
+    def note_counted(self) -> None:
+        """Say that the passes so far have been counted as a step, though none was made."""
+        self._accounted_for = self._made
 
     # Buffers.
 

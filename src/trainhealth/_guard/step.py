@@ -4,8 +4,9 @@
 
     begin_pass, then end_pass or fail_pass     for each forward pass
     begin_backward, end_backward               for each backward pass
-    check                                      before the update: go on, or skip
-    end_step                                   after it: count, and go on, roll back or stop
+    check                                      before the updates: go on, or skip
+    begin_turn, end_turn                       around each optimizer's update
+    end_step                                   after them: count, and go on, roll back or stop
 
 The host decides, on every device, with one read a step. A healthy step keeps references and makes
 nothing of them. With several ranks, `check`, `end_step` and `finish` are collective. What a loop
@@ -28,6 +29,7 @@ from torch.optim import Optimizer
 from .._batches.failure import Failure, device_error, is_device_lost, is_environmental
 from .._diagnose.calls import ModelCall
 from .._diagnose.investigator import Investigator
+from .._diagnose.own_loss import has_empty_term
 from .._diagnose.passes import Pass, PassInput
 from .._diagnose.replay import LossFn
 from .._errors import TrainingHealthError
@@ -127,7 +129,7 @@ class StepMonitor:
         #: Are given each step before it is counted, and each rollback.
         self.step_hooks: Hooks[Step] = Hooks()
         self.rollback_hooks: Hooks[Attempt] = Hooks()
-        self._has_admitted_spikes = self._has_just_stepped = False
+        self._has_admitted_spikes = self._has_just_stepped = self._is_updating = False
         self._may_have_resumed = True
         self._votes = _Votes()
 
@@ -182,6 +184,7 @@ class StepMonitor:
         if self.rollback and not any(each.has_backward for each in pending.passes):
             self.rollback.lend()
         pending.save_buffers()
+        pending.saver.before_pass()
         self.thread = threading.get_ident()
         self.running = Pass(find_input, self.contexts.capture(), call)
         return self.running
@@ -191,11 +194,19 @@ class StepMonitor:
         ended, self.running = self.running, None
         if ended and torch.is_grad_enabled():  # an evaluation is no part of a step
             try:
+                self.pending.saver.after_pass()
                 self.pending.add(ended)
-                ended.loss = None if loss is None else one_number(loss)
+                if loss is not None:
+                    ended.loss = one_number(loss)
+                    self.note_graph(ended, loss)
             except RuntimeError as error:
                 self.note_error(error)
                 raise
+
+    def note_graph(self, of: Pass, loss: torch.Tensor) -> None:
+        """Read from the graph of a pass's loss what may be needed once it has been freed."""
+        if self.failures.expects_empty_terms:
+            of.has_empty_term |= has_empty_term(loss)
 
     @eager
     def fail_pass(self, error: Exception) -> None:
@@ -237,8 +248,10 @@ class StepMonitor:
                 unfinished.conclude_discarded(pending.discarded.pop(0), self.step.number)
             )
         if may_be_left_out and pending.has_unusually_many_waiting():
-            for suspect in pending.without_backward():
-                self._count_unstepped(unfinished.conclude_left_out(suspect, self.step.number))
+            while outcome := unfinished.conclude_left_out(self.step.number):
+                self._count_unstepped(outcome)
+        if pending.take_missed_step():
+            self._count_unstepped(unfinished.conclude_missed_step(self.step.number))
 
     def settle(self) -> None:
         """Before the model is evaluated or saved: `review`, and undo what bad passes have done."""
@@ -267,7 +280,7 @@ class StepMonitor:
             while pending.discarded:
                 unfinished.conclude_discarded(pending.discarded.pop(0), self.step.number)
             if is_suspect:
-                unfinished.conclude_left_out(last, self.step.number)
+                unfinished.conclude_left_out(self.step.number, last)
             pending.restore_buffers_if_bad()
 
     def _count_unstepped(self, outcome: Outcome | None) -> None:
@@ -276,6 +289,7 @@ class StepMonitor:
         step = Step(self.step.number, outcome, loss=math.nan)
         if self.step.outcome is None and not any(each.has_backward for each in self.pending.passes):
             self.step.number += 1
+        self.pending.note_counted()
         self._investigator.budget.earn()
         self.watchdogs.note_skip()
         is_shared = not (self.ranks.groups or (self._core and self._core.sync))
@@ -309,7 +323,9 @@ class StepMonitor:
             self.note_error(error)
             raise
         finally:
-            pending.begin_anew()
+            if step.outcome != "idle":
+                pending.learn_usual()
+            pending.clear()
         if step.is_skipped:
             pending.note_leftover()
 
@@ -349,7 +365,7 @@ class StepMonitor:
         self._investigator.budget.earn()
         if loss is not None and not math.isfinite(loss):
             self.watchdogs.note_skip()
-            if outcome == "applied":  # a batch with no labels, among others
+            if outcome == "applied":  # it is a mean of nothing
                 loss = None
         if outcome in ("bad_data", "failed"):
             self.watchdogs.note_skip()
@@ -443,19 +459,31 @@ class StepMonitor:
             return own_loss
         return math.nan if math.isfinite(loss) else loss
 
-    # The update, of a step that is not skipped, and the end of a step.
+    # An optimizer's turn, and the end of a step.
 
-    def before_update(self, optimizer: Optimizer) -> None:
-        if self.step.outcome != "applied":
-            return
-        if self._may_have_resumed and self.step.number == 0:
+    def begin_turn(self, optimizer: Optimizer) -> bool:
+        """Say whether the optimizer is to step, and prepare that or the skip."""
+        step = self.step
+        is_spared = step.outcome == "overflow" and self._is_spared_by_overflow(optimizer)
+        self._is_updating = is_spared or step.outcome == "applied"
+        if step.is_skipped and not is_spared:
+            self.stepper.skip(optimizer, lower_scale=step.lowers_scale)
+            return False
+        if self._is_updating and self._may_have_resumed and step.number == 0:
             self._may_have_resumed = False
             _warn_if_resumed(optimizer)
-        if self.rollback:
+        if self._is_updating and self.rollback:
             self.rollback.before_update(optimizer)
+        return True
 
-    def after_update(self) -> None:
-        if self.rollback and self.step.outcome == "applied":
+    def _is_spared_by_overflow(self, optimizer: Optimizer) -> bool:
+        """Whether only another's gradient has overflowed: a GradScaler steps this one then."""
+        if len(self.stepper.optimizers) == 1:
+            return False
+        return not self.ranks.poll(not self.stepper.gradients_are_finite([optimizer]))
+
+    def end_turn(self) -> None:
+        if self._is_updating and self.rollback:
             self.rollback.after_update()
 
     def end_step(self, number: int | None = None) -> None:
@@ -467,6 +495,8 @@ class StepMonitor:
         if not is_counted:
             return
         self._has_just_stepped = True
+        if step.outcome in ("bad_data", "failed"):
+            self.stepper.clean_stray_gradients(self.model)
         self._count(step)
         if self.ranks.groups and (self._votes.is_stopping or step.outcome == "failed"):
             self._stop_together()
@@ -616,7 +646,7 @@ class StepMonitor:
                 self.pending.restore_buffers()
             findings = self.failures.findings_for_stop(suspect, self.step.number)
             stop.findings += [finding for finding in findings if finding not in stop.findings]
-            if findings or self._is_ours(detection.tag):
+            if (findings or self._is_ours(detection.tag)) and not self._unfinished.is_bypassed:
                 lines.append(_CHECK_THE_DATA if self.failures.is_data_at_fault else _SKIPPED)
         if self.rollback:
             lines += self.rollback.tell_story(stop)

@@ -5,12 +5,15 @@ would have had, so that a loop with its own check cannot hide a dead model. Noth
 """
 
 import math
+from collections import deque
 
 from .._batches.failure import BAD_LOSS
 from .._diagnose.investigator import Investigator
 from .._diagnose.passes import Pass
+from .._log import log
 from .._model.optimizers import Stepper
 from .._model.ranks import Ranks
+from .._values.tensors import is_capturing
 from .check import Figures, measure
 from .counting import Outcome
 from .failures import Check, Failures
@@ -18,6 +21,13 @@ from .pending import Discarded, PendingPasses
 
 #: A GradScaler that we have yet to meet may skip this many steps while it finds its scale.
 _MAX_UNSEEN_OVERFLOWS = 25
+#: Weights that differ at so many missed steps in a row are being trained, and not just loaded.
+_MISSED_STEPS = 4
+_BYPASSED = (
+    "The model is being trained, but not by `step` of the optimizer that the guard was given, so "
+    "bad steps are not skipped. Call protect again for a new optimizer. With SAM's first_step and "
+    "second_step, protect its base_optimizer."
+)
 
 
 class UnfinishedPasses:
@@ -34,6 +44,10 @@ class UnfinishedPasses:
         self._pending, self._stepper, self._ranks = pending, stepper, ranks
         self._investigator, self._failures = investigator, failures
         self._unseen_overflows = 0
+        #: The step that the guard is waiting for, and the weights' norms as it was missed.
+        self._awaited, self._norms = -1, deque[float](maxlen=_MISSED_STEPS)
+        #: Whether the weights have been seen to change with no step.
+        self.is_bypassed = False
         #: Whether the loop's log has shown that a batch which holds NaN gives it a NaN loss.
         self.has_logged_nan = False
 
@@ -60,25 +74,47 @@ class UnfinishedPasses:
         is_unsure = outcome == "failed" and self._ranks.groups and not stepper.has_nan_weights()
         return "bad_data" if is_unsure else outcome
 
-    def conclude_left_out(self, suspect: Pass, number: int) -> Outcome | None:
-        """Judge a pass that has had no backward pass, once."""
-        was_examined, suspect.was_examined = suspect.was_examined, True
+    def conclude_left_out(self, number: int, only: Pass | None = None) -> Outcome | None:
+        """Judge the first bad one of passes that have had no backward pass. Each is asked once."""
         pending = self._pending
-        is_gone = suspect not in pending.passes  # with a rollback that an earlier one has caused
-        if was_examined or is_gone or not self._investigator.is_of_training(suspect):
+        suspects = [each for each in pending.without_backward() if only in (None, each)]
+        if (suspect := next(filter(self._examine, suspects), None)) is None:
             return None
-        pending.has_seen_left_out = True
-        if not self._was_bad(suspect):
-            return None
-        pending.passes.remove(suspect)
-        figures = Figures(math.nan, math.nan, 0.0, False, ())
-        check = Check(number, [suspect], figures, self._ranks.alone(), pending.buffers)
-        return self._failures.on_left_out(check)
+        for later in suspects[suspects.index(suspect) :]:  # as the calls of a recurrent cell
+            if later.has_batch_of(suspect) or later.input.tracked_batch.loader is None:
+                pending.passes.remove(later)
+        return self._failures.on_left_out(self._check_of([suspect], number))
 
-    def _was_bad(self, suspect: Pass) -> bool:
+    def _check_of(self, passes: list[Pass], number: int) -> Check:
+        figures = Figures(math.nan, math.nan, 0.0, False, ())
+        return Check(number, passes, figures, self._ranks.alone(), self._pending.buffers)
+
+    def conclude_missed_step(self, number: int) -> Outcome | None:
+        """Judge a step's worth of passes of which nothing else is known, by the weights alone."""
+        passes = self._pending.passes
+        if is_capturing() or not all(map(self._investigator.is_of_training, passes[-1:])):
+            return None
+        if self._stepper.has_nan_weights():
+            return self._failures.on_nan_weights(self._check_of(passes[-1:], number))
+        if number != self._awaited:
+            self._awaited = number
+            self._norms.clear()
+        if not self.is_bypassed:
+            self._norms.append(self._investigator.history.norm())
+            self.is_bypassed = len(set(self._norms)) == _MISSED_STEPS
+            if self.is_bypassed:
+                log.warning(_BYPASSED)
+        return None
+
+    def _examine(self, suspect: Pass) -> bool:
+        """Whether a pass of training was bad, unless that has been asked before."""
+        investigator, pending = self._investigator, self._pending
+        was_examined, suspect.was_examined = suspect.was_examined, True
+        if was_examined or not investigator.is_of_training(suspect):
+            return False
+        pending.has_seen_left_out = True
         if suspect.loss is not None:
             return suspect.has_bad_loss()
-        investigator, pending = self._investigator, self._pending
         return bool(
             (self.has_logged_nan and investigator.holds_nan(suspect))
             or (suspect.call and suspect.call.has_bad_output())

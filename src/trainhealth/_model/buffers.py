@@ -25,6 +25,8 @@ SMALL = 2**18
 MAX_COPIED, _MAX_ON_HOST = 2**26, 2**28
 #: Steps between readings of a large buffer, since a write through `.data` leaves no other trace.
 _READ_EVERY, _FIRST_READINGS = 64, 4
+#: More frozen elements than this that a forward pass changes are a teacher, which no batch spoils.
+_MAX_FROZEN = 2**24
 
 
 class Slot(NamedTuple):
@@ -34,10 +36,11 @@ class Slot(NamedTuple):
     key: str
     buffer: torch.Tensor
     size: int
+    table: str = "_buffers"
 
     def present(self) -> torch.Tensor | None:
         """What the slot holds now, unless that has changed its form, as a cache does."""
-        table, old = self.module._buffers, self.buffer
+        table, old = getattr(self.module, self.table), self.buffer
         new = table[self.key] if self.key in table else None  # noqa: SIM401 (TorchScript has no get)
         if new is None or new.numel() != self.size:
             return None
@@ -47,14 +50,18 @@ class Slot(NamedTuple):
         return new if is_alike and _is_writable(new) else None
 
 
-def slots_of(modules: Iterable[nn.Module]) -> list[Slot]:
-    """The buffers that can be copied and put back."""
+def slots_of(modules: Iterable[nn.Module], table: str = "_buffers") -> list[Slot]:
+    """The buffers, or the tensors of another table, that can be copied and put back."""
     return [
-        Slot(module, key, buffer, buffer.numel())
+        Slot(module, key, buffer, buffer.numel(), table)
         for module in modules
-        for key, buffer in module._buffers.items()
+        for key, buffer in getattr(module, table).items()
         if buffer is not None and _is_writable(buffer) and 0 < buffer.numel() <= MAX_COPIED
     ]
+
+
+def _frozen_slots(modules: Iterable[nn.Module]) -> list[Slot]:
+    return [slot for slot in slots_of(modules, "_parameters") if not slot.buffer.requires_grad]
 
 
 def running_statistics(model: nn.Module) -> list[torch.Tensor]:
@@ -73,7 +80,7 @@ class Group:
         self.size = sum(self.sizes)
         #: Set once their `_probe` has turned out to be non-finite in health, as with a mask.
         self.holds_infinity = False
-        self._tables = [slot.module._buffers for slot in slots]
+        self._tables = [getattr(slot.module, slot.table) for slot in slots]
         self._keys = [slot.key for slot in slots]
 
     def is_in_place(self) -> bool:
@@ -165,6 +172,26 @@ class BufferSaver:
         self._constants: dict[tuple[nn.Module, str], _Constant] = {}
         self._changing: set[tuple[nn.Module, str]] = set()
         self._contents: ModelContents | None = None
+        #: The frozen parameters that serve as buffers, and what all held before the first pass.
+        self._frozen: set[tuple[nn.Module, str]] = set()
+        self._checksums: list[tuple[Slot, torch.Tensor]] | None = None
+
+    def before_pass(self) -> None:
+        if self._checksums is None:
+            frozen = _frozen_slots(self._model.modules())
+            self._checksums = [(slot, wide_sum(slot.buffer)) for slot in frozen]
+
+    def after_pass(self) -> None:
+        """From now on, save the frozen parameters that the first pass has changed: a codebook."""
+        if self._checksums:
+            checksums, self._checksums = self._checksums, []
+            changed = [
+                slot
+                for slot, before in checksums
+                if slot.present() is slot.buffer and not wide_sum(slot.buffer).equal(before)
+            ]
+            if sum(slot.size for slot in changed) <= _MAX_FROZEN:
+                self._frozen, self._contents = {(slot.module, slot.key) for slot in changed}, None
 
     def save(self) -> SavedBuffers:
         if not self._contents or self._contents.have_changed():
@@ -194,8 +221,11 @@ class BufferSaver:
         return probes
 
     def _scan(self) -> None:
-        self._contents = ModelContents(self._model, "_buffers")
-        copied, known, self._constants, room = [], self._constants, {}, _MAX_ON_HOST
+        tables = ("_buffers", "_parameters") if self._frozen else ("_buffers",)
+        self._contents = ModelContents(self._model, *tables)
+        frozen = _frozen_slots({module for module, _ in self._frozen})
+        copied = [slot for slot in frozen if (slot.module, slot.key) in self._frozen]
+        known, self._constants, room = self._constants, {}, _MAX_ON_HOST
         for slot in slots_of(self._contents.modules):
             place = slot.module, slot.key
             if slot.size <= SMALL or place in self._changing:
@@ -236,7 +266,7 @@ def _has_turned(group: Group, saved: torch.Tensor) -> torch.Tensor:
 
 def _is_writable(buffer: torch.Tensor) -> bool:
     return (
-        type(buffer) is torch.Tensor
+        type(buffer) in (torch.Tensor, nn.Parameter)
         and buffer.layout == torch.strided
         and not (buffer.is_meta or buffer.is_quantized or buffer.is_inference())
         and (buffer.element_size() > 1 or not buffer.is_floating_point())  # float8 has few kernels

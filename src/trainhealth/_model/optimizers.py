@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch import nn
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -29,7 +30,12 @@ _flatten: Any = torch._C._nn.flatten_dense_tensors
 #: Gradients of these kinds, which are nearly all, need no `elements`.
 _kind = attrgetter("__class__", "layout", "dtype", "requires_grad")
 _PLAIN_KINDS = {(torch.Tensor, torch.strided, dtype, False) for dtype in PLAIN_FLOATS}
-_WRAPPERS = {"AcceleratedOptimizer": "optimizer", "LightningOptimizer": "_optimizer"}
+#: The frameworks' wrappers, and the attribute that holds the optimizer.
+_WRAPPERS = {
+    "AcceleratedOptimizer": "optimizer",
+    "LightningOptimizer": "_optimizer",
+    "_FabricOptimizer": "_optimizer",
+}
 
 
 class Stepper:
@@ -39,16 +45,14 @@ class Stepper:
         given = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
         if not given:
             raise ValueError("optimizer must be an optimizer, or a list with at least one")
-        #: As the user steps them, and as they are inside the wrappers of accelerate and Lightning.
+        #: As the user steps them, and as they are inside a framework's wrappers.
         self.given: list[Any] = list(dict.fromkeys(given))
         self.optimizers = [_unwrapped(optimizer) for optimizer in self.given]
         self.why_unskippable = next(filter(None, map(_why_unskippable, self.optimizers)), "")
         #: The scale as the host has last read it, and as it was at the last applied step.
         self.last_scale, self.survived_scale = 1.0, 0.0
         self.scaler: GradScaler | None = None
-        # accelerate's wrapper has the scaler, and steps past any wrapper of ours on its optimizer.
-        is_accelerates = "AcceleratedOptimizer" in class_names(given[0])
-        self.set_scaler(scaler or (given[0].scaler if is_accelerates else None))
+        self.set_scaler(scaler or _scaler_of_wrapper(given[0]))
 
     def set_scaler(self, scaler: Any) -> None:
         require(isinstance(scaler, GradScaler | None), "scaler", "a GradScaler", scaler)
@@ -130,6 +134,16 @@ class Stepper:
         return all_finite(
             gradient for optimizer in optimizers for gradient in gradients_of(optimizer)
         )
+
+    def clean_stray_gradients(self, model: nn.Module) -> None:
+        """Zero the NaN and Inf in gradients that only the model, or only an optimizer, has.
+
+        The loop's `zero_grad` may miss those, and clipping would spread them to every later step.
+        """
+        stepped = {weight for each in self.optimizers for weight in parameters_of(each)}
+        for weight in stepped.symmetric_difference(model.parameters()):
+            if weight.is_leaf and weight.grad is not None:
+                elements(weight.grad).nan_to_num_(0.0, 0.0, 0.0)
 
     def has_collapsed(self) -> bool:
         """Whether the scale is 1 or less, where scaling cannot be what overflows."""
@@ -215,6 +229,13 @@ def _unwrapped(optimizer: Any) -> Optimizer:
     is_optimizer = hasattr(optimizer, "param_groups") or _is_deepspeeds(optimizer)
     require(is_optimizer, "optimizer", "an optimizer", optimizer)
     return optimizer  # type: ignore[no-any-return]
+
+
+def _scaler_of_wrapper(optimizer: Any) -> Any:
+    """The scaler that accelerate's or Fabric's wrapper steps, if it is one of those."""
+    if "_FabricOptimizer" in class_names(optimizer):
+        return getattr(optimizer._strategy.precision, "scaler", None)
+    return optimizer.scaler if "AcceleratedOptimizer" in class_names(optimizer) else None
 
 
 def _why_unskippable(optimizer: Optimizer) -> str:

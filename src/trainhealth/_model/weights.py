@@ -86,6 +86,9 @@ class WeightHistory:
             self._first = self._first or self._recent[0][1]
         self._steps += 1
 
+    def norm(self) -> float:
+        return _total(self._norms())
+
     def began_badly(self) -> bool:
         """Whether no update has been made, or the weights were bad before the first."""
         pairs = zip(self._first, self._weights(), strict=False)

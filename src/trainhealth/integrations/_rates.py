@@ -25,7 +25,7 @@ def lower_rates(optimizer: Any, schedulers: Iterable[Any], factors: Sequence[flo
 
 def _lower_schedule(scheduler: Any, factors: Sequence[float]) -> None:
     for name in ("base_lrs", "max_lrs", "_last_lr"):
-        if len(rates := getattr(scheduler, name, ())) == len(factors):
-            setattr(scheduler, name, [rate * by for rate, by in zip(rates, factors, strict=True)])
+        if rates := getattr(scheduler, name, ()):  # which lack a group that was added later
+            setattr(scheduler, name, [rate * by for rate, by in zip(rates, factors, strict=False)])
     for part in getattr(scheduler, "_schedulers", ()):
         _lower_schedule(part, factors)

@@ -75,7 +75,7 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
             describe=describe,
         )
         self._tensorboard = TensorBoardAdapter(log_dir, writer_options)
-        self._is_scaled = False
+        self._is_scaled = self._is_training = False
 
     @property
     def writer(self) -> SummaryWriter | None:
@@ -118,6 +118,8 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
                 with self._ending_on_stop():
                     self._monitor.add_gradient_norm(norm, state.global_step)
         if "train_runtime" in logs:  # by `on_train_end` the writer is closed
+            with self._ending_on_stop():
+                self._finish()  # if another callback has ended the run
             core_of(self.watchdog).note_end()
 
     def on_train_begin(
@@ -166,6 +168,7 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
         )
         saved = checkpoints.restore(resumed_from, state) if resumed_from else None
         self._monitor.begin(run, saved)
+        self._is_training = True
         checkpoints.resume_rate(trainer, saved, may_lower=self._settings.protect)
 
         saving = partial(checkpoints.saving, trainer, self._monitor)
@@ -177,6 +180,7 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
         self._end()
 
     def _end(self) -> None:
+        self._is_training = False
         self._detach()
         self._monitor.end()
 
@@ -188,7 +192,7 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
         with self._ending_on_stop():
             self._monitor.end_step(state.global_step)
             if control.should_training_stop:
-                self._monitor.finish()
+                self._finish()
             # These wait for the GPU anyway, and what they do depends on the last loss.
             elif control.should_log or control.should_evaluate or control.should_save:
                 self._monitor.settle()
@@ -198,6 +202,11 @@ class HealthCallback(MonitoringCallback, TrainerCallback):
     ) -> None:
         with self._ending_on_stop():
             self._monitor.settle()
+
+    def _finish(self) -> None:
+        if self._is_training:
+            self._is_training = False
+            self._monitor.finish()
 
     @contextmanager
     def _ending_on_stop(self) -> Iterator[None]:

@@ -221,6 +221,8 @@ class HealthCallback(MonitoringCallback, Callback):
             with parent.forwarding_stops(trainer):
                 guard.review()
             guard.step.number = self._step
+            if not guard.pending.passes:
+                guard.pending.renew_buffers()
             guard.pending.save_buffers()
 
     def _follow_new_optimizers(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
@@ -262,6 +264,8 @@ class HealthCallback(MonitoringCallback, Callback):
         if guard := self._monitor.guard:
             if optimizer in guard.stepper.optimizers:
                 guard.check([optimizer])
+                if not pl_module.automatic_optimization:  # the next forward pass comes unannounced
+                    guard.pending.save_buffers()
         elif _scaler_of(trainer) or (trainer.global_step + 1) % _MEASURE_EVERY == 0:
             self._monitor.measure_gradient([optimizer])
 

@@ -30,19 +30,29 @@ HOW_TO_LOWER = (
 
 
 def rates_of(trainer: "Trainer") -> list[list[float]]:
+    """The rates as configured, before any scheduler has changed them."""
     return [
-        [float(group.get("lr") or 0) for group in one.param_groups] for one in trainer.optimizers
+        [float(group.get("initial_lr", group.get("lr")) or 0) for group in optimizer.param_groups]
+        for optimizer in trainer.optimizers
     ]
 
 
 def resume_rates(trainer: "Trainer", then: list[list[float]], now: list[list[float]]) -> None:
-    """Follow the rates that are configured `now`, where they are lower than they were `then`."""
+    """Follow the rates that are configured `now`, where they are lower than they were `then`.
+
+    Under a scheduler, the restored optimizer knows best what they were. A group that has been added
+    since follows the others.
+    """
     for optimizer, old, new in zip(trainer.optimizers, then, now, strict=False):
+        groups = optimizer.param_groups
+        old = [
+            float(group.get("initial_lr", rate)) for group, rate in zip(groups, old, strict=False)
+        ]
         factors = [b / a if 0 < b < a else 1.0 for a, b in zip(old, new, strict=False)]
-        if len(factors) == len(optimizer.param_groups) and min(factors) < 1:
+        if (lowest := min(factors, default=1)) < 1:
             schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
             own = [scheduler for scheduler in schedulers if scheduler.optimizer is optimizer]
-            lower_rates(optimizer, own, factors)
+            lower_rates(optimizer, own, factors + [lowest] * (len(groups) - len(factors)))
 
 
 def canonical(path: StrPath) -> str:
