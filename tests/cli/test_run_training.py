@@ -450,6 +450,25 @@ def test_a_crash_after_the_model_has_gone_is_still_the_runs_ending(run):
     assert (done.kinds, only_run(done.folders[0])["ending"]) == (["crash"], "crashed")
 
 
+def test_so_is_a_hang(run, tmp_path):
+    done = run(
+        "train(Net(), 9)\ngc.collect()\ntime.sleep(150)", "--max-silence=1s", "--exit-on-hang"
+    )
+    assert (done.status, done.kinds) == (124, ["hang"])
+    assert only_run(tmp_path / "trainhealth-runs")["ending"] == "hung"
+
+
+@pytest.mark.parametrize("flags", [[], ["--protect"]])
+def test_a_stop_reaches_a_log_that_the_script_closes_in_each_epoch(run, tmp_path, flags):
+    code = """
+        from torch.utils.tensorboard import SummaryWriter
+        writer = SummaryWriter("logs")
+        train(Net(), spoil_at=26, log=lambda step, loss: step % 12 == 11 and writer.close())
+    """
+    assert run(code, *flags).status == 1
+    assert only_run(tmp_path / "logs")["verdict"] == "dead"
+
+
 def test_what_cannot_be_protected_is_watched_with_the_reason(run):
     done = run(
         """

@@ -113,6 +113,7 @@ SCENARIOS = {
     "ctrl-c": lambda name: train(name, lambda _: signal.raise_signal(signal.SIGINT)),
     "crash": lambda name: train(name, lambda _: fail(MemoryError("no \x1b[2Jroom"))),
     "caught": caught,
+    "in a thread": lambda name: threading.Thread(None, SCENARIOS["crash"], args=[name]).start(),
     "stopped": lambda name: train(name, lambda w: w.add_scalar("loss", 1e999, 30), patience=1),
     "untrained": lambda name: (watchdog_for(name), fail(ValueError("a wrong setting"))),
     "hang": lambda name: train(name, lambda _: time.sleep(999), max_silence=0.3, hang="exit"),

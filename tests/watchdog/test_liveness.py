@@ -298,6 +298,7 @@ def test_the_rank_that_hangs_is_named_before_the_groups_time_out(ended):
         ("crash after close", "crashed", "dead"),
         ("ctrl-c", "killed", "undecided"),
         ("crash", "crashed", "dead"),
+        ("in a thread", "crashed", "dead"),
         ("stopped", "crashed", "dead"),
         ("hang", "hung", "dead"),
     ],
@@ -305,6 +306,7 @@ def test_the_rank_that_hangs_is_named_before_the_groups_time_out(ended):
 def test_the_report_reads_the_ending_from_the_journal(ended, name, ending, verdict):
     run = only_run(ended(name).log)
     assert (run["ending"], run["verdict"]) == (ending, verdict)
+    assert any("No ending is recorded" in note for note in run["notes"]) == (ending is None)
 
 
 @pytest.mark.parametrize(

@@ -285,8 +285,11 @@ class Job:
 
 
 def _note_end(watchdog: Watchdog, writer: SummaryWriter | None) -> None:
-    """Record a run's end. The writer is an argument so that it stays open until then."""
-    core_of(watchdog).note_end()
+    """Record a run's end. The writer is an argument so that it stays open until then.
+
+    What the script does next, such as a test or the loading of the next fold, may still hang.
+    """
+    core_of(watchdog).liveness.note_end(may_linger=True)
 
 
 _peers = cache(Peers)

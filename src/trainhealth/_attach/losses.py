@@ -26,6 +26,7 @@ from .._values.tensors import elements, holds_nan_or_posinf, one_number
 from .._values.transfer import PendingValue
 from .._watchdog.core import Trouble
 from .._watchdog.watchdog import core_of
+from .._writer.writer import link_of
 from .job import Run, Tally
 
 #: No loop accumulates so many passes. One that never steps or zeroes its gradients seems to.
@@ -172,6 +173,8 @@ class LossWatch:
         step, self._step = self._step, self._step + 1
         self._most_calls, self._calls = max(self._most_calls, self._calls), 0
         self._tally.count_step()
+        if self._run.writer is not None:
+            link_of(self._run.writer).reopen()
         self._core.update(tag, value, step, metrics)
         if stop := self._postponed:
             self._reconsider(stop)

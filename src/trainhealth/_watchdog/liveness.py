@@ -16,6 +16,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 
 from torch.utils.data import get_worker_info
 
@@ -58,6 +59,8 @@ class Liveness:
         #: By tag, the steps since the last look.
         self._steps: dict[str, int] = {}
         self._training: TrainingThread | None = None
+        #: The one that has trained last, also once training is over.
+        self.thread: threading.Thread | None = None
         #: Keeps the process from ending while the watching thread announces a recovery.
         self._taking = threading.RLock()
         self._sync: RankSync | None = None
@@ -68,6 +71,8 @@ class Liveness:
         self._loading: deque[bool] = deque(maxlen=int(self._standstill.limit / 2 / self._interval))
         self._tag, self._step, self._clock, self._note_due = "", -1, 0.0, 0.0
         self._is_hung = self._has_begun = False
+        #: Whether training is over, and the script is still watched until other training begins.
+        self._lingers = False
         #: Those that were open when training ended. The process may still crash after that.
         self._last_writers: weakref.WeakSet[AttachedWriter] = weakref.WeakSet()
 
@@ -87,12 +92,17 @@ class Liveness:
 
     def enlist(self, sync: RankSync | None = None) -> None:
         """Report crashes from now on, in place of this thread's earlier runs, as in a sweep."""
-        for earlier in () if self._has_begun else list(_current):
-            if not earlier._training or earlier._training.thread is threading.current_thread():
+        for earlier in set(_current) - {self}:
+            training = earlier._training
+            is_replaced = not training or training.thread is threading.current_thread()
+            if earlier._lingers or (is_replaced and not self._has_begun):
                 earlier._training = None
                 _current.discard(earlier)
         _current.add(self)
         record_exits()
+        self.thread = threading.current_thread()
+        if self.thread is not threading.main_thread():
+            _report_threads()
         self._has_begun, self._sync = True, sync or self._sync
         if has_peers():
             self._peers = self._peers or Peers()
@@ -100,11 +110,14 @@ class Liveness:
         if multiprocessing.parent_process():
             at_worker_exit(_at_exit)
 
-    def note_end(self) -> None:
+    def note_end(self, *, may_linger: bool = False) -> None:
         """Stop watching. If an exception ended training, the exit shows whether it was a crash."""
-        self._training = None
         with self._taking:
             self._take_steps()
+            self._lingers = may_linger and not any(
+                each._training for each in set(_current) - {self}
+            )
+            self._training = self._training if self._lingers else None
         if self._has_begun and (error := sys.exception()):
             if isinstance(error, KeyboardInterrupt):  # which frameworks turn into an exit
                 self._dispatcher.record(ending_entry("killed", "KeyboardInterrupt"), self._step)
@@ -179,6 +192,7 @@ class Liveness:
             )
         if steps:
             self._standstill.note_step()
+            self._lingers = False
         return bool(steps)
 
     def _statuses(self, own: Status) -> dict[int, Status]:
@@ -242,10 +256,29 @@ def _at_exit() -> None:
         _current.discard(liveness)
         if error is None and liveness not in _interrupted:
             liveness.note_end()
-        elif error and not any(
-            isinstance(each, TrainingHealthError) for each in (error, error.__cause__)
-        ):
+        elif error and not _is_verdict(error):
             liveness.note_exit(error, Place(stack))
+
+
+def _is_verdict(error: BaseException) -> bool:
+    return any(isinstance(each, TrainingHealthError) for each in (error, error.__cause__))
+
+
+@cache
+def _report_threads() -> None:
+    """Have an exception that ends a training thread reported as a crash."""
+    earlier_hook = threading.excepthook
+
+    def report(ended: threading.ExceptHookArgs) -> None:
+        earlier_hook(ended)
+        error = ended.exc_value
+        if not isinstance(error, Exception) or _is_verdict(error):
+            return
+        for liveness in [each for each in _current if each.thread is ended.thread]:
+            _current.discard(liveness)
+            liveness.note_exit(error, Place(list(traceback.walk_tb(ended.exc_traceback))[::-1]))
+
+    threading.excepthook = report
 
 
 def _after_fork() -> None:

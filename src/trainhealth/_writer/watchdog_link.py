@@ -50,6 +50,10 @@ class WatchdogLink:
     def is_open(self) -> bool:
         return self.recorder.is_open
 
+    def reopen(self) -> None:
+        """Get the journal and the alerts again. Many loops close their writer in each epoch."""
+        self.recorder.is_open = True
+
     def drop_watchdog(self) -> None:
         self.watchdog = self._core = None
 
