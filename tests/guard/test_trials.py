@@ -532,3 +532,15 @@ def test_damage_from_before_a_resume_is_not_taken_for_the_new_level():
     loop.guard.load_state_dict(loop.guard.state_dict())
     assert not loop.run(300).guard.healthy
     assert [alert.kind for alert in loop.alerts if alert.kind == "recovered"] == []
+
+
+def test_a_range_test_of_the_rate_is_left_to_diverge():
+    def losses_of(rollback):
+        loop, losses = Loop(rollback, skip_spikes=False), []
+        loop.after_step = lambda loss: losses.append(loss.item())
+        for step in range(600):
+            loop.optimizer.param_groups[0]["lr"] = 1e-4 * 1.025**step
+            loop.run(step + 1)
+        return losses
+
+    assert losses_of(True) == losses_of(None)
