@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import mse_loss
+from torch.nn.functional import l1_loss, mse_loss
 from torch.utils.data import DataLoader, TensorDataset
 
 from support.culprits import assert_identical
@@ -286,6 +286,36 @@ def test_a_term_that_is_a_mean_of_nothing_does_not_cost_the_others_their_step(ha
     assert (run.guard.skipped, len(run.guard.findings), run.is_sound()) == (skipped, 1, True)
 
 
+def test_a_term_that_is_always_empty_gets_one_alert(logged):
+    run = Run()
+    batches = run.protect()
+    for _ in range(5):
+        for x, y in batches:
+            run.step(mse_loss(output := run.model(x), y) + output[y > 99].mean())
+    assert sum("NaN for 100 steps in a row (1 to 100)" in line for line in logged()) == 1
+    assert (run.guard.skipped, run.is_sound()) == (1, True)
+
+
+def with_an_idle_expert(output, targets):
+    return l1_loss(output.index_add(0, torch.arange(0), output[:0]), targets)
+
+
+def with_an_empty_sum(output, targets):
+    return l1_loss(output, targets) + output[:0].sum()
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "is_tracked"), [(with_an_idle_expert, False), (with_an_empty_sum, True)]
+)
+def test_an_empty_tensor_does_not_excuse_a_nan_target_that_has_no_gradient(loss_of, is_tracked):
+    run = Run()
+    run.targets[[43, 83, 123]] = NAN
+    batches = run.protect()
+    for x, y in batches if is_tracked else run.loader:
+        run.step(loss_of(run.model(x), y))
+    assert run.guard.skipped == 3
+
+
 def test_a_nan_that_is_added_to_the_loss_is_no_such_term():
     run = Run()
     with pytest.raises(NonFiniteLossError):
@@ -325,6 +355,44 @@ def test_a_frozen_parameter_that_the_forward_pass_changes_is_put_back():
     assert (run.guard.skipped, run.is_sound()) == (1, True)
 
 
+def test_a_frozen_embedding_with_a_maximum_norm_is_no_codebook_and_no_training(logged):
+    table = nn.Embedding(400, 4, max_norm=0.1).requires_grad_(False)
+    run = Run(lambda: nn.Sequential(table, nn.Embedding(400, 4, max_norm=0.1)))
+    run.model.forward = lambda rows: sum(each(rows) for each in run.model).sum()
+    run.protect()
+    for row in range(400):
+        loss = run.model(torch.tensor([row]))
+        if row < 5:  # the rest is a validation in training mode
+            run.step(loss)
+    assert not run.guard._monitor.pending.saver.save().copies
+    assert not logged()
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_frozen_weights_of_four_bits_and_a_nested_output_are_left_alone():
+    class Odd(nn.Linear):
+        def forward(self, x):
+            return torch.nested.as_nested_tensor(list(super().forward(x).split([3, 5])))
+
+    run = Run(lambda: Odd(4, 1))
+    run.model.packed = nn.Parameter(torch.empty(4, dtype=torch.uint4), requires_grad=False)
+    for x, y in run.protect():
+        run.step(mse_loss(torch.cat(run.model(x).unbind()), y))
+    assert (run.guard.skipped, run.guard.healthy) == (0, True)
+
+
+def test_a_metric_in_a_buffer_may_end_as_nan_and_a_part_may_be_compiled(logged):
+    run = Run()
+    run.model.register_buffer("accuracy", torch.zeros(3))
+    run.model[0].limit = nn.Parameter(torch.tensor(float("inf")), requires_grad=False)
+    for x, y in run.protect():
+        run.step(mse_loss(run.model(x), y))
+    run.model.accuracy /= 0
+    run.model[0] = torch.compile(run.model[0], backend="eager")
+    run.guard.remove()
+    assert not logged()
+
+
 def test_a_replay_leaves_the_attributes_of_parameters_alone():
     def count(module, args):
         module.weight.passes = getattr(module.weight, "passes", 0) + 1
@@ -354,6 +422,22 @@ def test_an_overflow_in_one_optimizers_gradient_does_not_cost_the_other_its_step
         return run.model.state_dict(), scaler.get_scale()
 
     assert_identical(train(True), train(False))
+
+
+def test_but_the_other_is_still_skipped_if_its_own_loss_is_extreme():
+    run, scaler = Run(), torch.amp.GradScaler("cpu", init_scale=4.0)
+    optimizers = [torch.optim.SGD(layer.parameters(), 0.01) for layer in run.model]
+    guard = protect(run.model, optimizers, scaler=scaler)
+    for step, (x, y) in enumerate(run.loader):
+        for turn, optimizer in enumerate(optimizers):
+            run.model.zero_grad()
+            scaler.scale(mse_loss(run.model(x), y + 1e4 * ((step, turn) == (40, 1)))).backward()
+            if (step, turn) == (40, 0):
+                run.model[0].weight.grad[0, 0] = float("inf")
+            scaler.step(optimizer)
+        scaler.update()
+    assert guard.skipped == 1
+    assert run.model[1].weight.abs().max() < 2
 
 
 def test_training_that_goes_past_the_guard_is_warned_of_once(logged):
@@ -389,6 +473,22 @@ def test_large_inputs_are_not_kept_for_a_whole_accumulation(monkeypatch):
         inputs.append(weakref.ref(x))
         mse_loss(run.model(x), y).backward()
     assert sum(reference() is not None for reference in inputs) == 4
+
+
+@pytest.mark.parametrize(("target", "samples"), [(NAN, (323,)), (1e6, ())])
+def test_an_early_one_of_them_is_still_judged_and_named(monkeypatch, target, samples):
+    monkeypatch.setattr("trainhealth._guard.pending._MAX_BYTES", 2 * 128)
+    run = Run()
+    batches = run.protect()
+    for epoch in range(5):
+        run.targets[323] = target if epoch == 4 else 0
+        for number, (x, y) in enumerate(batches):
+            mse_loss(run.model(x), y).backward()
+            if number % 5 == 4:
+                run.optimizer.step()
+                run.optimizer.zero_grad()
+    (finding,) = run.guard.findings
+    assert (run.guard.skipped, finding.samples, 323 in finding.batch) == (1, samples, True)
 
 
 def test_a_call_of_another_method_through_forward_is_not_replayed_as_forward():

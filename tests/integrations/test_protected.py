@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 from transformers import Trainer
 
 from support import lightning_toys, trainer_toys
@@ -204,6 +204,7 @@ def test_a_loop_under_accelerate_is_protected(scaled):
 
 def test_accelerate_prepares_a_tracked_loader_as_any_other():
     loader = protect(model := Net(), torch.optim.AdamW(model.parameters())).track(make_loader())
+    assert not isinstance(loader, torch.utils.data.DataLoader)
     loader = Accelerator(cpu=True).prepare(loader)
     assert (type(loader).__name__, len(list(loader))) == ("DataLoaderShard", 16)
 
@@ -274,6 +275,20 @@ def test_a_resume_goes_by_the_rate_that_is_set_and_not_by_its_warm_up(tmp_path, 
 
     train(0.01, 4)
     assert train(rate, 16, tmp_path / "last.ckpt") == pytest.approx(rate)
+
+
+def test_a_schedule_that_is_made_after_the_optimizer_does_not_lower_a_resumed_rate(tmp_path):
+    def train(steps, path=None):
+        module, callback = Module(), lightning.HealthCallback(protect=True)
+        optimizer = torch.optim.SGD(module.parameters(), 0.001)
+        module.configure_optimizers = lambda: optimizer
+        module.on_train_start = lambda: path or OneCycleLR(optimizer, 1.0, total_steps=99)
+        trainer = lightning_toys.make_trainer(tmp_path, callbacks=callback, max_steps=steps)
+        trainer.fit(module, make_loader(), ckpt_path=path)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return optimizer.param_groups[0]["lr"]
+
+    assert train(4) == train(8, tmp_path / "last.ckpt") == pytest.approx(0.04)
 
 
 @pytest.mark.parametrize("protect", [False, True])

@@ -11,6 +11,7 @@ plain queue goes wrong. Whenever it does not hold, the origin has no indices and
 
 import itertools
 import operator
+import sys
 import traceback
 import weakref
 from collections import deque
@@ -338,11 +339,15 @@ class Tracked(Generic[_Batch]):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """A DataLoader stays one, or `accelerator.prepare` would give each rank all batches."""
-        return DataLoader if isinstance(self._loader, DataLoader) else Tracked
+        """Be a DataLoader to `accelerator.prepare`, or it would give each rank all batches.
+
+        Other libraries build a copy of one from its attributes, which this does not have.
+        """
+        is_preparing = sys._getframe(1).f_globals.get("__package__") == "accelerate"
+        return DataLoader if is_preparing and isinstance(self._loader, DataLoader) else Tracked
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_loader" or name.startswith("__"):
+        if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._loader, name)
 

@@ -86,8 +86,9 @@ _BY_DATA = "The evidence is {} in {}, where the other rows have none. The loss w
 _BY_SHAPE = "The evidence is the batch's labels and the shape of the model's output."
 _LOOPS_LABELS = "The loop itself has masked the labels, perhaps at random, so no sample is named."
 _NO_CALL = (
-    "No call of the model was seen: it came before protection began, it was inside a compiled "
-    "graph, or only parts were called. With a loss_fn and track(), the batch can be replayed."
+    "No call of the model was seen, or its inputs were too large to keep. A call is not seen "
+    "before protection begins, inside a compiled graph, or if only parts are called. With a "
+    "loss_fn and track(), the batch can be replayed."
 )
 _NO_ROWS = (
     "No row stands out in the batch or in the gradient of the model's output, as when the loss "

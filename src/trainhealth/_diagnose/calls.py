@@ -61,7 +61,8 @@ class ModelCall:
         for path, tensor in found.items():
             if tensor.grad_fn is not None:  # a parameter would collect a hook at every step
                 outputs[path], size = tensor, size + tensor.numel()
-                self.output_shapes.append(tensor.shape)
+                if not tensor.is_nested:
+                    self.output_shapes.append(tensor.shape)
         self._is_small, self._on_backward = size <= _KEPT_WHOLE, on_backward
         for path, tensor in outputs.items():
             tensor.register_hook(partial(self._note_gradient, path))

@@ -288,10 +288,8 @@ class Investigator:
         """Whether a pass's loss is NaN only as a mean of nothing, as with no labels."""
         if suspect.loss is None or not math.isnan(suspect.loss):
             return False
-        if suspect.has_empty_term:
-            return True
         failed, call = self.evidence(BAD_LOSS, suspect), suspect.call
-        if looks_empty(failed):
+        if looks_empty(failed) or (suspect.has_empty_term and not has_new_bad_values(failed)):
             return True
         with contextlib.suppress(Exception):
             if failed.can_call_loss_fn:

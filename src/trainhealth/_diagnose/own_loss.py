@@ -76,18 +76,29 @@ def read_settings(loss: torch.Tensor) -> LossSettings:
 
 
 def has_empty_term(loss: torch.Tensor) -> bool:
-    """Whether a loss was computed from a tensor with no elements, whose mean is NaN."""
-    nodes = islice(_nodes_of(loss), _NODES_OF_TERMS)
-    results = (result for node in nodes for result in node._input_metadata)
-    return any(not result.is_nested_tensor and 0 in result.shape for result in results)
+    """Whether a term of a loss is one number that was made from none, as their mean is."""
+    return any(
+        _result_shape(node, 0) == () and 0 in (_result_shape(earlier, index) or ())
+        for node in islice(_nodes_of(loss), _NODES_OF_TERMS)
+        for earlier, index in node.next_functions
+        if earlier
+    )
+
+
+def _result_shape(node: Any, index: int) -> tuple[int, ...] | None:
+    result = node._input_metadata[index]
+    return None if result.is_nested_tensor else tuple(result.shape)
 
 
 def _nodes_of(loss: torch.Tensor) -> Iterator[Any]:
     """The nodes of its graph, nearest first."""
     nodes: deque[Any] = deque(filter(None, [loss.grad_fn]))
+    seen = set()
     while nodes:
-        yield (node := nodes.popleft())
-        nodes.extend(earlier for earlier, _ in node.next_functions if earlier)
+        if (node := nodes.popleft()) not in seen:
+            seen.add(node)
+            yield node
+            nodes.extend(earlier for earlier, _ in node.next_functions if earlier)
 
 
 def _has_edge(node: Any) -> bool:

@@ -64,6 +64,12 @@ class Pass:
     def input(self) -> PassInput:
         return self.find_input()
 
+    def release_batch(self) -> None:
+        """Let go of the tensors of its batch. Its loss and its dataset indices stay."""
+        tracked = self.input.tracked_batch
+        self.input = PassInput(TrackedBatch(None, tracked.origin, tracked.loader, tracked.describe))
+        self.find_input, self.call = unseen_input, None
+
     def has_batch_of(self, other: "Pass") -> bool:
         return self.input.tracked_batch.origin is other.input.tracked_batch.origin
 

@@ -42,6 +42,8 @@ class Step:
     loss: float | None = None
     gradient_norm: float = math.nan
     lowers_scale: bool = False
+    #: Whether it was applied though its loss was NaN, as a mean of nothing is.
+    has_empty_term: bool = False
 
     @property
     def is_skipped(self) -> bool:
@@ -70,6 +72,8 @@ class StepCounter:
         self._bad_data: list[int] = []
         self._unshared: list[int] = []
         self._has_alerted = False
+        #: The numbers of the steps in a row that had an empty term, until there is an alert.
+        self._empty: list[int] | None = []
         core.guarded_tags.update((self.tag, self.gradient_tag))
 
     @property
@@ -89,7 +93,7 @@ class StepCounter:
             if step.outcome != "failed":
                 self.reset()
             self._feed(step)
-        return None
+        return self._count_empty(step) if step.outcome == "applied" else None
 
     def reset(self) -> None:
         self._bad_data, self._unshared, self._failing = [], [], {}
@@ -107,6 +111,19 @@ class StepCounter:
             outlook = f"They were skipped, and the run goes on. {limit} in a row would stop it."
             return self._detection("nonfinite", steps, f"{fact} {outlook}")
         return None
+
+    def _count_empty(self, step: Step) -> Detection | None:
+        if self._empty is None:
+            return None
+        steps = self._empty = [*self._empty, step.number] if step.has_empty_term else []
+        if len(steps) < PATIENCE_WITH_DATA * self._core.settings.patience:
+            return None
+        self._empty = None
+        text = (
+            f"The loss was NaN for {_in_a_row(steps)}, since a term is a mean of nothing. The "
+            "other terms are being trained. If that is not intended, check its mask or its labels."
+        )
+        return self._detection("nonfinite", steps, text)
 
     def _count_unshared(self, step: Step) -> Detection | None:
         steps = self._unshared

@@ -65,15 +65,19 @@ class PendingPasses:
         self._made = self._most_made = 0
         #: How many of those belong to steps that the loop has missed.
         self._accounted_for = 0
+        #: Whether any of them has had a backward pass.
+        self.has_seen_backward = False
 
     def add(self, new: Pass) -> None:
         self.passes.append(new)
         self._made += 1
-        if (count := len(self.passes)) > 2 and (
-            count > _MAX_PASSES or (new.call and count * new.call.input_bytes() > _MAX_BYTES)
-        ):
-            keeps_first = self.passes[0].has_bad_loss()
-            self.forgotten += self.passes.pop(1 if keeps_first else 0).has_backward
+        if len(self.passes) > _MAX_PASSES:
+            self.passes.remove(oldest := _least_wanted(self.passes))
+            self.forgotten += oldest.has_backward
+        if len(self.passes) > 2 and new.call:
+            whole = [each for each in self.passes if each.call and each.has_backward]
+            if len(whole) > 1 and (len(whole) + 1) * new.call.input_bytes() > _MAX_BYTES:
+                _least_wanted(whole).release_batch()
 
     def learn_usual(self) -> None:
         """Learn from the step that was just checked how many passes are usual."""
@@ -84,6 +88,7 @@ class PendingPasses:
     def clear(self) -> None:
         self.passes, self.discarded, self.buffers = [], [], None
         self.forgotten = self.failed = self._waiting = self._made = self._accounted_for = 0
+        self.has_seen_backward = False
         self.forget_gradients()
 
     def take_missed_step(self) -> bool:
@@ -140,7 +145,7 @@ class PendingPasses:
         if not self._marks:
             leftover, self._leftover = self._leftover, []
             self._adds_to_leftover = not all(starmap(_is_zeroed, leftover))
-        reached.has_backward = True
+        reached.has_backward = self.has_seen_backward = True
         if reached not in self.passes:
             self.add(reached)
 
@@ -181,6 +186,11 @@ class PendingPasses:
 
     def _is_step_long_overdue(self) -> bool:
         return 0 < self._usual_passes < self.forgotten
+
+
+def _least_wanted(passes: list[Pass]) -> Pass:
+    """The oldest, unless a diagnosis will need that. This waits for the device."""
+    return passes[1 if passes[0].has_bad_loss() else 0]
 
 
 def _is_zeroed(parameter: torch.Tensor, version: int) -> bool:

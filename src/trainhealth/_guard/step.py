@@ -46,7 +46,7 @@ from .._rules.detection import Detection
 from .._values.tensors import all_finite, eager, one_number
 from .._watchdog.core import Stop, Trouble, WatchdogCore
 from .._watchdog.watchdog import Watchdog, core_of
-from .._writer.writer import SummaryWriter
+from .._writer.writer import SummaryWriter, link_of
 from .check import Figures, measure
 from .counting import Outcome, Step, StepCounter
 from .failures import Check, Failures
@@ -313,7 +313,7 @@ class StepMonitor:
                 self._review_before_check()
                 step = self.step
             step.optimizers.update(optimizers)
-            if step.is_skipped:  # several optimizers skip together
+            if step.is_skipped and step.outcome != "overflow":  # the optimizers skip together
                 pending.restore_buffers()
                 if self.rollback:
                     self.rollback.give_back()
@@ -365,8 +365,8 @@ class StepMonitor:
         self._investigator.budget.earn()
         if loss is not None and not math.isfinite(loss):
             self.watchdogs.note_skip()
-            if outcome == "applied":  # it is a mean of nothing
-                loss = None
+            if outcome == "applied":
+                loss, step.has_empty_term = None, True
         if outcome in ("bad_data", "failed"):
             self.watchdogs.note_skip()
             loss, norm = self._loss_of_failure(check), math.nan
@@ -515,6 +515,8 @@ class StepMonitor:
 
     def _count(self, step: Step, *, is_shared: bool = True) -> None:
         self.step_hooks(step)
+        if self.settings.writer is not None:
+            link_of(self.settings.writer).reopen()
         if step.is_skipped:
             self.watchdogs.note_progress(step.number, self.skipped)
         if step.outcome != "bad_data" and is_shared:
@@ -646,7 +648,7 @@ class StepMonitor:
                 self.pending.restore_buffers()
             findings = self.failures.findings_for_stop(suspect, self.step.number)
             stop.findings += [finding for finding in findings if finding not in stop.findings]
-            if (findings or self._is_ours(detection.tag)) and not self._unfinished.is_bypassed:
+            if (findings or self._is_ours(detection.tag)) and not self._unfinished.is_unguarded:
                 lines.append(_CHECK_THE_DATA if self.failures.is_data_at_fault else _SKIPPED)
         if self.rollback:
             lines += self.rollback.tell_story(stop)

@@ -23,7 +23,7 @@ from .pending import Discarded, PendingPasses
 _MAX_UNSEEN_OVERFLOWS = 25
 #: Weights that differ at so many missed steps in a row are being trained, and not just loaded.
 _MISSED_STEPS = 4
-_BYPASSED = (
+_UNGUARDED = (
     "The model is being trained, but not by `step` of the optimizer that the guard was given, so "
     "bad steps are not skipped. Call protect again for a new optimizer. With SAM's first_step and "
     "second_step, protect its base_optimizer."
@@ -47,7 +47,7 @@ class UnfinishedPasses:
         #: The step that the guard is waiting for, and the weights' norms as it was missed.
         self._awaited, self._norms = -1, deque[float](maxlen=_MISSED_STEPS)
         #: Whether the weights have been seen to change with no step.
-        self.is_bypassed = False
+        self.is_unguarded = False
         #: Whether the loop's log has shown that a batch which holds NaN gives it a NaN loss.
         self.has_logged_nan = False
 
@@ -99,11 +99,11 @@ class UnfinishedPasses:
         if number != self._awaited:
             self._awaited = number
             self._norms.clear()
-        if not self.is_bypassed:
+        if self._pending.has_seen_backward and not self.is_unguarded:
             self._norms.append(self._investigator.history.norm())
-            self.is_bypassed = len(set(self._norms)) == _MISSED_STEPS
-            if self.is_bypassed:
-                log.warning(_BYPASSED)
+            self.is_unguarded = len(set(self._norms)) == _MISSED_STEPS
+            if self.is_unguarded:
+                log.warning(_UNGUARDED)
         return None
 
     def _examine(self, suspect: Pass) -> bool:

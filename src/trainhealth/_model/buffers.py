@@ -61,7 +61,10 @@ def slots_of(modules: Iterable[nn.Module], table: str = "_buffers") -> list[Slot
 
 
 def _frozen_slots(modules: Iterable[nn.Module]) -> list[Slot]:
-    return [slot for slot in slots_of(modules, "_parameters") if not slot.buffer.requires_grad]
+    """The frozen parameters that a batch might spoil. An embedding's `max_norm` does no harm."""
+    modules = (module for module in modules if vars(module).get("max_norm") is None)
+    frozen = (slot for slot in slots_of(modules, "_parameters") if not slot.buffer.requires_grad)
+    return [slot for slot in frozen if slot.buffer.is_floating_point()]
 
 
 def running_statistics(model: nn.Module) -> list[torch.Tensor]:

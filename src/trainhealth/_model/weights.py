@@ -32,12 +32,13 @@ class WeightCheck:
     tensor began with, unless training can put a NaN there. A frozen parameter may hold packed 4-bit
     numbers, whose bits read as NaN, and a buffer may stand for "no value yet".
 
-    It goes by names, and so keeps no model alive.
+    It goes by names, and so keeps no model alive. `buffers` are the endings of those to be read.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        flaws = set(_flaws(model.named_modules()))
-        parameters = dict(model.named_parameters(remove_duplicate=False))
+    def __init__(self, model: nn.Module, buffers: tuple[str, ...] = ("",)) -> None:
+        self._buffers = buffers
+        flaws = set(self._flaws(model.named_modules()))
+        parameters = dict(_named(model.named_modules(), "_parameters"))
         frozen = {name for name, weight in parameters.items() if not weight.requires_grad}
         nans = {name for name, kind in flaws if kind == "nan"} - frozen
         harmful = (name for name in nans if name in parameters or name.endswith(STATISTIC_NAMES))
@@ -47,19 +48,27 @@ class WeightCheck:
 
     def first_bad(self, modules: _Modules) -> str | None:
         """The name of a bad tensor in the model's named modules. Parameters come first."""
-        return next((flaw[0] for flaw in _flaws(modules) if flaw not in self._intended), None)
+        return next((flaw[0] for flaw in self._flaws(modules) if flaw not in self._intended), None)
+
+    def _flaws(self, modules: _Modules) -> Iterator[tuple[str, Kind]]:
+        modules = list(modules)
+        for name, weight in _named(modules, "_parameters"):
+            yield from ((name, kind) for kind in _read(weight) if kind != "neginf")
+        for name, buffer in _named(modules, "_buffers"):
+            if name.endswith(self._buffers) and "nan" in _read(buffer):
+                yield name, "nan"
 
 
-def _flaws(modules: _Modules) -> Iterator[tuple[str, Kind]]:
-    modules = list(modules)
-    for table, harmful in ("_parameters", ("nan", "posinf")), ("_buffers", ("nan",)):
-        for name, module in modules:
-            for key, tensor in getattr(module, table).items():
-                yield from ((joined(name, key), kind) for kind in _read(tensor) if kind in harmful)
+def _named(modules: _Modules, table: str) -> Iterator[tuple[str, Any]]:
+    """The tensors of a table, by names that stay the same when a part is compiled."""
+    for name, module in modules:
+        for key, tensor in getattr(module, table).items():
+            if tensor is not None:
+                yield joined(name, key).replace("_orig_mod.", ""), tensor
 
 
 def _read(tensor: Any) -> tuple[Kind, ...]:
-    """A tensor's `bad_kinds`. It may be None, lazy or offloaded, or left in any other state."""
+    """A tensor's `bad_kinds`. It may be lazy or offloaded, or left in any other state."""
     tensor = getattr(tensor, "ds_tensor", tensor)  # where ZeRO 3 keeps this rank's part
     with suppress(Exception):
         if elements(tensor).untyped_storage().nbytes():

@@ -40,14 +40,10 @@ def rates_of(trainer: "Trainer") -> list[list[float]]:
 def resume_rates(trainer: "Trainer", then: list[list[float]], now: list[list[float]]) -> None:
     """Follow the rates that are configured `now`, where they are lower than they were `then`.
 
-    Under a scheduler, the restored optimizer knows best what they were. A group that has been added
-    since follows the others.
+    A group that has been added since follows the others.
     """
     for optimizer, old, new in zip(trainer.optimizers, then, now, strict=False):
         groups = optimizer.param_groups
-        old = [
-            float(group.get("initial_lr", rate)) for group, rate in zip(groups, old, strict=False)
-        ]
         factors = [b / a if 0 < b < a else 1.0 for a, b in zip(old, new, strict=False)]
         if (lowest := min(factors, default=1)) < 1:
             schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
