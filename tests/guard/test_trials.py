@@ -142,6 +142,13 @@ def test_a_task_that_was_learned_is_not_erased_when_the_first_one_comes_back(noi
     assert loop.run(450).guard.rollbacks == 0
 
 
+def test_a_short_task_that_keeps_coming_is_erased_only_once():
+    loop = Loop()
+    loop.optimizer.param_groups[0]["lr"] = 0.005
+    loop.targets = lambda step, usual: -0.5 * usual if step % 300 >= 210 else usual
+    assert loop.run(1300).guard.rollbacks == 1
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("is_damage", [False, True])
 def test_batches_of_two_are_enough(is_damage, seed):

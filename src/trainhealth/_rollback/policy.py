@@ -109,6 +109,7 @@ class RollbackPolicy:
         #: Between the two levels of the trial that the last rollback has won.
         self._bar = math.inf
         self._was_high_at_once = False
+        self._steps_to_learn = _LEARNED_STEPS
         self.forget_snapshots()
 
     def forget_snapshots(self) -> None:
@@ -132,7 +133,7 @@ class RollbackPolicy:
             self._marks[-1].losses.append((step, loss))
         for mark in self._upset_marks() if is_applied else ():
             mark.learned += self._is_learned(mark, step)
-            if mark.learned > _LEARNED_STEPS:  # going back would now erase what has been learned
+            if mark.learned > self._steps_to_learn:  # going back would erase what has been learned
                 for earlier in self._marks[: self._marks.index(mark) + 1]:
                     earlier.upset, earlier.trials, earlier.is_outdated = None, 0, True
 
@@ -346,6 +347,9 @@ class RollbackPolicy:
         may_cap = not suspect and self._lr_factor < 1
         if may_cap and self.rate.cap_if_risen(step, incident.onset, ratio):
             suspect = "rate"
+        erased = (mark for mark in self._upset_marks() if mark.step >= to_step)
+        if trial and any(mark.learned > _LEVEL_WINDOW for mark in erased):
+            self._steps_to_learn = _LEVEL_WINDOW  # a short phase that comes again is a task
         kept = [mark for mark in self._marks if mark.step <= to_step]
         keeps_learning = not all(mark.is_outdated for mark in kept)
         self._marks = [
