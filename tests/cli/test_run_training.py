@@ -450,11 +450,16 @@ def test_a_crash_after_the_model_has_gone_is_still_the_runs_ending(run):
     assert (done.kinds, only_run(done.folders[0])["ending"]) == (["crash"], "crashed")
 
 
-def test_so_is_a_hang(run, tmp_path):
-    done = run(
-        "train(Net(), 9)\ngc.collect()\ntime.sleep(150)", "--max-silence=1s", "--exit-on-hang"
-    )
-    assert (done.status, done.kinds) == (124, ["hang"])
+def test_so_is_a_loader_that_hangs_but_no_idle_script(run, tmp_path):
+    code = """
+        train(Net(), 9)
+        gc.collect()
+        time.sleep(2.5)
+        print("rested")
+        list(torch.utils.data.DataLoader([150], collate_fn=lambda rows: time.sleep(rows[0])))
+    """
+    done = run(code, "--max-silence=1s", "--exit-on-hang")
+    assert (done.status, done.kinds, done.out) == (124, ["hang"], "rested\n")
     assert only_run(tmp_path / "trainhealth-runs")["ending"] == "hung"
 
 

@@ -291,7 +291,7 @@ def test_a_term_that_is_always_empty_gets_one_alert(logged):
     batches = run.protect()
     for _ in range(5):
         for x, y in batches:
-            run.step(mse_loss(output := run.model(x), y) + output[y > 99].mean())
+            run.step(mse_loss(output := run.model(x), y) + output[y[:, 0] > 99].mean(0).sum())
     assert sum("NaN for 100 steps in a row (1 to 100)" in line for line in logged()) == 1
     assert (run.guard.skipped, run.is_sound()) == (1, True)
 
@@ -475,8 +475,8 @@ def test_large_inputs_are_not_kept_for_a_whole_accumulation(monkeypatch):
     assert sum(reference() is not None for reference in inputs) == 4
 
 
-@pytest.mark.parametrize(("target", "samples"), [(NAN, (323,)), (1e6, ())])
-def test_an_early_one_of_them_is_still_judged_and_named(monkeypatch, target, samples):
+@pytest.mark.parametrize("target", [NAN, 1e6])
+def test_an_early_one_of_them_is_still_judged_and_named(monkeypatch, target):
     monkeypatch.setattr("trainhealth._guard.pending._MAX_BYTES", 2 * 128)
     run = Run()
     batches = run.protect()
@@ -487,8 +487,19 @@ def test_an_early_one_of_them_is_still_judged_and_named(monkeypatch, target, sam
             if number % 5 == 4:
                 run.optimizer.step()
                 run.optimizer.zero_grad()
-    (finding,) = run.guard.findings
-    assert (run.guard.skipped, finding.samples, 323 in finding.batch) == (1, samples, True)
+    assert (run.guard.skipped, [each.samples for each in run.guard.findings]) == (1, [(323,)])
+
+
+def test_nor_is_one_let_go_whose_gradient_alone_is_bad(monkeypatch):
+    monkeypatch.setattr("trainhealth._guard.pending._MAX_BYTES", 2 * 128)
+    run = Run()
+    for number, (x, y) in enumerate(run.protect()):
+        output = run.model(x)
+        (output - output.detach() + y.abs() * (number != 41)).sqrt().mean().backward()
+        if number % 5 == 4:
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+    assert [finding.batch for finding in run.guard.findings] == [tuple(range(328, 336))]
 
 
 def test_a_call_of_another_method_through_forward_is_not_replayed_as_forward():

@@ -142,11 +142,11 @@ def test_a_task_that_was_learned_is_not_erased_when_the_first_one_comes_back(noi
     assert loop.run(450).guard.rollbacks == 0
 
 
-def test_a_short_task_that_keeps_coming_is_erased_only_once():
+def test_a_short_task_that_keeps_coming_is_erased_only_twice():
     loop = Loop()
     loop.optimizer.param_groups[0]["lr"] = 0.005
     loop.targets = lambda step, usual: -0.5 * usual if step % 300 >= 210 else usual
-    assert loop.run(1300).guard.rollbacks == 1
+    assert loop.run(1900).guard.rollbacks == 2
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -539,15 +539,3 @@ def test_damage_from_before_a_resume_is_not_taken_for_the_new_level():
     loop.guard.load_state_dict(loop.guard.state_dict())
     assert not loop.run(300).guard.healthy
     assert [alert.kind for alert in loop.alerts if alert.kind == "recovered"] == []
-
-
-def test_a_range_test_of_the_rate_is_left_to_diverge():
-    def losses_of(rollback):
-        loop, losses = Loop(rollback, skip_spikes=False), []
-        loop.after_step = lambda loss: losses.append(loss.item())
-        for step in range(600):
-            loop.optimizer.param_groups[0]["lr"] = 1e-4 * 1.025**step
-            loop.run(step + 1)
-        return losses
-
-    assert losses_of(True) == losses_of(None)

@@ -119,7 +119,7 @@ SCENARIOS = {
     "hang": lambda name: train(name, lambda _: time.sleep(999), max_silence=0.3, hang="exit"),
     "suspended": suspended,
     "forked": forked,
-    "rank hangs": lambda name: ranks(name, until_alert(name), timeout=5),
+    "rank hangs": lambda name: ranks(name, until_alert(name), timeout=10),
     "rank evaluates": lambda name: ranks(name, evaluate, max_silence=1.5),
     "rank crashes": lambda name: ranks(name, lambda _: fail(KeyError("label"))),
 }

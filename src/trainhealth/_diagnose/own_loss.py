@@ -76,10 +76,11 @@ def read_settings(loss: torch.Tensor) -> LossSettings:
 
 
 def has_empty_term(loss: torch.Tensor) -> bool:
-    """Whether a term of a loss is one number that was made from none, as their mean is."""
+    """Whether a loss holds a mean of no elements, or any other number that was made from none."""
     return any(
-        _result_shape(node, 0) == () and 0 in (_result_shape(earlier, index) or ())
+        0 in (_result_shape(earlier, index) or ())
         for node in islice(_nodes_of(loss), _NODES_OF_TERMS)
+        if node.name().startswith("Mean") or _result_shape(node, 0) == ()
         for earlier, index in node.next_functions
         if earlier
     )

@@ -72,8 +72,9 @@ class StepCounter:
         self._bad_data: list[int] = []
         self._unshared: list[int] = []
         self._has_alerted = False
-        #: The numbers of the steps in a row that had an empty term, until there is an alert.
-        self._empty: list[int] | None = []
+        #: The numbers of the steps in a row that had an empty term.
+        self._empty: list[int] = []
+        self._has_told_of_empty = False
         core.guarded_tags.update((self.tag, self.gradient_tag))
 
     @property
@@ -113,12 +114,12 @@ class StepCounter:
         return None
 
     def _count_empty(self, step: Step) -> Detection | None:
-        if self._empty is None:
+        if self._has_told_of_empty:
             return None
         steps = self._empty = [*self._empty, step.number] if step.has_empty_term else []
         if len(steps) < PATIENCE_WITH_DATA * self._core.settings.patience:
             return None
-        self._empty = None
+        self._has_told_of_empty = True
         text = (
             f"The loss was NaN for {_in_a_row(steps)}, since a term is a mean of nothing. The "
             "other terms are being trained. If that is not intended, check its mask or its labels."

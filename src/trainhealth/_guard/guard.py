@@ -287,7 +287,7 @@ class Guard:
     def step(self) -> bool:
         """`optimizer.step()`, unless a loss or gradient since the last step is not finite.
 
-        Returns whether all stepped. Raises the watchdog's error after too many skips in a row.
+        Returns False for a skip. Raises the watchdog's error after too many of those in a row.
         """
         self._require_attached()
         monitor, stepper = self._monitor, self._monitor.stepper

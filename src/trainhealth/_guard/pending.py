@@ -72,12 +72,12 @@ class PendingPasses:
         self.passes.append(new)
         self._made += 1
         if len(self.passes) > _MAX_PASSES:
-            self.passes.remove(oldest := _least_wanted(self.passes))
-            self.forgotten += oldest.has_backward
+            keeps_first = self.passes[0].has_bad_loss()
+            self.forgotten += self.passes.pop(1 if keeps_first else 0).has_backward
         if len(self.passes) > 2 and new.call:
             whole = [each for each in self.passes if each.call and each.has_backward]
             if len(whole) > 1 and (len(whole) + 1) * new.call.input_bytes() > _MAX_BYTES:
-                _least_wanted(whole).release_batch()
+                _release_one_of(whole)
 
     def learn_usual(self) -> None:
         """Learn from the step that was just checked how many passes are usual."""
@@ -188,9 +188,14 @@ class PendingPasses:
         return 0 < self._usual_passes < self.forgotten
 
 
-def _least_wanted(passes: list[Pass]) -> Pass:
-    """The oldest, unless a diagnosis will need that. This waits for the device."""
-    return passes[1 if passes[0].has_bad_loss() else 0]
+def _release_one_of(passes: list[Pass]) -> None:
+    """Release the batch that a diagnosis is least likely to need. This waits for the device."""
+    finite = [each for each in passes if not each.has_bad_loss()]
+    finite.sort(key=lambda each: 0.0 if each.loss is None else abs(float(each.loss)))
+    if mildest := next(
+        (each for each in finite if math.isfinite(each.output_gradient_norm())), None
+    ):
+        mildest.release_batch()
 
 
 def _is_zeroed(parameter: torch.Tensor, version: int) -> bool:

@@ -13,7 +13,6 @@ from torch import nn
 
 from .._lifecycle import failed_exit, uncaught_error
 from .._values.tensors import is_capturing
-from .buffers import STATISTIC_NAMES
 from .weights import WeightCheck
 
 
@@ -21,7 +20,7 @@ class LastWeightCheck(WeightCheck):
     """A check for a model's end, which may come in a fork or after a crash."""
 
     def __init__(self, model: nn.Module) -> None:
-        super().__init__(model, buffers=STATISTIC_NAMES)  # others may be metrics, and hold 0 / 0
+        super().__init__(model, reads_all_buffers=False)  # a metric may well hold 0 / 0
         self._process = os.getpid()
 
     def can_be_read(self) -> bool:

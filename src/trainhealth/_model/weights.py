@@ -32,11 +32,11 @@ class WeightCheck:
     tensor began with, unless training can put a NaN there. A frozen parameter may hold packed 4-bit
     numbers, whose bits read as NaN, and a buffer may stand for "no value yet".
 
-    It goes by names, and so keeps no model alive. `buffers` are the endings of those to be read.
+    It goes by names, and so keeps no model alive.
     """
 
-    def __init__(self, model: nn.Module, buffers: tuple[str, ...] = ("",)) -> None:
-        self._buffers = buffers
+    def __init__(self, model: nn.Module, *, reads_all_buffers: bool = True) -> None:
+        self._reads_all_buffers = reads_all_buffers
         flaws = set(self._flaws(model.named_modules()))
         parameters = dict(_named(model.named_modules(), "_parameters"))
         frozen = {name for name, weight in parameters.items() if not weight.requires_grad}
@@ -55,7 +55,9 @@ class WeightCheck:
         for name, weight in _named(modules, "_parameters"):
             yield from ((name, kind) for kind in _read(weight) if kind != "neginf")
         for name, buffer in _named(modules, "_buffers"):
-            if name.endswith(self._buffers) and "nan" in _read(buffer):
+            if (self._reads_all_buffers or name.endswith(STATISTIC_NAMES)) and "nan" in _read(
+                buffer
+            ):
                 yield name, "nan"
 
 

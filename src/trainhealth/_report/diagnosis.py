@@ -186,8 +186,8 @@ def diagnose(run: Run, overrides: Overrides, progress: Progress) -> Diagnosis:
     ending = _final_ending(run, tags or run.tags())
     if summary.health == "healthy" and (unapplied := _skipped_at_end(run, analyzer.settings)):
         summary, reason = replace(summary, health="undecided"), f"{reason} {unapplied}"
-    if run.settings and not ending and summary.health == "healthy":  # a watchdog records its end
-        notes.append("No ending is recorded, so the job may be running, or may have been killed.")
+    if run.settings and not ending and summary.health == "healthy":  # there is a journal
+        notes.append("No ending is recorded: the job is running, was killed, or left its log open.")
     if ending and ending.kind != "finished" and not stop:
         summary, reason = _as_ended(ending, summary, reason if curves else "", last_healthy or 0)
     skips = [int(count) for _, count in _metric(run, "guard/skipped") if not is_bad(count)]

@@ -445,7 +445,7 @@ class RollbackController:
         detection, incident = self._case
         if not incident.is_finite:
             return True
-        if self._trial or policy.rate.is_range_test:
+        if self._trial:
             return False
         if detection and not incident.blew_up:
             if step - incident.found < _BLOW_UP_STEPS and self._history.growth():

@@ -35,6 +35,8 @@ _DROP = 0.25
 #: New data has been learned after so many steps with a loss within this ratio of the old one, or
 #: nearer to that than to the untrained model's.
 _LEARNED_STEPS, _NEAR_OLD_LOSS = 72, 1.25
+#: A short phase that keeps coming is a task. So many are rolled back, and later ones stay.
+_MOST_ERASED_PHASES, _FIRST_LEARNED_STEPS = 2, 8
 _MAX_SKIPPED = 64
 
 
@@ -77,6 +79,10 @@ class _Mark:
     #: Whether new data has been learned since. Then only NaN is a reason to go back to it.
     is_outdated: bool = False
 
+    def is_before_a_phase(self) -> bool:
+        """Whether its upset was other data: it has lost a trial, or the data is being learned."""
+        return self.trials > 0 or self.learned > _FIRST_LEARNED_STEPS
+
     def level(self) -> float:
         return median(loss for _, loss in self.losses)
 
@@ -109,7 +115,7 @@ class RollbackPolicy:
         #: Between the two levels of the trial that the last rollback has won.
         self._bar = math.inf
         self._was_high_at_once = False
-        self._steps_to_learn = _LEARNED_STEPS
+        self._erased_phases = 0
         self.forget_snapshots()
 
     def forget_snapshots(self) -> None:
@@ -133,7 +139,8 @@ class RollbackPolicy:
             self._marks[-1].losses.append((step, loss))
         for mark in self._upset_marks() if is_applied else ():
             mark.learned += self._is_learned(mark, step)
-            if mark.learned > self._steps_to_learn:  # going back would erase what has been learned
+            is_task = self._erased_phases >= _MOST_ERASED_PHASES and mark.is_before_a_phase()
+            if is_task or mark.learned > _LEARNED_STEPS:  # which going back would now erase
                 for earlier in self._marks[: self._marks.index(mark) + 1]:
                     earlier.upset, earlier.trials, earlier.is_outdated = None, 0, True
 
@@ -347,9 +354,9 @@ class RollbackPolicy:
         may_cap = not suspect and self._lr_factor < 1
         if may_cap and self.rate.cap_if_risen(step, incident.onset, ratio):
             suspect = "rate"
-        erased = (mark for mark in self._upset_marks() if mark.step >= to_step)
-        if trial and any(mark.learned > _LEVEL_WINDOW for mark in erased):
-            self._steps_to_learn = _LEVEL_WINDOW  # a short phase that comes again is a task
+        if trial:
+            erased = (mark for mark in self._upset_marks() if mark.step >= to_step)
+            self._erased_phases += any(mark.is_before_a_phase() for mark in erased)
         kept = [mark for mark in self._marks if mark.step <= to_step]
         keeps_learning = not all(mark.is_outdated for mark in kept)
         self._marks = [

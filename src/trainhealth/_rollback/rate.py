@@ -1,6 +1,5 @@
 """The learning rate after a rollback: the factor on the scheduled one, and applying it."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from statistics import median
@@ -15,8 +14,6 @@ RATE_JUMP, RATE_RISE = 5.0, 1.2
 #: A fall by more than this in one step is the end of a glitch, rather than a decay.
 _SUDDEN_FALL = 0.98
 _MIN_CEILING_WAIT = 1000
-#: A range test begins at least so far below the rate at which the loss rises.
-_RANGE = 100
 
 
 @dataclass(slots=True)
@@ -55,17 +52,6 @@ class RateControl:
     def factor(self) -> float:
         is_capped = self.ceiling is not None and self.peak > self.ceiling
         return self.backoff * (self.ceiling / self.peak if self.ceiling and is_capped else 1.0)
-
-    @property
-    def is_range_test(self) -> bool:
-        """Whether the rate has grown exponentially from the start, to find where it diverges."""
-        history = self.history or [[0, 0]]
-        points = history[0], history[len(history) // 2], history[-1]
-        (start, first), (middle, between), (end, last) = points
-        if not 0 < _RANGE * first < last <= self.latest:
-            return False
-        expected = first * (last / first) ** ((middle - start) / (end - start))
-        return start < middle < end and math.isclose(between, expected, rel_tol=0.1)
 
     def cap_if_risen(self, step: int, onset: int, ratio: float) -> bool:
         """Set the ceiling if the rate was `ratio` times its old peak at `onset`, and still is."""

@@ -59,7 +59,7 @@ class Liveness:
         #: By tag, the steps since the last look.
         self._steps: dict[str, int] = {}
         self._training: TrainingThread | None = None
-        #: The one that has trained last, also once training is over.
+        #: The one that has begun to train, also once training is over.
         self.thread: threading.Thread | None = None
         #: Keeps the process from ending while the watching thread announces a recovery.
         self._taking = threading.RLock()
@@ -71,7 +71,8 @@ class Liveness:
         self._loading: deque[bool] = deque(maxlen=int(self._standstill.limit / 2 / self._interval))
         self._tag, self._step, self._clock, self._note_due = "", -1, 0.0, 0.0
         self._is_hung = self._has_begun = False
-        #: Whether training is over, and the script is still watched until other training begins.
+        #: Whether training is over, and no other has begun. Then only a wait for data or for other
+        #: ranks is a hang.
         self._lingers = False
         #: Those that were open when training ended. The process may still crash after that.
         self._last_writers: weakref.WeakSet[AttachedWriter] = weakref.WeakSet()
@@ -86,6 +87,9 @@ class Liveness:
             self._training = TrainingThread()
             if not (get_worker_info() or sys.is_finalizing()):  # a worker is idle by nature
                 self.enlist()
+                self.thread = None if guess(tag) == "evaluation" else self._training.thread
+                if self.thread not in (None, threading.main_thread()):
+                    _report_threads()
                 arguments = weakref.ref(self), self._training, self._interval
                 with suppress(RuntimeError):  # exit handlers are running
                     threading.Thread(None, _watch, THREAD, arguments, daemon=True).start()
@@ -100,9 +104,6 @@ class Liveness:
                 _current.discard(earlier)
         _current.add(self)
         record_exits()
-        self.thread = threading.current_thread()
-        if self.thread is not threading.main_thread():
-            _report_threads()
         self._has_begun, self._sync = True, sync or self._sync
         if has_peers():
             self._peers = self._peers or Peers()
@@ -111,7 +112,10 @@ class Liveness:
             at_worker_exit(_at_exit)
 
     def note_end(self, *, may_linger: bool = False) -> None:
-        """Stop watching. If an exception ended training, the exit shows whether it was a crash."""
+        """Record the end of training, and stop watching unless this `may_linger`.
+
+        If an exception ended training, the exit shows whether it was a crash.
+        """
         with self._taking:
             self._take_steps()
             self._lingers = may_linger and not any(
@@ -160,7 +164,9 @@ class Liveness:
         if has_stepped:
             slowdown = self._pace.observe(self._step, self._clock)
         else:
-            standstill.note_silence(seconds, place.key, training.effort(place, seconds))
+            effort = training.effort(place, seconds)
+            is_done = self._lingers and not (place.is_loading or place.is_collective)
+            standstill.note_silence(seconds, place.key, "excused" if is_done else effort)
         is_occupied = standstill.silence > standstill.limit / 2 and standstill.share < 0.5
         blame = 2 if place.is_loading else 0 if place.is_collective else 1
         status = Status(place.text, blame, is_occupied, sum(self._loading) / len(self._loading))
