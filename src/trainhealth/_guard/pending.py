@@ -192,10 +192,10 @@ def _release_one_of(passes: list[Pass]) -> None:
     """Release the batch that a diagnosis is least likely to need. This waits for the device."""
     finite = [each for each in passes if not each.has_bad_loss()]
     finite.sort(key=lambda each: 0.0 if each.loss is None else abs(float(each.loss)))
-    if mildest := next(
-        (each for each in finite if math.isfinite(each.output_gradient_norm())), None
-    ):
-        mildest.release_batch()
+    for mildest in finite:
+        if math.isfinite(mildest.output_gradient_norm()):
+            mildest.release_batch()
+            return
 
 
 def _is_zeroed(parameter: torch.Tensor, version: int) -> bool:

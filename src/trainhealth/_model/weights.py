@@ -55,9 +55,8 @@ class WeightCheck:
         for name, weight in _named(modules, "_parameters"):
             yield from ((name, kind) for kind in _read(weight) if kind != "neginf")
         for name, buffer in _named(modules, "_buffers"):
-            if (self._reads_all_buffers or name.endswith(STATISTIC_NAMES)) and "nan" in _read(
-                buffer
-            ):
+            is_wanted = self._reads_all_buffers or name.endswith(STATISTIC_NAMES)
+            if is_wanted and "nan" in _read(buffer):
                 yield name, "nan"
 
 
