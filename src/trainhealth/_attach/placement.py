@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._guard.counting import Step
-from .._guard.guard import has_environment
+from .._guard.guard import is_rl_library_imported
 from .._guard.injected import (
     InjectedGuard,
     Scaled,
@@ -181,7 +181,7 @@ class Placement:
                 self.watches[optimizer] = cache(partial(watch, model))
 
     def _begin_run(self, model_count: int, *, is_moving: bool = False) -> Run:
-        is_moving |= model_count > 1 or has_environment()
+        is_moving |= model_count > 1 or is_rl_library_imported()
         numbers = range(1, 2 * model_count + 1) if is_moving else ()
         return self._job.begin_run(
             [numbered(tag, number) for tag in (_WATCHED, _GUARDED) for number in numbers]

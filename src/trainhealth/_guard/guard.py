@@ -47,7 +47,7 @@ PREFETCH_DEPTH = 3
 #: Not "loss": the user may give the watchdog that tag too, and a step would count twice in it.
 _TAG = "guard/loss"
 WATCH_EVERY = 50
-_ENVIRONMENTS = "gym", "gymnasium", "dm_env", "pettingzoo"
+_RL_LIBRARIES = "gym", "gymnasium", "dm_env", "pettingzoo"
 #: Those of all guards that have not been removed.
 monitors: weakref.WeakSet[StepMonitor] = weakref.WeakSet()
 
@@ -318,13 +318,13 @@ class Guard:
             )
 
 
-def has_environment() -> bool:
+def is_rl_library_imported() -> bool:
     """Whether a library of RL environments is imported, so that the loss need not fall."""
-    return any(name in sys.modules for name in _ENVIRONMENTS)
+    return any(name in sys.modules for name in _RL_LIBRARIES)
 
 
 def _default_watchdog() -> Watchdog:
-    return Watchdog(roles={_TAG: "moving_target"}) if has_environment() else Watchdog()
+    return Watchdog(roles={_TAG: "moving_target"}) if is_rl_library_imported() else Watchdog()
 
 
 class _LoggedLoss:

@@ -247,7 +247,7 @@ class LoopHooks:
         )
         reached.is_term, has_failed = True, self._monitor.skipped > 0
         reached.loss_settings = self._loss_reader.read(loss, has_failed=has_failed)
-        self._monitor.note_graph(reached, loss)
+        self._monitor.look_for_empty_term(reached, loss)
 
     # Updates.
 

@@ -198,13 +198,13 @@ class StepMonitor:
                 self.pending.add(ended)
                 if loss is not None:
                     ended.loss = one_number(loss)
-                    self.note_graph(ended, loss)
+                    self.look_for_empty_term(ended, loss)
             except RuntimeError as error:
                 self.note_error(error)
                 raise
 
-    def note_graph(self, of: Pass, loss: torch.Tensor) -> None:
-        """Read from the graph of a pass's loss what may be needed once it has been freed."""
+    def look_for_empty_term(self, of: Pass, loss: torch.Tensor) -> None:
+        """Note whether a pass's loss holds a mean of nothing, once the run has given cause."""
         if self.failures.expects_empty_terms:
             of.has_empty_term |= has_empty_term(loss)
 
@@ -464,7 +464,7 @@ class StepMonitor:
     def begin_turn(self, optimizer: Optimizer) -> bool:
         """Say whether the optimizer is to step, and prepare that or the skip."""
         step = self.step
-        is_spared = step.outcome == "overflow" and self._is_spared_by_overflow(optimizer)
+        is_spared = step.outcome == "overflow" and self._has_overflowed_elsewhere(optimizer)
         self._is_updating = is_spared or step.outcome == "applied"
         if step.is_skipped and not is_spared:
             self.stepper.skip(optimizer, lower_scale=step.lowers_scale)
@@ -476,7 +476,7 @@ class StepMonitor:
             self.rollback.before_update(optimizer)
         return True
 
-    def _is_spared_by_overflow(self, optimizer: Optimizer) -> bool:
+    def _has_overflowed_elsewhere(self, optimizer: Optimizer) -> bool:
         """Whether only another's gradient has overflowed: a GradScaler steps this one then."""
         if len(self.stepper.optimizers) == 1:
             return False

@@ -89,7 +89,7 @@ class Liveness:
                 self.enlist()
                 self.thread = None if guess(tag) == "evaluation" else self._training.thread
                 if self.thread not in (None, threading.main_thread()):
-                    _report_threads()
+                    _report_thread_crashes()
                 arguments = weakref.ref(self), self._training, self._interval
                 with suppress(RuntimeError):  # exit handlers are running
                     threading.Thread(None, _watch, THREAD, arguments, daemon=True).start()
@@ -271,7 +271,7 @@ def _is_verdict(error: BaseException) -> bool:
 
 
 @cache
-def _report_threads() -> None:
+def _report_thread_crashes() -> None:
     """Have an exception that ends a training thread reported as a crash."""
     earlier_hook = threading.excepthook
 
